@@ -1,0 +1,3 @@
+//! The twill program: launcher and benchmarks.
+
+fn main() {}

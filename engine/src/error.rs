@@ -1,0 +1,110 @@
+//! The engine's errors, sorted into the MPI standard's classes.
+
+use std::fmt;
+
+/// The result of a call on the engine.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, with which value, and what to do about it.
+///
+/// It is one pointer wide, so that a `Result` costs the message path nothing.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.1)]
+pub struct Error(Box<(ErrorClass, String)>);
+
+impl Error {
+    /// An error of `class` that reads `message`.
+    #[cold]
+    pub fn new(class: ErrorClass, message: impl fmt::Display) -> Self {
+        Self(Box::new((class, message.to_string())))
+    }
+
+    /// The kind of error.
+    pub fn class(&self) -> ErrorClass {
+        self.0.0
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.class())
+    }
+}
+
+/// Returns an error of the given class, with a message in the manner of `format!`.
+macro_rules! fail {
+    ($class:ident, $($message:tt)*) => {
+        return Err($crate::Error::new($crate::ErrorClass::$class, format_args!($($message)*)))
+    };
+}
+pub(crate) use fail;
+
+/// The kinds of [`Error`]. Each stands for the `MPI_ERR_` class of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorClass {
+    /// An argument that no other class covers is wrong.
+    Arg,
+    /// A buffer is invalid, or the attached buffer has no room.
+    Buffer,
+    /// The communicator is of the wrong kind.
+    Comm,
+    /// A count or length is wrong.
+    Count,
+    /// A group is unfit for the call.
+    Group,
+    /// A peer sent something that this version of Twill cannot have sent.
+    Intern,
+    /// No port is published under the service name.
+    Name,
+    /// Memory or another resource ran out.
+    NoMem,
+    /// The reduction does not apply to the type.
+    Op,
+    /// A setting, the launcher or the system is at fault.
+    Other,
+    /// A port is malformed or stale.
+    Port,
+    /// A peer died or cannot be reached.
+    ProcFailed,
+    /// A rank is out of range.
+    Rank,
+    /// A request is in the wrong state.
+    Request,
+    /// A root is out of range.
+    Root,
+    /// A service name cannot be published or removed.
+    Service,
+    /// Processes could not be spawned.
+    Spawn,
+    /// A tag is out of range.
+    Tag,
+    /// A message is longer than its receive buffer.
+    Truncate,
+    /// A datatype is unfit for the call.
+    Type,
+    /// Twill does not implement this.
+    UnsupportedOperation,
+}
+
+impl From<twill_transport::Error> for Error {
+    fn from(error: twill_transport::Error) -> Self {
+        use twill_transport::Error::{Lost, Unreachable};
+        match error {
+            Lost { .. } | Unreachable { .. } => Self::new(ErrorClass::ProcFailed, error),
+            _ => Self::new(ErrorClass::Other, error),
+        }
+    }
+}
+
+impl From<twill_transport::settings::SettingError> for Error {
+    fn from(error: twill_transport::settings::SettingError) -> Self {
+        Self::new(ErrorClass::Other, error)
+    }
+}
+
+impl From<twill_bootstrap::Error> for Error {
+    fn from(error: twill_bootstrap::Error) -> Self {
+        Self::new(ErrorClass::Other, error)
+    }
+}

@@ -1,0 +1,1 @@
+//! Twill's checks that need a verbs device.

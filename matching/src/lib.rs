@@ -1,0 +1,1 @@
+//! Twill's lock-free tag matching: contexts, queues and the pending list.

@@ -1,0 +1,1 @@
+//! Twill as an MPI library for C.

@@ -1,0 +1,1 @@
+//! Many Twill engines in one process, on a seeded virtual network.

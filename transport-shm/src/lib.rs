@@ -1,0 +1,1 @@
+//! Twill's shared-memory transport.

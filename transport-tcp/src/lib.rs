@@ -1,0 +1,1 @@
+//! Twill's TCP transport.

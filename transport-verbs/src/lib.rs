@@ -1,0 +1,1 @@
+//! Twill's InfiniBand and RoCE transport.

@@ -1,0 +1,22 @@
+use bytemuck::{Pod, Zeroable};
+
+/// The fixed part of every message. It leaves half a cache line for payload.
+///
+/// All fields but `frame` belong to the engine, and a transport delivers them unchanged. The wire
+/// has the machine's byte order: a job's nodes share one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// The context id, or two words of a control message.
+    pub context: [u64; 2],
+    /// The sender's rank in the context.
+    pub source: u32,
+    /// The message's tag.
+    pub tag: i32,
+    /// The kind of message, and a small argument.
+    pub control: u32,
+    /// The transport's own word, for a length, a ready mark or credits. The engine ignores it.
+    pub frame: u32,
+}
+
+const _: () = assert!(size_of::<Header>() == 32);

@@ -1,0 +1,23 @@
+//! The interface between Twill's engine and its transports.
+//!
+//! A [`Transport`] is one process's receiving side of one kind of fabric. A [`Link`] is its
+//! sending side towards one peer. Both are used by one thread at a time, but different threads may
+//! use a transport and each of its links at the same moment. No call on either blocks.
+//!
+//! A transport carries a [`Header`] and a payload, reliably and in order on each link. It knows
+//! nothing of tags or communicators.
+
+mod error;
+mod header;
+mod link;
+mod memory;
+mod name;
+mod receive;
+pub mod settings;
+
+pub use error::Error;
+pub use header::Header;
+pub use link::{Activity, Limits, Link, Sent};
+pub use memory::{Access, Exposure, Operation, Region, Registry, RemoteKey, Ticket, Transfer};
+pub use name::{Contact, Identity, JobKey, Kind, ProcessName, WorldName};
+pub use receive::{Flow, Rest, Sink, Transport};

@@ -1,0 +1,70 @@
+//! The sending side of a transport.
+
+use crate::{Error, Header, Ticket, Transfer};
+
+/// An ordered, reliable channel to one peer.
+///
+/// Once [`Self::advance`] reports it idle, what was sent arrives even if the link is dropped.
+pub trait Link: Send {
+    /// The sizes that suit this link. They do not change.
+    fn limits(&self) -> Limits;
+
+    /// Sends a copy of one message, whose payload is at most [`Limits::max_payload`] bytes.
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Sent;
+
+    /// As [`Self::send`], but `fill` writes the `len` bytes of payload in place. It is not called
+    /// if the link is full.
+    fn send_with(&mut self, header: &Header, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Sent;
+
+    /// Starts a get, put or atomic. Any number may be started, and they end in any order, each
+    /// reported once by [`Self::advance`].
+    ///
+    /// # Safety
+    /// The transfer's local region stays valid, and untouched by others if it is written, until
+    /// its end is reported or the link is dropped.
+    unsafe fn start(&mut self, transfer: Transfer, ticket: Ticket) -> Result<(), Error> {
+        let _ = (transfer, ticket);
+        Err(Error::Refused("this transport only carries messages".into()))
+    }
+
+    /// Moves buffered messages and transfers along, and reports the transfers that ended.
+    ///
+    /// The engine calls it on every round of progress after [`Sent::Buffered`], [`Sent::Full`] or
+    /// [`Self::start`], until it reports no work left. An error means that the link is dead.
+    fn advance(
+        &mut self,
+        ended: &mut dyn FnMut(Ticket, Result<(), Error>),
+    ) -> Result<Activity, Error>;
+}
+
+/// What became of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Sent {
+    /// It will arrive with no further call on this link.
+    Gone,
+    /// The link took it, and needs [`Link::advance`] to pass it on.
+    Buffered,
+    /// The link did not take it: it has no room, is not up yet, or is dead.
+    Full,
+}
+
+/// What [`Link::advance`] did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Something moved, so it is too early to sleep.
+    pub moved: bool,
+    /// Buffered messages or transfers remain.
+    pub unfinished: bool,
+}
+
+/// The sizes at which the engine changes protocol on a link, in bytes of payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The largest payload of one message, at least 64. Longer data goes in pieces of this size.
+    pub max_payload: usize,
+    /// The largest message worth sending before its receive is known. At most `max_payload`.
+    pub eager: usize,
+    /// The smallest message for which a get beats copying in pieces, or `usize::MAX`.
+    pub min_get: usize,
+}

@@ -1,0 +1,81 @@
+//! The receiving side of a transport.
+
+use std::{os::fd::RawFd, sync::Arc, time::Duration};
+
+use crate::{Contact, Error, Header, Kind, Link, ProcessName, Registry};
+
+/// One process's end of a fabric.
+pub trait Transport: Send {
+    /// Which transport this is.
+    fn kind(&self) -> Kind;
+
+    /// What a peer needs to connect here: at most 128 bytes, since PMI values are short.
+    fn address(&self) -> Vec<u8>;
+
+    /// Starts a link to `peer`. Until it is up, the link may answer [`Sent::Full`](crate::Sent).
+    ///
+    /// The engine holds one link to a peer at a time. Both ends may connect at once, and a peer
+    /// may connect and send before this process has heard of it or its world.
+    /// [`Error::Unreachable`] makes the engine try the next transport.
+    fn connect(&mut self, peer: &Contact<'_>) -> Result<Box<dyn Link>, Error>;
+
+    /// Delivers a bounded batch of arrivals, and says whether anything happened.
+    ///
+    /// The engine spins on this, so with nobody connected it makes no system call. The sink may
+    /// use this transport's links before it returns.
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// Does the work that is too dear for [`Self::poll`], such as accepting connections, and says
+    /// whether anything happened.
+    ///
+    /// The engine calls this every few milliseconds while busy, more often while it waits, and
+    /// after every sleep.
+    fn tend(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// Prepares to sleep.
+    ///
+    /// The engine then polls, tends and retries its links once more, and sleeps only if nothing
+    /// happened. Whatever that pass could not see must end the sleep: an arrival, a connection,
+    /// room on a link that was full, the end of a transfer. Other threads may go on using the
+    /// transport and its links between this call and [`Self::disarm`].
+    fn arm(&mut self) -> Rest;
+
+    /// Ends what [`Self::arm`] began, so that peers stop paying for wake-ups.
+    fn disarm(&mut self);
+
+    /// Releases every descriptor and mapping held for `peer`. The engine has dropped its link.
+    fn forget(&mut self, peer: ProcessName);
+
+    /// How memory is exposed to peers, if this transport has remote memory access.
+    fn registry(&self) -> Option<Arc<dyn Registry>> {
+        None
+    }
+}
+
+/// Where a transport puts what it receives.
+pub trait Sink {
+    /// Takes one message, which is then consumed whatever the answer.
+    fn deliver(&mut self, from: ProcessName, header: &Header, payload: &[u8]) -> Flow;
+
+    /// Learns that `peer` is gone, after all that it sent whole has been delivered. A peer that
+    /// dropped its link or its transport in good order is not reported.
+    fn lost(&mut self, peer: ProcessName, error: Error);
+}
+
+/// Whether a poll should look for another message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// Go on.
+    Continue,
+    /// Return now: a caller waits for this very message, and looking further costs a cache miss.
+    Pause,
+}
+
+/// What a sleeping process waits for on behalf of one transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rest {
+    /// Becomes readable when there is work. It stays open as long as the transport.
+    pub descriptor: Option<RawFd>,
+    /// The longest that the sleep may last.
+    pub limit: Option<Duration>,
+}

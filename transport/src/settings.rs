@@ -1,0 +1,173 @@
+//! The `TWILL_*` environment variables, all in one table so that a misspelt one is noticed.
+
+use std::{collections::BTreeMap, ffi::OsString};
+
+use crate::Kind;
+
+/// A variable that Twill does not know, or whose value it cannot use.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SettingError {
+    /// No setting has this name.
+    #[error("{name} is not a Twill setting; the closest one is {closest}")]
+    Unknown {
+        /// The variable.
+        name: String,
+        /// The setting that it is most like.
+        closest: &'static str,
+    },
+    /// The value is malformed or out of range.
+    #[error("{name}={value:?}: {reason}")]
+    Malformed {
+        /// The variable.
+        name: &'static str,
+        /// Its value.
+        value: String,
+        /// What was expected.
+        reason: String,
+    },
+}
+
+/// One variable: its name, and how its value is read.
+pub struct Setting<T> {
+    name: &'static str,
+    parse: fn(&str) -> Result<T, String>,
+}
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $constant:ident: $type:ty = $parse:expr;)*) => {
+        $(
+            $(#[$doc])*
+            pub const $constant: Setting<$type> = Setting {
+                name: concat!("TWILL_", stringify!($constant)),
+                parse: $parse,
+            };
+        )*
+
+        type Check = fn(&str) -> Result<(), String>;
+        const KNOWN: &[(&str, Check)] =
+            &[$(($constant.name, |value| ($constant.parse)(value).map(drop))),*];
+    };
+}
+
+settings! {
+    /// The transports that may be used.
+    TRANSPORTS: Vec<Kind> = transports;
+    /// The memory that a process sets aside for messages that arrive before their receive.
+    UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
+}
+
+/// The checked settings of one process.
+#[derive(Clone, Debug, Default)]
+pub struct Settings(BTreeMap<&'static str, String>);
+
+impl Settings {
+    /// Reads this process's environment.
+    pub fn from_env() -> Result<Self, SettingError> {
+        Self::from_vars(std::env::vars_os())
+    }
+
+    /// Checks the `TWILL_*` names among `vars`. An empty value counts as unset.
+    pub fn from_vars(
+        vars: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Result<Self, SettingError> {
+        let mut values = BTreeMap::new();
+        for (name, value) in vars {
+            let name: OsString = name.into();
+            if !name.as_encoded_bytes().starts_with(b"TWILL_") {
+                continue;
+            }
+            let (name, check) = lookup(&name.to_string_lossy())?;
+            let value = value.into().to_string_lossy().trim().to_owned();
+            if value.is_empty() {
+                values.remove(name);
+                continue;
+            }
+            match check(&value) {
+                Ok(()) => values.insert(name, value),
+                Err(reason) => return Err(SettingError::Malformed { name, value, reason }),
+            };
+        }
+        Ok(Self(values))
+    }
+
+    /// The value of `setting`, if it is set.
+    pub fn get<T>(&self, setting: &Setting<T>) -> Option<T> {
+        (setting.parse)(self.0.get(setting.name)?).ok()
+    }
+}
+
+/// The name of every setting.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    KNOWN.iter().map(|(name, _)| *name)
+}
+
+fn lookup(name: &str) -> Result<(&'static str, Check), SettingError> {
+    KNOWN.iter().find(|(known, _)| *known == name).copied().ok_or_else(|| {
+        let upper = name.to_uppercase();
+        let closest = names().min_by_key(|known| strsim::damerau_levenshtein(known, &upper));
+        SettingError::Unknown { name: name.into(), closest: closest.unwrap_or_default() }
+    })
+}
+
+fn transports(value: &str) -> Result<Vec<Kind>, String> {
+    let choices = [Kind::Shm, Kind::Verbs, Kind::Tcp];
+    let named = |word: &str| {
+        let word = word.trim();
+        let found = choices.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(word));
+        found.ok_or_else(|| format!("{word:?} is no transport; list some of shm,verbs,tcp"))
+    };
+    value.split(',').map(named).collect()
+}
+
+/// Reads a number of bytes such as `4096`, `64K`, `16MiB` or `1 GB`. Units are powers of 1,024.
+pub fn size(value: &str, least: u64, most: u64) -> Result<u64, String> {
+    let (digits, unit) = value.split_at(value.bytes().take_while(u8::is_ascii_digit).count());
+    let shift = match unit.trim().to_ascii_lowercase().as_str() {
+        _ if digits.is_empty() => None,
+        "" | "b" => Some(0),
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        _ => None,
+    };
+    let shift = shift.ok_or("expected a whole number of bytes, such as 4096, 64K, 16M or 1G")?;
+    let bytes = digits.parse::<u64>().ok().and_then(|number| number.checked_mul(1 << shift));
+    let bytes = bytes.filter(|bytes| (least..=most).contains(bytes));
+    bytes.ok_or_else(|| format!("expected between {least} and {most} bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Settings, SettingError> {
+        Settings::from_vars([("PATH", "/bin"), (name, value)])
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_the_closest_setting() {
+        let error = read("TWILL_TRANSPORT", "shm").unwrap_err().to_string();
+        assert!(error.ends_with("the closest one is TWILL_TRANSPORTS"), "{error}");
+    }
+
+    #[test]
+    fn a_malformed_value_is_quoted_with_the_choices() {
+        let error = read("TWILL_TRANSPORTS", "shm,ib").unwrap_err().to_string();
+        assert!(error.contains("\"ib\"") && error.contains("shm,verbs,tcp"), "{error}");
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let settings = read("TWILL_TRANSPORTS", " TCP, shm ").unwrap();
+        assert_eq!(settings.get(&TRANSPORTS), Some(vec![Kind::Tcp, Kind::Shm]));
+        assert_eq!(read("TWILL_TRANSPORTS", "").unwrap().get(&TRANSPORTS), None);
+        assert_eq!(size("16 MiB", 0, u64::MAX), Ok(16 << 20));
+    }
+
+    #[test]
+    fn sizes_that_are_malformed_or_out_of_range_are_refused() {
+        for value in ["M", "-1", "1.5G", "12 parsecs", "99999999999999999999", "2G", "0"] {
+            assert!(size(value, 1, 1 << 30).is_err(), "{value}");
+        }
+    }
+}

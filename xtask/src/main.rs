@@ -1,0 +1,3 @@
+//! Installs Twill and runs its test beds.
+
+fn main() {}
