@@ -1,1 +1,19 @@
-//! Twill's lock-free tag matching: contexts, queues and the pending list.
+//! Twill's lock-free tag matching: contexts, queues and the pending list. No I/O, no clock.
+//!
+//! [`Queues`] holds one context's posted receives and unexpected messages. A [`Directory`] finds
+//! the context for a [`ContextId`], and keeps the messages of contexts that do not exist yet. Each
+//! is a plain value, shared between threads by putting it in a [`Handover`].
+
+mod directory;
+mod envelope;
+mod handover;
+mod id;
+mod index;
+mod queues;
+mod sync;
+
+pub use directory::{ContextState, Directory};
+pub use envelope::{Envelope, Pattern};
+pub use handover::{Handover, Owner, Sharing};
+pub use id::ContextId;
+pub use queues::Queues;

@@ -1,0 +1,71 @@
+//! What messages are matched by.
+
+/// Who sent a message, and with which tag.
+///
+/// Tags below [`Pattern::ANY_TAG`] are the engine's own, and no wildcard matches them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The sender's rank in the context.
+    pub source: u32,
+    /// The tag.
+    pub tag: i32,
+}
+
+/// The envelopes that a receive or a probe accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// A rank, or [`Self::ANY_SOURCE`].
+    pub source: u32,
+    /// A tag, or [`Self::ANY_TAG`].
+    pub tag: i32,
+}
+
+impl Pattern {
+    /// Accepts every sender.
+    pub const ANY_SOURCE: u32 = u32::MAX;
+    /// Accepts every tag that is not negative.
+    pub const ANY_TAG: i32 = -1;
+
+    /// Whether a message with `envelope` is accepted.
+    #[inline(always)]
+    pub fn accepts(self, envelope: Envelope) -> bool {
+        (self.source == envelope.source || self.source == Self::ANY_SOURCE)
+            && (self.tag == envelope.tag || self.tag == Self::ANY_TAG && envelope.tag >= 0)
+    }
+
+    /// Whether it has no wildcard.
+    #[inline(always)]
+    pub fn is_exact(self) -> bool {
+        self.source != Self::ANY_SOURCE && self.tag != Self::ANY_TAG
+    }
+}
+
+impl From<Envelope> for Pattern {
+    #[inline(always)]
+    fn from(Envelope { source, tag }: Envelope) -> Self {
+        Self { source, tag }
+    }
+}
+
+/// An envelope or a pattern, as the one word under which it is filed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    #[inline(always)]
+    pub(crate) fn of(pattern: impl Into<Pattern>) -> Self {
+        let Pattern { source, tag } = pattern.into();
+        Self(u64::from(source) | u64::from(tag as u32) << 32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn pattern(self) -> Pattern {
+        Pattern { source: self.0 as u32, tag: (self.0 >> 32) as i32 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn envelope(self) -> Envelope {
+        let Pattern { source, tag } = self.pattern();
+        Envelope { source, tag }
+    }
+}

@@ -1,0 +1,200 @@
+//! Exclusive access without waiting: whoever finds a value in use leaves its work to the owner.
+
+use std::{
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+    ptr,
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+};
+
+use crate::sync::{AtomicPtr, UnsafeCell};
+
+/// Whether threads may meet at a [`Handover`]. If they cannot, it needs no atomic operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sharing {
+    concurrent: bool,
+}
+
+impl Sharing {
+    /// Any number of threads at once.
+    pub const CONCURRENT: Self = Self { concurrent: true };
+
+    /// One thread at a time.
+    ///
+    /// # Safety
+    /// While a cell is entered with this value, no other thread uses that cell, and successive
+    /// users are ordered by some other synchronisation.
+    pub const unsafe fn exclusive() -> Self {
+        Self { concurrent: false }
+    }
+
+    /// Whether this is [`Self::CONCURRENT`].
+    #[inline(always)]
+    pub fn is_concurrent(self) -> bool {
+        self.concurrent
+    }
+}
+
+/// A value with at most one owner, and an inbox of operations for that owner to run.
+///
+/// Nobody waits. Each thread's operations run in the order in which it gave them, because
+/// ownership is taken only when the inbox is empty, and released only when it is empty again.
+pub struct Handover<T> {
+    /// Null when idle. Otherwise owned: [`owned`] alone, or the newest of a list that ends in it.
+    word: AtomicPtr<Note<T>>,
+    /// Touched only by whoever moved `word` away from null.
+    value: UnsafeCell<T>,
+}
+
+/// One operation in an inbox.
+struct Note<T> {
+    next: *mut Note<T>,
+    operation: Box<dyn FnOnce(&mut T) + Send>,
+}
+
+/// The word of a cell that is owned and has an empty inbox.
+const fn owned<T>() -> *mut Note<T> {
+    ptr::without_provenance_mut(1)
+}
+
+// SAFETY: like a mutex, the cell lends the value to one thread at a time. Operations are `Send`.
+unsafe impl<T: Send> Sync for Handover<T> {}
+// SAFETY: as for `Sync`.
+unsafe impl<T: Send> Send for Handover<T> {}
+
+impl<T> Handover<T> {
+    /// An idle cell.
+    pub fn new(value: T) -> Self {
+        Self { word: AtomicPtr::new(ptr::null_mut()), value: UnsafeCell::new(value) }
+    }
+
+    /// Takes ownership, unless the cell is in use.
+    #[inline(always)]
+    pub fn enter(&self, sharing: Sharing) -> Option<Owner<'_, T>> {
+        if sharing.concurrent {
+            // Pairs with the release in `Owner::drop`.
+            self.word.compare_exchange(ptr::null_mut(), owned(), Acquire, Relaxed).ok()?;
+        } else if self.word.load(Relaxed).is_null() {
+            self.word.store(owned(), Relaxed);
+        } else {
+            return None;
+        }
+        Some(Owner { cell: self, sharing, borrows: PhantomData })
+    }
+
+    /// Runs `operation` now if the cell is idle, and otherwise leaves it to the owner.
+    #[inline]
+    pub fn run(&self, sharing: Sharing, operation: impl FnOnce(&mut T) + Send + 'static) {
+        match self.enter(sharing) {
+            Some(mut owner) => operation(&mut owner),
+            None => self.hand_over(operation),
+        }
+    }
+
+    /// The slow half of [`Self::run`], for a caller whose [`Self::enter`] failed.
+    #[cold]
+    pub fn hand_over(&self, operation: impl FnOnce(&mut T) + Send + 'static) {
+        self.post(Box::new(operation));
+    }
+
+    fn post(&self, operation: Box<dyn FnOnce(&mut T) + Send>) {
+        let note = Box::into_raw(Box::new(Note { next: ptr::null_mut(), operation }));
+        let mut seen = self.word.load(Relaxed);
+        loop {
+            if seen.is_null() {
+                if let Some(mut owner) = self.enter(Sharing::CONCURRENT) {
+                    // SAFETY: the note was never published, so it is still ours.
+                    return (unsafe { Box::from_raw(note) }.operation)(&mut owner);
+                }
+                seen = self.word.load(Relaxed);
+                continue;
+            }
+            // SAFETY: as above.
+            unsafe { (*note).next = seen };
+            // Pairs with the acquire in `Owner::drain`.
+            match self.word.compare_exchange(seen, note, Release, Relaxed) {
+                Ok(_) => return,
+                Err(now) => seen = now,
+            }
+        }
+    }
+
+    /// The value, which nobody else can be using.
+    pub fn get_mut(&mut self) -> &mut T {
+        // SAFETY: `self` is borrowed exclusively.
+        self.value.with_mut(|value| unsafe { &mut *value })
+    }
+}
+
+/// Ownership of a [`Handover`]. Dropping it runs what others handed over meanwhile.
+pub struct Owner<'a, T> {
+    cell: &'a Handover<T>,
+    sharing: Sharing,
+    borrows: PhantomData<&'a mut T>,
+}
+
+impl<T> Owner<'_, T> {
+    #[inline(always)]
+    fn try_release(&self) -> bool {
+        let word = &self.cell.word;
+        if self.sharing.concurrent {
+            // Pairs with the acquire in `Handover::enter`.
+            return word.compare_exchange(owned(), ptr::null_mut(), Release, Relaxed).is_ok();
+        }
+        let empty = word.load(Relaxed) == owned();
+        if empty {
+            word.store(ptr::null_mut(), Relaxed);
+        }
+        empty
+    }
+
+    #[cold]
+    fn drain(&mut self) {
+        loop {
+            // Pairs with the release in `Handover::post`.
+            let mut newest = self.cell.word.swap(owned(), Acquire);
+            let mut oldest = owned();
+            while newest != owned() {
+                // SAFETY: the swap took the whole list, so its notes are ours.
+                let older = unsafe { std::mem::replace(&mut (*newest).next, oldest) };
+                (oldest, newest) = (newest, older);
+            }
+            while oldest != owned() {
+                // SAFETY: as above, and each note came from `Box::into_raw` and is visited once.
+                let note = unsafe { Box::from_raw(oldest) };
+                oldest = note.next;
+                (note.operation)(self);
+            }
+            if self.try_release() {
+                return;
+            }
+        }
+    }
+}
+
+impl<T> Drop for Owner<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.try_release() {
+            self.drain();
+        }
+    }
+}
+
+impl<T> Deref for Owner<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: a cell has one owner at a time.
+        self.cell.value.with_mut(|value| unsafe { &*value })
+    }
+}
+
+impl<T> DerefMut for Owner<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: a cell has one owner at a time, and it is borrowed exclusively.
+        self.cell.value.with_mut(|value| unsafe { &mut *value })
+    }
+}

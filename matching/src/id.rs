@@ -1,0 +1,85 @@
+//! Context ids: wide, exact and never reused.
+
+use std::{fmt, ops::RangeInclusive};
+
+/// Names a context in every process that has it.
+///
+/// One word is the name of the process that minted the id's root. The other is a path: the minter's
+/// counter, then a child number for each generation. The numbers are in Elias's delta code from the
+/// top bit down, closed by a 1, so small numbers are short and descendants sort together.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ContextId {
+    minter: u64,
+    path: u64,
+}
+
+impl ContextId {
+    /// The context that every process has, for creations with no parent. It has no children.
+    pub const CONTROL: Self = Self { minter: 0, path: 0 };
+
+    const EMPTY_PATH: u64 = 1 << 63;
+
+    /// The root with number `counter` of the process `minter`. Counters reach 2^53 - 2.
+    pub fn root(minter: u64, counter: u64) -> Option<Self> {
+        Self { minter, path: Self::EMPTY_PATH }.child(counter)
+    }
+
+    /// The child with `number`, or `None` if the path has no room for it.
+    #[inline]
+    pub fn child(self, number: u64) -> Option<Self> {
+        let value = number.checked_add(1).filter(|_| self.path != 0)?;
+        let low_bits = value.ilog2();
+        let width = 2 * (low_bits + 1).ilog2() + 1 + low_bits;
+        let spare = self.path.trailing_zeros().checked_sub(width)?;
+        let code = u64::from(low_bits + 1) << low_bits | value ^ 1 << low_bits;
+        let path = self.path & (self.path - 1) | (code << 1 | 1) << spare;
+        Some(Self { path, ..self })
+    }
+
+    /// Each ancestor from the root down, with the number of its child that leads here.
+    pub fn lineage(self) -> impl Iterator<Item = (Self, u64)> {
+        let origin = Self { path: Self::EMPTY_PATH, ..self };
+        let step = move |ancestor: Self| Some((ancestor, self.number_below(ancestor)?));
+        std::iter::successors(step(origin), move |&(ancestor, number)| {
+            step(ancestor.child(number)?)
+        })
+        .skip(1)
+    }
+
+    /// Decodes the number that follows `ancestor`'s path in this one. A damaged path has none.
+    fn number_below(self, ancestor: Self) -> Option<u64> {
+        let left = ancestor.path.trailing_zeros().checked_sub(self.path.trailing_zeros())?;
+        let rest = self.path << (63 - ancestor.path.trailing_zeros());
+        let prefix = 2 * rest.leading_zeros() + 1;
+        let low_bits = (prefix <= left).then(|| (rest >> (64 - prefix)) - 1)?;
+        (u64::from(prefix) + low_bits <= u64::from(left))
+            .then(|| ((rest << prefix >> 1 | 1 << 63) >> (63 - low_bits)) - 1)
+    }
+
+    /// A range that holds this id and all its descendants, and no other valid id but ancestors.
+    pub(crate) fn family(self) -> RangeInclusive<Self> {
+        let below = (self.path & self.path.wrapping_neg()).saturating_sub(1);
+        Self { path: self.path - below, ..self }..=Self { path: self.path + below, ..self }
+    }
+
+    /// The id as it goes in a header.
+    #[inline(always)]
+    pub fn to_words(self) -> [u64; 2] {
+        [self.minter, self.path]
+    }
+
+    /// The inverse of [`Self::to_words`].
+    #[inline(always)]
+    pub fn from_words([minter, path]: [u64; 2]) -> Self {
+        Self { minter, path }
+    }
+}
+
+impl fmt::Debug for ContextId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let origin = Self { path: Self::EMPTY_PATH, ..*self };
+        let Some(counter) = self.number_below(origin) else { return f.write_str("control") };
+        write!(f, "{:x}:{counter}", self.minter)?;
+        self.lineage().try_for_each(|(_, number)| write!(f, ".{number}"))
+    }
+}

@@ -1,0 +1,273 @@
+//! One context's posted and unexpected queues.
+
+use std::collections::VecDeque;
+
+use crate::{
+    Envelope, Pattern,
+    envelope::Key,
+    index::{Index, Slot},
+};
+
+/// The most entries that a search looks through before it indexes them.
+const SHORT: usize = 8;
+/// The most entries for which an emptied queue keeps room.
+const KEPT: usize = 1 << 14;
+
+/// Posted receives of type `R` and unexpected messages of type `M`.
+///
+/// A message takes the oldest receive that accepts it, and a receive the oldest message, which is
+/// MPI's non-overtaking rule. Arrivals and exact receives take amortised constant time at any
+/// depth. A wildcard receive looks through the unexpected messages older than its match.
+pub struct Queues<R, M> {
+    posted: Queue<R>,
+    unexpected: Queue<M>,
+}
+
+impl<R, M> Default for Queues<R, M> {
+    fn default() -> Self {
+        Self { posted: Queue::default(), unexpected: Queue::default() }
+    }
+}
+
+impl<R, M> Queues<R, M> {
+    /// Removes the receive that a message with `envelope` matches.
+    #[inline(always)]
+    pub fn take_posted(&mut self, envelope: Envelope) -> Option<R> {
+        let accepts = move |key: Key| key.pattern().accepts(envelope);
+        let found = self.posted.take(accepts, move |posted| {
+            posted.find(accepts, |index| {
+                if !index.has_wildcards() {
+                    return index.oldest_of(&[Key::of(envelope)]);
+                }
+                let Envelope { source, tag } = envelope;
+                let any_tag = if tag >= 0 { Pattern::ANY_TAG } else { tag };
+                let any = Pattern::ANY_SOURCE;
+                let keys = [(source, tag), (any, tag), (source, any_tag), (any, any_tag)];
+                index.oldest_of(&keys.map(|(source, tag)| Key::of(Pattern { source, tag })))
+            })
+        });
+        found.map(|(_, receive)| receive)
+    }
+
+    /// Removes the message that a receive with `pattern` matches.
+    #[inline(always)]
+    pub fn take_unexpected(&mut self, pattern: Pattern) -> Option<(Envelope, M)> {
+        let accepts = move |key: Key| pattern.accepts(key.envelope());
+        let found = self.unexpected.take(accepts, move |queue| queue.find_message(pattern));
+        found.map(|(key, message)| (key.envelope(), message))
+    }
+
+    /// The message that [`Self::take_unexpected`] would remove.
+    pub fn probe(&mut self, pattern: Pattern) -> Option<(Envelope, &M)> {
+        let place = self.unexpected.find_message(pattern)?;
+        let (key, message) = self.unexpected.get(place);
+        Some((key.envelope(), message))
+    }
+
+    /// Adds a receive for which [`Self::take_unexpected`] found nothing.
+    #[inline(always)]
+    pub fn push_posted(&mut self, pattern: Pattern, receive: R) {
+        self.posted.recent.push_back((Key::of(pattern), receive));
+    }
+
+    /// Adds a message for which [`Self::take_posted`] found nothing.
+    #[inline]
+    pub fn push_unexpected(&mut self, envelope: Envelope, message: M) {
+        self.unexpected.recent.push_back((Key::of(envelope), message));
+    }
+
+    /// Removes the oldest receive that was posted with `pattern` and is `chosen`.
+    pub fn cancel_posted(&mut self, pattern: Pattern, chosen: impl Fn(&R) -> bool) -> Option<R> {
+        self.posted.withdraw(Key::of(pattern), chosen)
+    }
+
+    /// Removes the oldest message that has `envelope` and is `chosen`.
+    pub fn cancel_unexpected(
+        &mut self,
+        envelope: Envelope,
+        chosen: impl Fn(&M) -> bool,
+    ) -> Option<M> {
+        self.unexpected.withdraw(Key::of(envelope), chosen)
+    }
+
+    /// Removes every receive whose pattern is `chosen`, oldest first.
+    pub fn drain_posted(&mut self, chosen: impl Fn(Pattern) -> bool) -> Vec<R> {
+        self.posted.drain(|key| chosen(key.pattern()))
+    }
+
+    /// Removes every message, oldest first.
+    pub fn drain_unexpected(&mut self) -> Vec<M> {
+        self.unexpected.drain(|_| true)
+    }
+
+    /// The posted receives, oldest first.
+    pub fn posted(&self) -> impl Iterator<Item = (Pattern, &R)> {
+        self.posted.iter().map(|(key, receive)| (key.pattern(), receive))
+    }
+
+    /// The unexpected messages, oldest first.
+    pub fn unexpected(&self) -> impl Iterator<Item = (Envelope, &M)> {
+        self.unexpected.iter().map(|(key, message)| (key.envelope(), message))
+    }
+
+    /// The number of posted receives.
+    #[inline]
+    pub fn posted_len(&self) -> usize {
+        self.posted.len()
+    }
+
+    /// The number of unexpected messages.
+    #[inline]
+    pub fn unexpected_len(&self) -> usize {
+        self.unexpected.len()
+    }
+}
+
+/// Entries in order of age. They are hashed only once a search would have to go deep, so traffic
+/// that matches in order never pays for it, however long the queue is.
+struct Queue<T> {
+    /// Every entry here is newer than every entry of `index`.
+    recent: VecDeque<(Key, T)>,
+    /// The number of entries in `index`, kept here so that the short path does not look at it.
+    indexed: usize,
+    index: Option<Box<Index<T>>>,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Recent(usize),
+    Indexed(Slot),
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { recent: VecDeque::new(), indexed: 0, index: None }
+    }
+}
+
+impl<T> Queue<T> {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.recent.len() + self.indexed
+    }
+
+    /// Removes the oldest entry if it `fits`, and otherwise the one that `search` finds.
+    #[inline(always)]
+    fn take(
+        &mut self,
+        fits: impl Fn(Key) -> bool,
+        search: impl FnOnce(&mut Self) -> Option<Place>,
+    ) -> Option<(Key, T)> {
+        if self.indexed == 0 && fits(self.recent.front()?.0) && self.recent.capacity() <= KEPT {
+            return self.recent.pop_front();
+        }
+        self.take_deep(search)
+    }
+
+    #[inline(never)]
+    fn take_deep(&mut self, search: impl FnOnce(&mut Self) -> Option<Place>) -> Option<(Key, T)> {
+        let place = search(self)?;
+        self.remove(place)
+    }
+
+    /// The oldest entry that `fits`. `lookup` finds the same in an index.
+    #[inline]
+    fn find(
+        &mut self,
+        fits: impl Fn(Key) -> bool,
+        lookup: impl Fn(&Index<T>) -> Option<Slot>,
+    ) -> Option<Place> {
+        if let Some(slot) = self.index().and_then(&lookup) {
+            return Some(Place::Indexed(slot));
+        }
+        if let Some(at) = self.recent.iter().take(SHORT).position(|(key, _)| fits(*key)) {
+            return Some(Place::Recent(at));
+        }
+        if self.recent.len() <= SHORT {
+            return None;
+        }
+        lookup(self.index_all()).map(Place::Indexed)
+    }
+
+    fn find_message(&mut self, pattern: Pattern) -> Option<Place> {
+        let fits = |key: Key| pattern.accepts(key.envelope());
+        if pattern.is_exact() {
+            return self.find(fits, |index| index.oldest_of(&[Key::of(pattern)]));
+        }
+        let indexed = self.index().and_then(|all| all.by_age().find(|&at| fits(all.get(at).0)));
+        let recent = || self.recent.iter().position(|(key, _)| fits(*key)).map(Place::Recent);
+        indexed.map(Place::Indexed).or_else(recent)
+    }
+
+    fn withdraw(&mut self, key: Key, chosen: impl Fn(&T) -> bool) -> Option<T> {
+        if self.recent.len() > SHORT {
+            self.index_all();
+        }
+        let indexed = self.index().and_then(|all| all.under(key).find(|&at| chosen(all.get(at).1)));
+        let recent = || self.recent.iter().position(|(its, item)| *its == key && chosen(item));
+        let place = indexed.map(Place::Indexed).or_else(|| recent().map(Place::Recent))?;
+        self.remove(place).map(|(_, item)| item)
+    }
+
+    fn drain(&mut self, chosen: impl Fn(Key) -> bool) -> Vec<T> {
+        let mut all = std::mem::take(self);
+        let mut drained = Vec::new();
+        while let Some((key, item)) = all.remove(all.oldest()) {
+            if chosen(key) { drained.push(item) } else { self.recent.push_back((key, item)) }
+        }
+        drained
+    }
+
+    fn oldest(&self) -> Place {
+        self.index().and_then(|all| all.by_age().next()).map_or(Place::Recent(0), Place::Indexed)
+    }
+
+    fn index(&self) -> Option<&Index<T>> {
+        self.index.as_deref().filter(|_| self.indexed > 0)
+    }
+
+    fn index_all(&mut self) -> &Index<T> {
+        let index = self.index.get_or_insert_default();
+        self.indexed += self.recent.len();
+        self.recent.drain(..).for_each(|(key, item)| index.push(key, item));
+        if self.recent.capacity() > KEPT {
+            self.recent = VecDeque::new();
+        }
+        index
+    }
+
+    fn get(&self, place: Place) -> (Key, &T) {
+        match (place, &self.index) {
+            (Place::Recent(at), _) => (self.recent[at].0, &self.recent[at].1),
+            (Place::Indexed(slot), Some(index)) => index.get(slot),
+            (Place::Indexed(_), None) => unreachable!("a slot comes from the index"),
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, place: Place) -> Option<(Key, T)> {
+        match place {
+            Place::Recent(at) => {
+                let entry = self.recent.remove(at);
+                if self.recent.is_empty() && self.recent.capacity() > KEPT {
+                    self.recent = VecDeque::new();
+                }
+                entry
+            }
+            Place::Indexed(slot) => {
+                let index = self.index.as_mut()?;
+                let entry = index.remove(slot);
+                self.indexed -= 1;
+                if self.indexed == 0 && index.capacity() > KEPT {
+                    self.index = None;
+                }
+                Some(entry)
+            }
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
+        let indexed = self.index().into_iter().flat_map(|all| all.by_age().map(|at| all.get(at)));
+        indexed.chain(self.recent.iter().map(|(key, item)| (*key, item)))
+    }
+}
