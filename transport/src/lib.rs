@@ -7,6 +7,8 @@
 //! A transport carries a [`Header`] and a payload, reliably and in order on each link. It knows
 //! nothing of tags or communicators.
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod error;
 mod header;
 mod link;

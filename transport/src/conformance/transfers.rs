@@ -1,0 +1,202 @@
+//! Cases on get, put and atomics. Where an operation is not claimed, they check its refusal.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    thread,
+};
+
+use super::{
+    end::{Bed, End},
+    message::pattern,
+    outbox::Outbox,
+};
+use crate::{Access, Error, Exposure, Operation, Region, RemoteKey, Ticket, Transfer};
+
+/// Aligned memory that a transport may write. Cases declare it before their ends and exposures,
+/// so that it outlives them.
+pub struct Memory(Box<[AtomicU64]>);
+
+impl Memory {
+    pub fn new(seed: u64, len: usize) -> Self {
+        let bytes = pattern(seed, len.next_multiple_of(8));
+        Self(bytes.chunks(8).map(|word| bytemuck::pod_read_unaligned::<u64>(word).into()).collect())
+    }
+
+    pub fn region(&self, range: Range<usize>) -> Region {
+        assert!(range.end <= size_of_val(&*self.0));
+        let base = self.0.as_ptr().cast::<u8>().cast_mut();
+        Region { start: base.wrapping_add(range.start), len: range.len() }
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let Region { start, len } = self.region(0..size_of_val(&*self.0));
+        // SAFETY: the region is this memory, and cases read it only while no transfer runs.
+        unsafe { std::slice::from_raw_parts(start, len) }.to_vec()
+    }
+
+    pub fn expose(&self, owner: &End, access: Access) -> Exposure {
+        let registry = owner.transport.registry().expect("a claimed operation needs a registry");
+        // SAFETY: this memory outlives the exposure.
+        unsafe { registry.expose(self.region(0..size_of_val(&*self.0)), access) }.unwrap()
+    }
+
+    /// Tries `operation` from this memory's first word on its second.
+    pub fn is_refused(&self, bed: &Bed, a: &mut End, b: &mut End, operation: Operation) -> bool {
+        let exposure = b.transport.registry().map(|_| self.expose(b, Access::ReadWrite));
+        let key = offset(exposure.as_ref().map(|exposure| exposure.key).unwrap_or_default(), 8);
+        let outcome = start(a.to(&b.card), operation, self.region(0..8), key, 0)
+            .and_then(|()| outcome(bed, a, b));
+        assert!(matches!(outcome, Ok(()) | Err(Error::Refused(_))), "{outcome:?}");
+        // A refusal leaves the link fit for messages.
+        bed.exchange(a, b, [8]);
+        outcome.is_err()
+    }
+}
+
+/// Starts a transfer on a region of some [`Memory`].
+pub fn start(
+    outbox: &mut Outbox,
+    operation: Operation,
+    local: Region,
+    remote: RemoteKey,
+    ticket: u64,
+) -> Result<(), Error> {
+    // SAFETY: a `Memory` outlives the links of its case, and is left alone during a transfer.
+    unsafe { outbox.start(Transfer { operation, local, remote }, Ticket(ticket)) }
+}
+
+fn offset(key: RemoteKey, bytes: usize) -> RemoteKey {
+    RemoteKey { address: key.address + bytes as u64, ..key }
+}
+
+/// Waits for the one transfer that `a` has started.
+fn outcome(bed: &Bed, a: &mut End, b: &mut End) -> Result<(), Error> {
+    bed.drive("the transfer ends", a, b, |a, _| a.is_idle());
+    let ended = std::mem::take(&mut a.to(&b.card).ended);
+    let [(Ticket(0), outcome)] = &ended[..] else { panic!("the link is idle after {ended:?}") };
+    outcome.clone()
+}
+
+fn assert_refused(bed: &Bed, operation: Operation) {
+    let memory = Memory::new(0, 16);
+    let [mut a, mut b] = bed.connected();
+    assert!(memory.is_refused(bed, &mut a, &mut b, operation), "{operation:?} is not claimed");
+}
+
+pub fn exactly_the_claimed_operations_are_accepted(bed: &Bed) {
+    let (memory, claims) = (Memory::new(0, 16), bed.supports());
+    let [mut a, mut b] = bed.connected();
+    for (operation, claimed) in [
+        (Operation::Get, claims.get),
+        (Operation::Put, claims.put),
+        (Operation::FetchAdd(1), claims.atomics),
+        (Operation::CompareSwap { expected: 0, desired: 1 }, claims.atomics),
+    ] {
+        assert_eq!(!memory.is_refused(bed, &mut a, &mut b, operation), claimed, "{operation:?}");
+    }
+}
+
+pub fn gets_read_exactly_the_bytes_asked_for(bed: &Bed) {
+    if bed.supports().get {
+        copy_every_size(bed, Operation::Get, Access::Read);
+    } else {
+        assert_refused(bed, Operation::Get);
+    }
+}
+
+pub fn puts_have_written_exactly_their_bytes_when_they_end(bed: &Bed) {
+    if bed.supports().put {
+        copy_every_size(bed, Operation::Put, Access::ReadWrite);
+    } else {
+        assert_refused(bed, Operation::Put);
+    }
+}
+
+fn copy_every_size(bed: &Bed, operation: Operation, access: Access) {
+    // The last is more than some adapters move in one request.
+    let lengths = [1, 0, 7, 64, 4095, 4097, 65_537, (1 << 20) + 3, (9 << 20) + 1];
+    let memories = lengths.map(|len| [1, 2].map(|seed| Memory::new(seed, len + 32)));
+    // The first transfer starts before the link is up.
+    let [mut a, mut b] = bed.job();
+    for (len, [here, there]) in lengths.into_iter().zip(&memories) {
+        let (local, remote) = (3..3 + len, 13..13 + len);
+        let (mut due_here, mut due_there) = (here.bytes(), there.bytes());
+        if operation == Operation::Get {
+            due_here[local.clone()].copy_from_slice(&due_there[remote.clone()]);
+        } else {
+            due_there[remote.clone()].copy_from_slice(&due_here[local.clone()]);
+        }
+        let exposure = there.expose(&b, access);
+        let key = offset(exposure.key, remote.start);
+        start(a.to(&b.card), operation, here.region(local), key, 0).unwrap();
+        outcome(bed, &mut a, &mut b).unwrap();
+        assert!(here.bytes() == due_here, "local memory is wrong after moving {len} bytes");
+        assert!(there.bytes() == due_there, "remote memory is wrong after moving {len} bytes");
+    }
+}
+
+pub fn any_number_of_transfers_end_once_each_among_messages(bed: &Bed) {
+    const COUNT: usize = 1500;
+    const LEN: usize = 200;
+    if !bed.supports().get {
+        return assert_refused(bed, Operation::Get);
+    }
+    let (here, there) = (Memory::new(1, COUNT * LEN), Memory::new(2, COUNT * LEN));
+    let [mut a, mut b] = bed.connected();
+    let registry = b.transport.registry().expect("gets need a registry");
+    // SAFETY: the memory outlives the guard.
+    let _vouched = unsafe { registry.vouch(there.region(0..COUNT * LEN)) };
+    let exposure = there.expose(&b, Access::ReadWrite);
+    let outbox = a.to(&b.card);
+    for index in 0..COUNT {
+        let put = index % 2 == 1 && bed.supports().put;
+        let operation = if put { Operation::Put } else { Operation::Get };
+        let (local, key) = (index * LEN..(index + 1) * LEN, offset(exposure.key, index * LEN));
+        start(outbox, operation, here.region(local), key, index as u64).unwrap();
+        outbox.send([8]);
+    }
+    bed.exchange(&mut a, &mut b, []);
+    let ended = a.to(&b.card).ended.drain(..);
+    let mut tickets: Vec<_> = ended.map(|(ticket, end)| end.map(|()| ticket.0).unwrap()).collect();
+    tickets.sort_unstable();
+    assert!(tickets.into_iter().eq(0..COUNT as u64), "not every transfer ended exactly once");
+    assert!(here.bytes() == there.bytes(), "some transfer moved the wrong bytes");
+}
+
+pub fn atomics_from_several_peers_never_interleave(bed: &Bed) {
+    const ADDS: usize = 200;
+    if !bed.supports().atomics {
+        return assert_refused(bed, Operation::FetchAdd(1));
+    }
+    let (counter, olds) = (Memory::new(0, 8), Memory::new(1, 2 * ADDS * 8));
+    let first = counter.0[0].load(SeqCst);
+    let [mut host, mut peers @ ..] = bed.job::<3>();
+    let exposure = counter.expose(&host, Access::ReadWrite);
+    let (key, card) = (exposure.key, host.card.clone());
+    thread::scope(|scope| {
+        let adders = peers.iter_mut().enumerate().map(|(index, peer)| {
+            for slot in index * ADDS..(index + 1) * ADDS {
+                let old = olds.region(slot * 8..slot * 8 + 8);
+                start(peer.to(&card), Operation::FetchAdd(3), old, key, slot as u64).unwrap();
+            }
+            scope.spawn(|| bed.until("the additions end", || !peer.progress() && peer.is_idle()))
+        });
+        let adders: Vec<_> = adders.collect();
+        bed.until("the peers are done", || {
+            !host.progress() && adders.iter().all(|adder| adder.is_finished())
+        });
+    });
+    let mut seen: Vec<_> = olds.0.iter().map(|old| old.load(SeqCst).wrapping_sub(first)).collect();
+    seen.sort_unstable();
+    assert!(seen.into_iter().eq((0..2 * ADDS as u64).map(|n| 3 * n)), "an addition was lost");
+
+    let (peer, sum) = (&mut peers[0], first.wrapping_add(6 * ADDS as u64));
+    peer.to(&card).ended.clear();
+    for (expected, after) in [(!sum, sum), (sum, u64::MAX - 1)] {
+        let swap = Operation::CompareSwap { expected, desired: u64::MAX - 1 };
+        start(peer.to(&card), swap, olds.region(0..8), key, 0).unwrap();
+        outcome(bed, peer, &mut host).unwrap();
+        assert_eq!((olds.0[0].load(SeqCst), counter.0[0].load(SeqCst)), (sum, after), "{swap:?}");
+    }
+}
