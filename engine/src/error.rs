@@ -53,6 +53,10 @@ pub enum ErrorClass {
     Count,
     /// A group is unfit for the call.
     Group,
+    /// An info key is empty or too long.
+    InfoKey,
+    /// An info value is too long.
+    InfoValue,
     /// A peer sent something that this version of Twill cannot have sent.
     Intern,
     /// No port is published under the service name.
