@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, thread, time::Instant};
 
 use super::{Subject, Supports, message::Inbox, outbox::Outbox};
-use crate::{Contact, Error, Identity, JobKey, Limits, ProcessName, Transport, WorldName};
+use crate::{Contact, Error, Header, Identity, JobKey, Limits, ProcessName, Transport, WorldName};
 
 /// What a case is given.
 pub struct Bed {
@@ -63,13 +63,14 @@ impl Bed {
 
     /// Sends messages of `len` bytes until the link stays full, while its receiver does nothing.
     pub fn fill(&self, from: &mut End, to: &Card, len: usize) {
-        let mut stuck_rounds = 0;
+        let (mut stuck_rounds, mut bytes) = (0, 0);
         self.until("the link is full", || {
             from.progress();
             let outbox = from.to(to);
             stuck_rounds = if outbox.has_backlog() { stuck_rounds + 1 } else { 0 };
             while !outbox.has_backlog() {
-                assert!(outbox.taken * (len as u64 + 32) < 1 << 28, "the link buffers without end");
+                bytes += size_of::<Header>() + len;
+                assert!(bytes < 1 << 28, "the link buffers without end");
                 outbox.send([len]);
             }
             stuck_rounds == 20
