@@ -1,6 +1,10 @@
 //! The `TWILL_*` environment variables, all in one table so that a misspelt one is noticed.
 
+mod interface;
+
 use std::{collections::BTreeMap, ffi::OsString};
+
+pub use interface::{InterfaceChoice, Subnet};
 
 use crate::Kind;
 
@@ -52,6 +56,8 @@ macro_rules! settings {
 settings! {
     /// The transports that may be used.
     TRANSPORTS: Vec<Kind> = transports;
+    /// The network interfaces that TCP may use, best first.
+    TCP_INTERFACE: Vec<InterfaceChoice> = |value| value.split(',').map(str::parse).collect();
     /// The memory that a process sets aside for messages that arrive before their receive.
     UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
 }

@@ -1,0 +1,134 @@
+//! One epoll instance for everything that a process waits for.
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, OwnedFd, RawFd},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use rustix::{
+    event::{
+        Timespec,
+        epoll::{self, CreateFlags, Event, EventData, EventFlags},
+    },
+    io::Errno,
+};
+
+pub type Batch = [MaybeUninit<Event>; 32];
+pub const EMPTY_BATCH: Batch = [MaybeUninit::uninit(); 32];
+
+/// What an event is about. The numbers are slab keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Listener,
+    Room,
+    Visitor(usize),
+    Dial(usize),
+    Reader(usize),
+}
+
+impl Source {
+    fn data(self) -> EventData {
+        let (kind, key) = match self {
+            Self::Listener => (0, 0),
+            Self::Room => (1, 0),
+            Self::Visitor(key) => (2, key),
+            Self::Dial(key) => (3, key),
+            Self::Reader(key) => (4, key),
+        };
+        EventData::new_u64((key as u64) << 3 | kind)
+    }
+
+    fn of(event: Event) -> Self {
+        let data = event.data.u64();
+        let key = (data >> 3) as usize;
+        match data & 7 {
+            0 => Self::Listener,
+            1 => Self::Room,
+            2 => Self::Visitor(key),
+            3 => Self::Dial(key),
+            _ => Self::Reader(key),
+        }
+    }
+
+    fn flags(self) -> EventFlags {
+        match self {
+            // Edge-triggered, since a handshake reads all that it can use and may then wait.
+            Self::Dial(_) => EventFlags::IN | EventFlags::OUT | EventFlags::ET,
+            Self::Visitor(_) => EventFlags::IN | EventFlags::ET,
+            _ => EventFlags::IN,
+        }
+    }
+}
+
+/// Shared by a transport and its links.
+pub struct Events {
+    all: OwnedFd,
+    /// The sockets that links wait to write to. It is nested in `all`, so that a link and the
+    /// transport never edit the same entry from different threads.
+    room: OwnedFd,
+    /// Whether a link has sent since the transport last looked, so that an answer is likely.
+    sent: AtomicBool,
+}
+
+impl Events {
+    pub fn new() -> io::Result<Self> {
+        let create = || epoll::create(CreateFlags::CLOEXEC);
+        let events = Self { all: create()?, room: create()?, sent: AtomicBool::new(false) };
+        events.watch(&events.room, Source::Room)?;
+        Ok(events)
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.all.as_raw_fd()
+    }
+
+    /// Reports `socket` as `source` from now on.
+    pub fn watch(&self, socket: &OwnedFd, source: Source) -> io::Result<()> {
+        register(&self.all, socket, source.data(), source.flags())
+    }
+
+    pub fn unwatch(&self, socket: &OwnedFd) {
+        // It can only fail for a socket that is not watched.
+        _ = epoll::delete(&self.all, socket);
+    }
+
+    /// Asks for one [`Source::Room`] when `socket` is writable.
+    pub fn await_room(&self, socket: &OwnedFd) -> io::Result<()> {
+        register(&self.room, socket, Source::Room.data(), EventFlags::OUT | EventFlags::ONESHOT)
+    }
+
+    pub fn clear_room(&self) {
+        ready(&self.room, &mut { EMPTY_BATCH });
+    }
+
+    pub fn ready<'a>(&self, batch: &'a mut Batch) -> impl Iterator<Item = Source> + use<'a> {
+        ready(&self.all, batch).iter().copied().map(Source::of)
+    }
+
+    pub fn note_sent(&self) {
+        self.sent.store(true, Relaxed);
+    }
+
+    /// Only a hint, so a racing send may be missed.
+    pub fn take_sent(&self) -> bool {
+        let sent = self.sent.load(Relaxed);
+        if sent {
+            self.sent.store(false, Relaxed);
+        }
+        sent
+    }
+}
+
+fn register(set: &OwnedFd, socket: &OwnedFd, data: EventData, flags: EventFlags) -> io::Result<()> {
+    match epoll::modify(set, socket, data, flags) {
+        Err(Errno::NOENT) => Ok(epoll::add(set, socket, data, flags)?),
+        modified => Ok(modified?),
+    }
+}
+
+fn ready<'a>(set: &OwnedFd, batch: &'a mut Batch) -> &'a [Event] {
+    // Only a signal makes it fail, and the events are still there next time.
+    epoll::wait(set, batch, Some(&Timespec::default())).map_or(&[], |(events, _)| events)
+}

@@ -1,0 +1,148 @@
+//! The system calls on sockets. None of them blocks.
+
+use std::{
+    io::{self, IoSlice},
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsRawFd, OwnedFd},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
+
+pub const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// How long a peer's kernel may say nothing before it counts as gone.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(22);
+
+/// A socket for messages. Those accepted from a listener inherit its options.
+pub fn create(host: IpAddr) -> io::Result<OwnedFd> {
+    const QUIET: Duration = Duration::from_secs(5);
+    let family = if host.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        with_more_descriptors(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    // Many probes, so that a lossy network does not look like a dead one. TCP_USER_TIMEOUT is no
+    // use here: it also ends a connection whose receiver is merely not reading.
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, QUIET)?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepcnt(&socket, (SILENCE_LIMIT - QUIET).as_secs() as u32)?;
+    Ok(socket)
+}
+
+/// Runs `make`, again with the soft limit on descriptors raised if that is what stopped it.
+pub fn with_more_descriptors<T>(make: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+    make().or_else(|error| {
+        if error != Errno::MFILE {
+            return Err(error);
+        }
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(|_| error)?;
+        make()
+    })
+}
+
+/// Words for a failure, with the remedy where there is one.
+pub fn explain(error: &io::Error) -> String {
+    if Errno::from_io_error(error) == Some(Errno::MFILE) {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        return format!("all {limit} descriptors are in use; raise the hard limit (ulimit -Hn)");
+    }
+    error.to_string()
+}
+
+/// Writes as much of `head` and then `tail` as there is room for.
+pub fn send(socket: &OwnedFd, head: &[u8], tail: &[u8]) -> io::Result<usize> {
+    let sent = if tail.is_empty() {
+        net::send(socket, head, SendFlags::NOSIGNAL)
+    } else {
+        let parts = [IoSlice::new(head), IoSlice::new(tail)];
+        net::sendmsg(socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+    };
+    match sent {
+        Err(Errno::AGAIN) => Ok(0),
+        sent => Ok(sent?),
+    }
+}
+
+/// Reads what has arrived, which may be nothing. The end of the stream is an error.
+pub fn receive(socket: &OwnedFd, space: &mut [u8]) -> io::Result<usize> {
+    match net::recv(socket, space, RecvFlags::empty()) {
+        Ok((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok((len, _)) => Ok(len),
+        Err(Errno::AGAIN) => Ok(0),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The bytes written that the kernel has not yet transmitted.
+pub fn unsent(socket: &OwnedFd) -> usize {
+    queue_length(socket, libc::SIOCOUTQNSD as _)
+}
+
+/// The bytes written that the peer's kernel has not yet acknowledged.
+pub fn unacknowledged(socket: &OwnedFd) -> usize {
+    queue_length(socket, libc::TIOCOUTQ)
+}
+
+fn queue_length(socket: &OwnedFd, request: libc::Ioctl) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: both requests write one int. On failure it stays zero.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+    bytes as usize
+}
+
+/// Makes the socket count as writable only when nothing is [`unsent`], or undoes that.
+pub fn set_writable_when_drained(socket: &OwnedFd, on: bool) {
+    let mark = libc::c_int::from(on);
+    let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+    // SAFETY: the option reads one int. Without it, a sleeper is only woken too early.
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, len)
+    };
+}
+
+/// An address without the IPv6 form that a dual-stack socket gives to IPv4.
+pub fn plain(address: net::SocketAddrAny) -> Option<SocketAddr> {
+    let address = SocketAddr::try_from(address).ok()?;
+    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+}
+
+/// Notices that a peer's kernel has gone silent, which keepalive does not while data is queued.
+///
+/// A live kernel sends data, acknowledgements or keepalive probes whatever its process is doing.
+#[derive(Default)]
+pub struct Pulse(Option<(u32, Instant)>);
+
+impl Pulse {
+    pub fn has_stopped(&mut self, socket: &OwnedFd, now: Instant) -> bool {
+        let segments = segments_received(socket);
+        match self.0 {
+            Some((seen, since)) if seen == segments && segments != 0 => {
+                // A peer that waits for this process to read has reason to be silent.
+                now - since > SILENCE_LIMIT && rustix::io::ioctl_fionread(socket) == Ok(0)
+            }
+            _ => {
+                self.0 = Some((segments, now));
+                false
+            }
+        }
+    }
+}
+
+/// Zero where the kernel does not count them.
+fn segments_received(socket: &OwnedFd) -> u32 {
+    /// The place of `tcpi_segs_in` in `struct tcp_info`, which only ever grows.
+    const SEGS_IN: usize = 35;
+    let mut info = [0_u32; SEGS_IN + 1];
+    let (value, mut len) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut len)
+    };
+    info[SEGS_IN]
+}

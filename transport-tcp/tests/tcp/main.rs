@@ -1,0 +1,9 @@
+//! The TCP transport, on loopback and in network namespaces.
+
+mod support;
+
+mod conformance {
+    use twill_transport::conformance::Supports;
+
+    twill_transport::conformance_tests!(crate::support::open_on_loopback, Supports::MESSAGES);
+}
