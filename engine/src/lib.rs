@@ -2,8 +2,10 @@
 
 pub mod attribute;
 mod buffer;
+pub mod datatype;
 mod error;
 mod info;
+pub mod op;
 
 pub use buffer::{Buffer, Scatter};
 pub use error::{Error, ErrorClass, Result};

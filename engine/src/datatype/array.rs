@@ -1,0 +1,132 @@
+//! Parts of arrays with several dimensions.
+
+use super::derived::Map;
+use crate::Result;
+use crate::error::fail;
+
+/// Which index of an array varies fastest in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// The last.
+    C,
+    /// The first.
+    Fortran,
+}
+
+/// How one dimension of an array is dealt to processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    /// One block each, of this length or else the least that covers the dimension.
+    Block(Option<usize>),
+    /// Blocks of this length, or else of one item, in turn.
+    Cyclic(Option<usize>),
+    /// Not dealt.
+    None,
+}
+
+impl Distribution {
+    fn block_length(self, size: usize, processes: usize) -> usize {
+        match self {
+            Self::Block(length) => length.unwrap_or(size.div_ceil(processes)),
+            Self::Cyclic(length) => length.unwrap_or(1),
+            Self::None => size,
+        }
+    }
+}
+
+fn check_sizes(sizes: &[usize]) -> Result<()> {
+    if sizes.is_empty() || sizes.contains(&0) {
+        fail!(Arg, "an array needs at least one dimension and none empty, but has sizes {sizes:?}");
+    }
+    Ok(())
+}
+
+pub(super) fn check_subarray(sizes: &[usize], subsizes: &[usize], starts: &[usize]) -> Result<()> {
+    check_sizes(sizes)?;
+    for (axis, ((&size, &len), &start)) in sizes.iter().zip(subsizes).zip(starts).enumerate() {
+        if len > size || start > size - len {
+            fail!(Arg, "{len} items from {start} do not fit in dimension {axis}, of size {size}");
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check_darray(
+    size: usize,
+    rank: usize,
+    sizes: &[usize],
+    distributions: &[Distribution],
+    grid: &[usize],
+) -> Result<()> {
+    check_sizes(sizes)?;
+    if rank >= size {
+        fail!(Rank, "rank {rank} is not among the array's {size} processes");
+    }
+    if grid.iter().try_fold(1usize, |product, &side| product.checked_mul(side)) != Some(size) {
+        fail!(Arg, "the process grid {grid:?} does not hold exactly {size} processes");
+    }
+    for (axis, ((&size, &how), &side)) in sizes.iter().zip(distributions).zip(grid).enumerate() {
+        let length = how.block_length(size, side);
+        let too_short = matches!(how, Distribution::Block(_)) && length.saturating_mul(side) < size;
+        if length == 0 || too_short {
+            fail!(Arg, "{side} blocks of {length} do not cover dimension {axis}, of size {size}");
+        }
+    }
+    Ok(())
+}
+
+/// Builds from the fastest dimension outwards. `select` picks along an axis from rows of a type.
+fn nest(
+    item: &Map,
+    sizes: &[usize],
+    order: Order,
+    select: impl Fn(&Map, usize) -> Option<Map>,
+) -> Option<Map> {
+    (0..sizes.len()).try_fold(item.clone(), |row, step| {
+        let axis = if order == Order::C { sizes.len() - 1 - step } else { step };
+        select(&row, axis)?.resized(0, distance(&row, sizes[axis])?)
+    })
+}
+
+fn distance(row: &Map, count: usize) -> Option<isize> {
+    row.extent().checked_mul(count.try_into().ok()?)
+}
+
+fn rows(row: &Map, start: usize, count: usize) -> Option<Map> {
+    row.array(count)?.shifted(distance(row, start)?)
+}
+
+pub(super) fn subarray(
+    item: &Map,
+    sizes: &[usize],
+    subsizes: &[usize],
+    starts: &[usize],
+    order: Order,
+) -> Option<Map> {
+    nest(item, sizes, order, |row, axis| rows(row, starts[axis], subsizes[axis]))
+}
+
+pub(super) fn darray(
+    item: &Map,
+    rank: usize,
+    sizes: &[usize],
+    distributions: &[Distribution],
+    grid: &[usize],
+    order: Order,
+) -> Option<Map> {
+    nest(item, sizes, order, |row, axis| {
+        let (size, side) = (sizes[axis], grid[axis]);
+        // The grid is in C order whatever the array's order.
+        let place = rank / grid[axis + 1..].iter().product::<usize>() % side;
+        let length = distributions[axis].block_length(size, side).min(size);
+        let (whole, rest) = (size / length, size % length);
+        let mine = whole.saturating_sub(place).div_ceil(side);
+        let blocks = match mine {
+            0 => Some(Map::default()),
+            1 => rows(row, place * length, length),
+            _ => rows(row, place * length, length)?.repeated(mine, distance(row, side * length)?),
+        };
+        let last = rows(row, whole * length, if whole % side == place { rest } else { 0 });
+        Map::joined([blocks, last])
+    })
+}

@@ -1,0 +1,170 @@
+//! The ways to derive a type.
+
+use super::Datatype;
+use super::array::{self, Distribution, Order};
+use super::derived::Map;
+use crate::Result;
+use crate::error::fail;
+
+/// A constructor of the MPI standard with its arguments, for [`Datatype::new`].
+///
+/// A block is `length` items side by side. Strides and displacements count extents of `item`,
+/// except in `Struct` and the variants whose names begin with `H`, where they count bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are the standard's arguments")]
+pub enum Constructor {
+    /// The same type under a new identity.
+    Dup { item: Datatype },
+    /// Items side by side.
+    Contiguous { count: usize, item: Datatype },
+    /// Equal blocks at equal distances.
+    Vector { count: usize, length: usize, stride: isize, item: Datatype },
+    /// `Vector` with its stride in bytes.
+    Hvector { count: usize, length: usize, stride: isize, item: Datatype },
+    /// Blocks of any lengths at any places.
+    Indexed { lengths: Vec<usize>, displacements: Vec<isize>, item: Datatype },
+    /// `Indexed` with its displacements in bytes.
+    Hindexed { lengths: Vec<usize>, displacements: Vec<isize>, item: Datatype },
+    /// Equal blocks at any places.
+    IndexedBlock { length: usize, displacements: Vec<isize>, item: Datatype },
+    /// `IndexedBlock` with its displacements in bytes.
+    HindexedBlock { length: usize, displacements: Vec<isize>, item: Datatype },
+    /// Blocks of different types. The extent is padded as C pads a struct.
+    Struct { lengths: Vec<usize>, displacements: Vec<isize>, items: Vec<Datatype> },
+    /// A box inside an array of several dimensions.
+    Subarray {
+        sizes: Vec<usize>,
+        subsizes: Vec<usize>,
+        starts: Vec<usize>,
+        order: Order,
+        item: Datatype,
+    },
+    /// The share of process `rank` in an array dealt over a `grid` of `size` processes.
+    Darray {
+        size: usize,
+        rank: usize,
+        sizes: Vec<usize>,
+        distributions: Vec<Distribution>,
+        grid: Vec<usize>,
+        order: Order,
+        item: Datatype,
+    },
+    /// The same data with other bounds.
+    Resized { lower_bound: isize, extent: isize, item: Datatype },
+}
+
+impl Constructor {
+    /// The types that it is made from.
+    pub fn items(&self) -> &[Datatype] {
+        match self {
+            Self::Struct { items, .. } => items,
+            Self::Dup { item }
+            | Self::Contiguous { item, .. }
+            | Self::Vector { item, .. }
+            | Self::Hvector { item, .. }
+            | Self::Indexed { item, .. }
+            | Self::Hindexed { item, .. }
+            | Self::IndexedBlock { item, .. }
+            | Self::HindexedBlock { item, .. }
+            | Self::Subarray { item, .. }
+            | Self::Darray { item, .. }
+            | Self::Resized { item, .. } => std::slice::from_ref(item),
+        }
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        let own = match self {
+            Self::Subarray { sizes, .. } | Self::Darray { sizes, .. } => sizes.len(),
+            _ => 1,
+        };
+        own + self.items().iter().map(|item| item.signature().depth).max().unwrap_or(0)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Indexed { lengths, displacements, .. }
+            | Self::Hindexed { lengths, displacements, .. } => {
+                same_lengths(&[lengths.len(), displacements.len()])
+            }
+            Self::Struct { lengths, displacements, items } => {
+                same_lengths(&[lengths.len(), displacements.len(), items.len()])
+            }
+            Self::Subarray { sizes, subsizes, starts, .. } => {
+                same_lengths(&[sizes.len(), subsizes.len(), starts.len()])?;
+                array::check_subarray(sizes, subsizes, starts)
+            }
+            Self::Darray { size, rank, sizes, distributions, grid, .. } => {
+                same_lengths(&[sizes.len(), distributions.len(), grid.len()])?;
+                array::check_darray(*size, *rank, sizes, distributions, grid)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The type map of checked arguments, or `None` on overflow.
+    pub(super) fn map(&self) -> Option<Map> {
+        let unit = match self {
+            Self::Vector { item, .. }
+            | Self::Indexed { item, .. }
+            | Self::IndexedBlock { item, .. } => item.extent(),
+            _ => 1,
+        };
+        let block = |item: &Datatype, length: usize, at: isize| {
+            item.map().array(length)?.shifted(at.checked_mul(unit)?)
+        };
+        match self {
+            Self::Dup { item } => Some(Map::clone(item.map())),
+            Self::Contiguous { count, item } => item.map().array(*count),
+            Self::Vector { count, length, stride, item }
+            | Self::Hvector { count, length, stride, item } => {
+                item.map().array(*length)?.repeated(*count, stride.checked_mul(unit)?)
+            }
+            Self::Indexed { lengths, displacements, item }
+            | Self::Hindexed { lengths, displacements, item } => {
+                Map::joined(lengths.iter().zip(displacements).map(|(&n, &at)| block(item, n, at)))
+            }
+            Self::IndexedBlock { length, displacements, item }
+            | Self::HindexedBlock { length, displacements, item } => {
+                let block = item.map().array(*length)?;
+                let placed = |at: &isize| block.clone().shifted(at.checked_mul(unit)?);
+                Map::joined(displacements.iter().map(placed))
+            }
+            Self::Struct { lengths, displacements, items } => {
+                let blocks = items.iter().zip(lengths).zip(displacements);
+                let map = Map::joined(blocks.map(|((item, &n), &at)| block(item, n, at)))?;
+                Some(Map { bounds: map.bounds.padded(self.alignment())?, ..map })
+            }
+            Self::Subarray { sizes, subsizes, starts, order, item } => {
+                array::subarray(item.map(), sizes, subsizes, starts, *order)
+            }
+            Self::Darray { rank, sizes, distributions, grid, order, item, .. } => {
+                array::darray(item.map(), *rank, sizes, distributions, grid, *order)
+            }
+            Self::Resized { lower_bound, extent, item } => {
+                Map::clone(item.map()).resized(*lower_bound, *extent)
+            }
+        }
+    }
+
+    /// The strictest alignment among the parts that hold data.
+    pub(super) fn alignment(&self) -> usize {
+        self.parts(1).map(|(item, _)| item.signature().alignment).max().unwrap_or(1)
+    }
+
+    /// The types that hold data, in packed order, each with how often it comes in a row.
+    /// `size` is the size of the whole.
+    pub(super) fn parts(&self, size: usize) -> impl Iterator<Item = (&Datatype, usize)> {
+        let with_data = self.items().iter().enumerate().filter(|(_, item)| item.size() != 0);
+        with_data.filter_map(move |(index, item)| match self {
+            Self::Struct { lengths, .. } => (lengths[index] != 0).then(|| (item, lengths[index])),
+            _ => Some((item, size / item.size())),
+        })
+    }
+}
+
+fn same_lengths(lengths: &[usize]) -> Result<()> {
+    if lengths.iter().any(|&len| len != lengths[0]) {
+        fail!(Arg, "a type's argument lists must be equally long, but have lengths {lengths:?}");
+    }
+    Ok(())
+}

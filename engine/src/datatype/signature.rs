@@ -1,0 +1,103 @@
+//! A type's signature: the sequence of its primitives, wherever they lie.
+
+use super::{Constructor, Datatype, Kind, Primitive};
+
+/// A summary of a signature. No sum in it exceeds the type's size, so none overflows.
+#[derive(Clone, Copy)]
+pub(super) struct Signature {
+    /// The only primitive in it.
+    pub uniform: Option<Primitive>,
+    /// The basic elements. A pair counts as two.
+    pub elements: usize,
+    pub external_size: usize,
+    pub alignment: usize,
+    pub depth: usize,
+}
+
+impl Signature {
+    pub fn new(constructor: &Constructor, size: usize) -> Self {
+        let parts = || constructor.parts(size).map(|(item, count)| (item.signature(), count));
+        let first = parts().next().and_then(|(part, _)| part.uniform);
+        Self {
+            uniform: first.filter(|_| parts().all(|(part, _)| part.uniform == first)),
+            elements: parts().map(|(part, count)| part.elements * count).sum(),
+            external_size: parts().map(|(part, count)| part.external_size * count).sum(),
+            alignment: constructor.alignment(),
+            depth: constructor.depth(),
+        }
+    }
+}
+
+impl Datatype {
+    pub(super) fn signature(&self) -> Signature {
+        match &self.0 {
+            Kind::Derived(derived) => derived.signature,
+            Kind::Predefined { primitive, .. } => Signature {
+                uniform: Some(*primitive),
+                elements: 1 + usize::from(primitive.pair().is_some()),
+                external_size: primitive.external_size(),
+                alignment: primitive.alignment(),
+                depth: 0,
+            },
+        }
+    }
+
+    /// The whole items in `bytes` packed bytes, or `None` if they end inside an item.
+    #[inline]
+    pub fn count_in(&self, bytes: usize) -> Option<usize> {
+        match self.size() {
+            0 => Some(0),
+            size => bytes.is_multiple_of(size).then(|| bytes / size),
+        }
+    }
+
+    /// The basic elements in `bytes` packed bytes, or `None` if they end inside an element.
+    pub fn elements_in(&self, bytes: usize) -> Option<usize> {
+        self.convert(bytes, Self::size, |item| item.signature().elements)
+    }
+
+    /// The packed bytes of the first `elements` basic elements, or `None` on overflow.
+    pub fn bytes_of_elements(&self, elements: usize) -> Option<usize> {
+        self.convert(elements, |item| item.signature().elements, Self::size)
+    }
+
+    /// Measures by `to` the start of an array of this type that measures `amount` by `from`.
+    fn convert(
+        &self,
+        amount: usize,
+        from: fn(&Self) -> usize,
+        to: fn(&Self) -> usize,
+    ) -> Option<usize> {
+        if from(self) == 0 {
+            return Some(0);
+        }
+        let mut total = (amount / from(self)).checked_mul(to(self))?;
+        let mut rest = amount % from(self);
+        if rest == 0 {
+            return Some(total);
+        }
+        let Some(constructor) = self.constructor() else {
+            let value = Self::predefined(self.primitive()?.pair()?.0);
+            return total.checked_add(to(&value)).filter(|_| rest == from(&value));
+        };
+        for (item, count) in constructor.parts(self.size()) {
+            let part = rest.min(from(item) * count);
+            total = total.checked_add(item.convert(part, from, to)?)?;
+            rest -= part;
+        }
+        Some(total)
+    }
+
+    /// Visits the signature of `count` items as runs of one primitive.
+    pub(super) fn for_each_primitive(&self, count: usize, visit: &mut dyn FnMut(Primitive, usize)) {
+        if let Some(primitive) = self.uniform_primitive() {
+            visit(primitive, count * (self.size() / primitive.size()));
+        } else if let Some(constructor) = self.constructor().filter(|_| self.size() != 0) {
+            for _ in 0..count {
+                for (item, count) in constructor.parts(self.size()) {
+                    item.for_each_primitive(count, visit);
+                }
+            }
+        }
+    }
+}

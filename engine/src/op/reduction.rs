@@ -1,0 +1,177 @@
+//! An operation bound to a datatype.
+
+use std::sync::Arc;
+
+use super::kernel::Kernel;
+use super::{Kind, Op, Predefined, User, table};
+use crate::datatype::{Datatype, Primitive, displaced};
+use crate::{Buffer, Error, ErrorClass, Result};
+
+/// Data that has to be copied before it is combined goes in pieces of about this many bytes.
+const PIECE: usize = 4096;
+
+/// An operation bound to a datatype. It combines packed data, in whole [units](Self::unit).
+#[derive(Clone)]
+pub struct Reduction {
+    unit: usize,
+    commutes: bool,
+    how: How,
+}
+
+#[derive(Clone)]
+enum How {
+    Kernel(Kernel, Predefined, Primitive),
+    User(Arc<User>, Datatype),
+}
+
+impl Op {
+    /// Binds the operation to `datatype`, or says that it does not apply.
+    #[inline]
+    pub fn bind(&self, datatype: &Datatype) -> Result<Reduction> {
+        let (unit, how) = match &self.0 {
+            Kind::Predefined(operation) => {
+                let found = datatype
+                    .uniform_primitive()
+                    .and_then(|primitive| Some((table::kernel(*operation, primitive)?, primitive)));
+                let (kernel, primitive) = match found {
+                    Some(found) => found,
+                    None => (self.bytewise(*operation, datatype)?, Primitive::Byte),
+                };
+                (primitive.size(), How::Kernel(kernel, *operation, primitive))
+            }
+            Kind::User(user) => {
+                if user.only.as_ref().is_some_and(|only| only.primitive() != datatype.primitive()) {
+                    return Err(self.unfit(datatype));
+                }
+                (datatype.size().max(1), How::User(user.clone(), datatype.clone()))
+            }
+        };
+        Ok(Reduction { unit, commutes: self.commutes(), how })
+    }
+
+    /// The kernel for a type whose primitives do not matter: it is empty, or is only copied.
+    #[cold]
+    fn bytewise(&self, operation: Predefined, datatype: &Datatype) -> Result<Kernel> {
+        let operation = if datatype.size() == 0 { Predefined::NoOp } else { operation };
+        table::kernel(operation, Primitive::Packed).ok_or_else(|| self.unfit(datatype))
+    }
+
+    #[cold]
+    fn unfit(&self, datatype: &Datatype) -> Error {
+        Error::new(ErrorClass::Op, format!("the reduction {self:?} does not apply to {datatype}"))
+    }
+}
+
+impl Reduction {
+    /// The packed bytes that are combined as one. Data may be split at any multiple of it.
+    #[inline]
+    pub fn unit(&self) -> usize {
+        self.unit
+    }
+
+    /// Whether the order of the operands is of no account.
+    #[inline]
+    pub fn commutes(&self) -> bool {
+        self.commutes
+    }
+
+    /// The operation and the primitive that it works on, unless it is the user's.
+    #[inline]
+    pub fn predefined(&self) -> Option<(Predefined, Primitive)> {
+        match self.how {
+            How::Kernel(_, operation, primitive) => Some((operation, primitive)),
+            How::User(..) => None,
+        }
+    }
+
+    /// Sets the `len` packed bytes at `out` to `left op right`.
+    ///
+    /// # Safety
+    /// All three hold `len` bytes, a multiple of the unit. `out` is writable, and either equals
+    /// an operand or does not overlap it.
+    #[inline]
+    pub unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
+        // SAFETY: the caller's terms, and the table only has kernels that this processor runs.
+        unsafe {
+            match &self.how {
+                How::Kernel(kernel, ..) => kernel(out, left, right, len),
+                How::User(user, datatype) => combine_user(user, datatype, out, left, right, len),
+            }
+        }
+    }
+
+    /// Sets `inout` to `input op inout`.
+    ///
+    /// # Panics
+    /// If the lengths differ, or are no multiple of the unit.
+    pub fn apply(&self, input: &[u8], inout: &mut [u8]) {
+        assert!(input.len() == inout.len() && input.len().is_multiple_of(self.unit));
+        let out = inout.as_mut_ptr();
+        // SAFETY: the lengths were checked, and the borrows keep the two apart.
+        unsafe { self.combine(out, input.as_ptr(), out, input.len()) };
+    }
+
+    /// Sets the packed bytes of `target` from `offset` on to `data op target`.
+    ///
+    /// # Panics
+    /// If `data` is no multiple of the unit, or reaches past the end of `target`.
+    pub fn accumulate(&self, data: &[u8], target: &Buffer, mut offset: usize) {
+        assert!(offset <= target.len() && data.len() <= target.len() - offset);
+        if let Some(region) = target.region() {
+            // SAFETY: the range is inside the buffer, whose maker lent it for writing.
+            let inout =
+                unsafe { std::slice::from_raw_parts_mut(region.start.add(offset), data.len()) };
+            return self.apply(data, inout);
+        }
+        let step = PIECE.next_multiple_of(self.unit);
+        let mut piece = vec![0; step.min(data.len())];
+        for input in data.chunks(step) {
+            let piece = &mut piece[..input.len()];
+            target.read(offset, piece);
+            self.apply(input, piece);
+            target.write(offset, piece);
+            offset += input.len();
+        }
+    }
+}
+
+/// A user's function takes two operands, aligned and laid out as its datatype says.
+unsafe fn combine_user(
+    user: &User,
+    datatype: &Datatype,
+    out: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    len: usize,
+) {
+    let Some(count) = len.checked_div(datatype.size()).filter(|&count| count != 0) else { return };
+    let (size, first) = (datatype.size(), datatype.true_lower_bound());
+    let alignment = (1 << size.trailing_zeros()).min(16);
+    let aligned = (out.addr() | left.addr()).is_multiple_of(alignment);
+    if datatype.is_contiguous() && aligned && out.cast_const() != left {
+        // SAFETY: the terms of `combine`.
+        unsafe { out.copy_from(right, len) };
+        let base = |data: *const u8| displaced(data, first.wrapping_neg());
+        return (user.function)(base(left), base(out), count, datatype);
+    }
+    let step = (PIECE / size).clamp(1, count);
+    let (low, span) = datatype.span(step).expect("no more items than the user's buffer holds");
+    // The function may copy whole structs, so the padding around the data must be there too.
+    let margin = datatype.extent().unsigned_abs().min(PIECE);
+    let (low, span) = (low.wrapping_sub_unsigned(margin) & !15, span + 2 * margin + 16);
+    let mut operands = [(); 2].map(|()| vec![0u128; span.div_ceil(16)]);
+    let [input, inout] =
+        operands.each_mut().map(|memory| displaced(memory.as_mut_ptr().cast(), low.wrapping_neg()));
+    for done in (0..count).step_by(step) {
+        let items = step.min(count - done);
+        let (at, len) = (done * size, items * size);
+        // SAFETY: the terms of `combine`, and each operand's memory covers `step` items.
+        unsafe {
+            let laid_out = |base| datatype.buffer(base, items).expect("the span was computed");
+            laid_out(input).write(0, std::slice::from_raw_parts(left.add(at), len));
+            laid_out(inout).write(0, std::slice::from_raw_parts(right.add(at), len));
+            (user.function)(input, inout, items, datatype);
+            laid_out(inout).read(0, std::slice::from_raw_parts_mut(out.add(at), len));
+        }
+    }
+}
