@@ -1,1 +1,44 @@
-//! Twill's shared-memory transport.
+//! Twill's transport between the processes of one node.
+//!
+//! A link is a ring in a sealed memfd, which its sender makes and hands over on a Unix socket. The
+//! socket then wakes a sleeping end and reports a dead one. Large transfers go by cross-memory
+//! attach, with both processes copying. There are no threads and no files.
+//!
+//! `docs/shared-memory.md` describes the design, its limits and its speed.
+
+mod attach;
+mod bell;
+mod claim;
+mod connection;
+mod consumer;
+mod cpu;
+mod descriptors;
+mod endpoint;
+mod help;
+mod inbound;
+mod inbox;
+mod link;
+mod listener;
+mod local;
+mod outbound;
+mod producer;
+mod ring;
+mod segment;
+mod sync;
+mod transfers;
+mod wire;
+
+use twill_transport::{Error, Identity, Kind, Transport, settings::Settings};
+
+/// Opens this process's end of the shared-memory transport.
+pub fn open(identity: Identity, settings: &Settings) -> Result<Box<dyn Transport>, Error> {
+    match endpoint::Endpoint::open(identity, settings) {
+        Ok(endpoint) => Ok(Box::new(endpoint)),
+        Err(errno) => Err(unusable("opening", errno)),
+    }
+}
+
+fn unusable(doing: &str, errno: rustix::io::Errno) -> Error {
+    let reason = format!("{doing} failed: {}", descriptors::explain(errno));
+    Error::Unusable { kind: Kind::Shm, reason }
+}

@@ -60,6 +60,8 @@ settings! {
     TCP_INTERFACE: Vec<InterfaceChoice> = |value| value.split(',').map(str::parse).collect();
     /// The memory that a process sets aside for messages that arrive before their receive.
     UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
+    /// Whether large messages on one node may be copied straight between processes.
+    SHM_SINGLE_COPY: bool = on_or_off;
 }
 
 /// The checked settings of one process.
@@ -123,6 +125,14 @@ fn transports(value: &str) -> Result<Vec<Kind>, String> {
         found.ok_or_else(|| format!("{word:?} is no transport; list some of shm,verbs,tcp"))
     };
     value.split(',').map(named).collect()
+}
+
+fn on_or_off(value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "on" | "1" | "yes" | "true" => Ok(true),
+        "off" | "0" | "no" | "false" => Ok(false),
+        _ => Err("expected on or off".into()),
+    }
 }
 
 /// Reads a number of bytes such as `4096`, `64K`, `16MiB` or `1 GB`. Units are powers of 1,024.

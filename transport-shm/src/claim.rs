@@ -1,0 +1,99 @@
+//! How a transfer's owner and the peer that helps it share out its chunks.
+//!
+//! They work from opposite ends, and each knows how many chunks it has done. So they only need to
+//! share the number that is left.
+
+use std::ops::Range;
+
+use crate::{
+    cpu::LINE,
+    sync::{AtomicU64, Edge, Ordering::Relaxed, light_barrier},
+};
+
+/// Long enough to hide a system call, and short enough that other work does not wait long.
+const LONGEST_CHUNK: usize = 256 << 10;
+/// Below this, asking for help takes longer than the copy that it saves.
+const SHORTEST_SHARED: usize = 12 << 10;
+
+const LEFT: u64 = u32::MAX as u64;
+const HELPING: u64 = 1 << 32;
+const CLOSED: u64 = 1 << 33;
+const SERIAL_SHIFT: u32 = 34;
+
+/// The number of chunks that nobody has taken, two flags, and the transfer's serial number.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Claim(AtomicU64);
+
+impl Claim {
+    /// For the owner, while the claim is settled. The request for help publishes it.
+    pub fn open(&self, serial: u32, chunks: u32) {
+        self.0.store(u64::from(serial) << SERIAL_SHIFT | u64::from(chunks), Relaxed);
+    }
+
+    /// Takes a chunk for the owner, if one is left.
+    pub fn take(&self) -> bool {
+        let one_less = |word| (word & LEFT != 0).then(|| word - 1);
+        self.0.fetch_update(Relaxed, Relaxed, one_less).is_ok()
+    }
+
+    /// Lets the helper take no more.
+    pub fn close(&self) {
+        self.0.fetch_or(CLOSED, Relaxed);
+    }
+
+    /// Whether the helper has stopped touching the transfer's memory for good, and has left no
+    /// chunk undone unless the claim was closed.
+    pub fn is_settled(&self) -> bool {
+        let word = self.0.load(Edge::SeeChunk.acquire());
+        word & HELPING == 0 && (word & LEFT == 0 || word & CLOSED != 0)
+    }
+
+    /// Takes a chunk for the helper, if the transfer `serial` is still under way and has one left.
+    pub fn begin_help(&self, serial: u32) -> bool {
+        let open = u64::from(serial) << SERIAL_SHIFT;
+        let one_less = |word| (word & !LEFT == open && word != open).then(|| (word - 1) | HELPING);
+        self.0.fetch_update(Relaxed, Relaxed, one_less).is_ok()
+    }
+
+    /// Ends the helper's chunk, or hands it back, and says whether the helper should try for more.
+    /// The caller then wakes the owner in case it sleeps.
+    pub fn end_help(&self, copied: bool) -> bool {
+        let before = self.0.fetch_sub(HELPING - u64::from(!copied), Edge::EndChunk.release());
+        light_barrier();
+        copied && before & LEFT != 0
+    }
+}
+
+/// The chunks of a transfer, in the order in which one process takes them.
+pub struct Chunks {
+    len: usize,
+    size: usize,
+    left: Range<usize>,
+    from_front: bool,
+}
+
+impl Chunks {
+    /// An even number of equal chunks, so that two equally fast processes end together.
+    pub fn new(len: usize, from_front: bool) -> Self {
+        let count = if len < SHORTEST_SHARED { 1 } else { 2 * len.div_ceil(2 * LONGEST_CHUNK) };
+        let size = len.div_ceil(count).next_multiple_of(LINE).max(LINE);
+        Self { len, size, left: 0..len.div_ceil(size).max(1), from_front }
+    }
+}
+
+impl Iterator for Chunks {
+    type Item = Range<usize>;
+
+    fn next(&mut self) -> Option<Range<usize>> {
+        let index = if self.from_front { self.left.next() } else { self.left.next_back() }?;
+        let start = index * self.size;
+        Some(start..start + self.size.min(self.len - start))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.left.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Chunks {}

@@ -1,0 +1,90 @@
+//! Copying for a peer's transfer, so that two cores work on it.
+
+use std::collections::VecDeque;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    attach::{PeerMemory, Route},
+    claim::{Chunks, Claim},
+    ring::{CLAIMS, INLINE},
+};
+
+/// The payload of a request for help, in the helper's terms.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Request {
+    pub here: u64,
+    pub there: u64,
+    pub len: u64,
+    pub serial: u32,
+    pub claim: u16,
+    pub outward: u8,
+    pub from_front: u8,
+}
+
+const _: () = assert!(size_of::<Request>() <= INLINE);
+
+struct Chore {
+    route: Route,
+    chunks: Chunks,
+    serial: u32,
+    claim: usize,
+}
+
+/// The requests of one peer, oldest first.
+pub struct Helper {
+    /// At most one for each claim.
+    chores: VecDeque<Chore>,
+    memory: PeerMemory,
+}
+
+impl Helper {
+    pub fn new(memory: PeerMemory) -> Self {
+        Self { chores: VecDeque::new(), memory }
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !self.chores.is_empty()
+    }
+
+    /// Notes a request, unless it is malformed.
+    #[inline(never)]
+    pub fn accept(&mut self, payload: &[u8]) -> Option<()> {
+        let request: Request = bytemuck::try_pod_read_unaligned(payload).ok()?;
+        let claim = Some(usize::from(request.claim)).filter(|&claim| claim < CLAIMS)?;
+        self.chores.retain(|chore| chore.claim != claim);
+        self.chores.push_back(Chore {
+            route: Route {
+                here: request.here,
+                there: request.there,
+                outward: request.outward != 0,
+            },
+            chunks: Chunks::new(request.len as usize, request.from_front != 0),
+            serial: request.serial,
+            claim,
+        });
+        Some(())
+    }
+
+    /// Copies one chunk, if any is left. The owner does whatever cannot be done from here.
+    pub fn work(&mut self, claims: &[Claim; CLAIMS]) {
+        if self.memory.probe().is_err() {
+            self.chores.clear();
+        }
+        while let Some(chore) = self.chores.front_mut() {
+            let claim = &claims[chore.claim];
+            let Some(part) = chore.chunks.next().filter(|_| claim.begin_help(chore.serial)) else {
+                self.chores.pop_front();
+                continue;
+            };
+            // SAFETY: the peer's transfer is under way, and names memory that was exposed to it.
+            let copied = unsafe { self.memory.copy(chore.route, part) };
+            if !claim.end_help(copied.is_ok()) {
+                self.chores.pop_front();
+            }
+            return;
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The writing end of a ring.
+
+use std::{ops::Deref, ptr, slice};
+
+use twill_transport::Header;
+
+use crate::{
+    cpu::{self, LINE},
+    ring::{DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring, SLOTS},
+    sync::Edge,
+};
+
+/// How many slots ahead lines are taken from the consumer's cache.
+const SLOTS_AHEAD: u32 = 8;
+/// How many bytes of the data area are taken ahead, at most.
+const DATA_AHEAD: u32 = 4096;
+
+/// A ring has one producer.
+pub struct Producer<R> {
+    ring: R,
+    next: Position,
+    /// How far `next` may go, by the last look at the consumer's position.
+    limit: Position,
+}
+
+impl<R: Deref<Target = Ring>> Producer<R> {
+    /// A producer that knows of no room until [`Self::look_for_room`].
+    pub fn new(ring: R) -> Self {
+        Self { ring, next: Position::default(), limit: Position::default() }
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// Reads the consumer's position, and says whether it makes sense.
+    #[must_use]
+    pub fn look_for_room(&mut self) -> bool {
+        let consumed = Position::from_bits(self.ring.consumed.0.load(Edge::SeeRoom.acquire()));
+        let used = self.next.since(consumed);
+        let sound = used.slots <= SLOTS && used.data <= DATA;
+        if sound {
+            self.limit.slots = consumed.slots.wrapping_add(SLOTS);
+            self.limit.data = consumed.data.wrapping_add(DATA);
+        }
+        sound
+    }
+
+    /// Forgets the room that it knew of.
+    pub fn stop(&mut self) {
+        self.limit = self.next;
+    }
+
+    /// Writes a message if room for it is known, and says whether it did.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        header: &Header,
+        flags: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        if self.next.slots == self.limit.slots {
+            return false;
+        }
+        if len <= INLINE {
+            // SAFETY: the slot is below the limit, so the consumer is done with it.
+            let inline = unsafe { &mut *self.ring.slot(self.next.slots).inline.get() };
+            fill(&mut inline[..len]);
+            self.publish(header, flags, len);
+            return true;
+        }
+        assert!(len <= MAX_PAYLOAD, "a payload of {len} bytes is over the link's limit");
+        let (start, end) = self.next.place(len);
+        if end.wrapping_sub(self.next.data) > self.limit.since(self.next).data {
+            return false;
+        }
+        self.ring.data_witness(start).write();
+        // SAFETY: `place` keeps the payload inside the area, and it is below the limit.
+        fill(unsafe { slice::from_raw_parts_mut(self.ring.data_at(start), len) });
+        self.next.data = end;
+        self.publish(header, flags, len);
+        self.prepare_data(len as u32);
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, header: &Header, flags: u32, len: usize) {
+        let ring = &*self.ring;
+        let count = self.next.slots;
+        let slot = ring.slot(count);
+        slot.witness.write();
+        // The caller has just stored these fields one by one. A wider load could not be served from
+        // the store buffer, and would wait behind the last message's cache miss.
+        // SAFETY: the reads are of references, and the slot is ours as in `push`.
+        unsafe {
+            let [first, second] = &header.context;
+            *slot.context.get() = [ptr::read_volatile(first), ptr::read_volatile(second)];
+            *slot.words.get() = [
+                ptr::read_volatile(&header.source),
+                ptr::read_volatile(&header.tag) as u32,
+                ptr::read_volatile(&header.control),
+            ];
+        }
+        slot.frame.store(Frame::new(count, flags, len).0, Edge::SetMark.release());
+        self.next.slots = count.wrapping_add(1);
+        cpu::prefetch_for_write(ring.slot(count.wrapping_add(SLOTS_AHEAD)));
+    }
+
+    /// Takes the lines for another payload like the last, while that one is on its way.
+    #[inline(always)]
+    fn prepare_data(&self, len: u32) {
+        let ahead = len.min(DATA_AHEAD).min(self.limit.since(self.next).data);
+        for offset in (0..ahead).step_by(LINE) {
+            cpu::prefetch_for_write(self.ring.data_at(self.next.data.wrapping_add(offset)));
+        }
+    }
+}

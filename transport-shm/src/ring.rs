@@ -1,0 +1,147 @@
+//! The memory that the two ends of a link share.
+//!
+//! Every message takes one slot. A payload too long for its slot goes in the data area, at a place
+//! that both ends work out from the lengths so far. So a slot's mark is only ever a mark.
+
+use std::cell::UnsafeCell;
+
+use crate::{
+    bell::Parking,
+    claim::Claim,
+    cpu::{Apart, LINE},
+    sync::{AtomicU32, AtomicU64, Witness},
+};
+
+/// The messages that a ring holds.
+pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
+/// The size of the data area.
+pub const DATA: u32 = if cfg!(loom) { 256 } else { 256 << 10 };
+/// The longest payload that fits in a slot.
+pub const INLINE: usize = 32;
+/// The longest payload.
+pub const MAX_PAYLOAD: usize = if cfg!(loom) { 64 } else { 16 << 10 };
+/// The transfers that a link works on at once.
+pub const CLAIMS: usize = if cfg!(loom) { 1 } else { 16 };
+/// The consumer gives room back once it has taken this much.
+pub const BATCH: Position = Position { slots: SLOTS.div_ceil(4), data: DATA / 4 };
+
+// Positions wrap round, and an empty ring always has room for the longest payload and a skip.
+const _: () = assert!(SLOTS.is_power_of_two() && DATA.is_power_of_two());
+const _: () = assert!(BATCH.data as usize + 2 * MAX_PAYLOAD <= DATA as usize);
+const _: () = assert!(MAX_PAYLOAD < Frame::HELP as usize);
+const _: () = assert!(cfg!(loom) || size_of::<Slot>() == LINE);
+
+/// All zeros is an empty ring. The first slots share a page with the words before them.
+#[repr(C)]
+pub struct Ring {
+    /// The [`Position`] up to which the consumer is done. Only the consumer writes it.
+    pub consumed: Apart<AtomicU64>,
+    pub parking: Apart<Parking>,
+    pub claims: [Claim; CLAIMS],
+    pub slots: [Slot; SLOTS as usize],
+    pub data: Apart<UnsafeCell<[u8; DATA as usize]>>,
+    pub data_witnesses: [Witness; DATA as usize / LINE],
+}
+
+// SAFETY: the marks and `consumed` give each slot and payload to one end at a time.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    #[inline(always)]
+    pub fn slot(&self, count: u32) -> &Slot {
+        &self.slots[(count % SLOTS) as usize]
+    }
+
+    /// The byte of the data area that the position `count` names.
+    #[inline(always)]
+    pub fn data_at(&self, count: u32) -> *mut u8 {
+        self.data.0.get().cast::<u8>().wrapping_add((count % DATA) as usize)
+    }
+
+    #[inline(always)]
+    pub fn data_witness(&self, count: u32) -> &Witness {
+        &self.data_witnesses[(count % DATA) as usize / LINE]
+    }
+}
+
+/// One cache line: a `Header` whose last word is the mark, and a short payload.
+#[cfg_attr(loom, derive(Default))]
+#[repr(C, align(64))]
+pub struct Slot {
+    pub context: UnsafeCell<[u64; 2]>,
+    /// The source, the tag and the control word.
+    pub words: UnsafeCell<[u32; 3]>,
+    /// A [`Frame`], stored last.
+    pub frame: AtomicU32,
+    pub inline: UnsafeCell<[u8; INLINE]>,
+    pub witness: Witness,
+}
+
+/// A slot's mark: the lap in which it was written, whether it asks for help, and a length.
+#[derive(Clone, Copy)]
+pub struct Frame(pub u32);
+
+impl Frame {
+    /// The message is for the transport itself.
+    pub const HELP: u32 = 1 << 23;
+    const LAP_SHIFT: u32 = 24;
+
+    /// The mark of message number `count`. The first lap is 1, since new memory holds zeros.
+    #[inline(always)]
+    pub fn new(count: u32, flags: u32, len: usize) -> Self {
+        Self((count / SLOTS + 1) << Self::LAP_SHIFT | flags | len as u32)
+    }
+
+    #[inline(always)]
+    pub fn marks(self, count: u32) -> bool {
+        (self.0 ^ Self::new(count, 0, 0).0) >> Self::LAP_SHIFT == 0
+    }
+
+    #[inline(always)]
+    pub fn asks_for_help(self) -> bool {
+        self.0 & Self::HELP != 0
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0 % Self::HELP) as usize
+    }
+}
+
+// The lap goes on evenly when the count of messages wraps round.
+const _: () = assert!(SLOTS <= 1 << Frame::LAP_SHIFT);
+
+/// How many slots and bytes of the data area have been used, modulo 2^32.
+#[derive(Clone, Copy, Default)]
+pub struct Position {
+    pub slots: u32,
+    pub data: u32,
+}
+
+impl Position {
+    pub fn from_bits(bits: u64) -> Self {
+        Self { slots: bits as u32, data: (bits >> 32) as u32 }
+    }
+
+    pub fn bits(self) -> u64 {
+        u64::from(self.data) << 32 | u64::from(self.slots)
+    }
+
+    #[inline(always)]
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            slots: self.slots.wrapping_sub(earlier.slots),
+            data: self.data.wrapping_sub(earlier.data),
+        }
+    }
+
+    /// Where the next payload starts and ends, if it has `len` bytes. It takes whole lines, and
+    /// skips the end of the area if it does not fit there.
+    #[inline(always)]
+    pub fn place(self, len: usize) -> (u32, u32) {
+        let size = len.next_multiple_of(LINE) as u32;
+        let left = DATA - self.data % DATA;
+        let start = self.data.wrapping_add(if size > left { left } else { 0 });
+        (start, start.wrapping_add(size))
+    }
+}

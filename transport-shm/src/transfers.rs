@@ -1,0 +1,143 @@
+//! The gets and puts that one link has under way.
+
+use std::{collections::VecDeque, ops::Range};
+
+use rustix::io::{Errno, Result};
+use twill_transport::{Error, Operation, Ticket, Transfer};
+
+use crate::{
+    attach::{PeerMemory, Route},
+    claim::{Chunks, Claim},
+    help::Request,
+    ring::CLAIMS,
+};
+
+/// More than an address space can map, and few enough chunks for a claim to count.
+const LONGEST: usize = 1 << 48;
+
+struct Job {
+    ticket: Ticket,
+    route: Route,
+    claim: usize,
+    /// Taken before the claim was opened, which saves a fight over its cache line.
+    first: Option<Range<usize>>,
+    chunks: Chunks,
+    outcome: Result<()>,
+}
+
+pub struct Transfers {
+    pub memory: PeerMemory,
+    /// The same half of a buffer goes to the same core each time, whoever owns the transfer.
+    from_front: bool,
+    /// Each has a claim of its own. Oldest first.
+    open: Vec<Job>,
+    waiting: VecDeque<(Transfer, Ticket)>,
+    serial: u32,
+}
+
+impl Transfers {
+    pub fn new(memory: PeerMemory, from_front: bool) -> Self {
+        Self { memory, from_front, open: Vec::new(), waiting: VecDeque::new(), serial: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.waiting.is_empty()
+    }
+
+    /// # Safety
+    /// As for `Link::start`.
+    pub unsafe fn add(
+        &mut self,
+        transfer: Transfer,
+        ticket: Ticket,
+    ) -> std::result::Result<(), Error> {
+        if !matches!(transfer.operation, Operation::Get | Operation::Put) {
+            return Err(Error::Refused("cross-memory attach has no atomics".into()));
+        }
+        if transfer.local.len > LONGEST {
+            return Err(refused(Errno::FAULT));
+        }
+        self.waiting.push_back((transfer, ticket));
+        Ok(())
+    }
+
+    /// Gives waiting transfers the claims that are free, up to the first that is worth help.
+    pub fn open_next(&mut self, claims: &[Claim; CLAIMS]) -> Option<Request> {
+        while !self.waiting.is_empty() {
+            let used = self.open.iter().fold(0_u64, |used, job| used | 1 << job.claim);
+            let claim = Some(used.trailing_ones() as usize).filter(|&claim| claim < CLAIMS)?;
+            let (Transfer { operation, local, remote }, ticket) = self.waiting.pop_front()?;
+            let here = local.start.expose_provenance() as u64;
+            let route = Route { here, there: remote.address, outward: operation == Operation::Put };
+            let mut chunks = Chunks::new(local.len, self.from_front);
+            let first = chunks.next();
+            let others = chunks.len() as u32;
+            self.serial = self.serial.wrapping_add(1);
+            claims[claim].open(self.serial, others);
+            self.open.push(Job { ticket, route, claim, first, chunks, outcome: Ok(()) });
+            if others > 0 {
+                return Some(Request {
+                    here: route.there,
+                    there: route.here,
+                    len: local.len as u64,
+                    serial: self.serial,
+                    claim: claim as u16,
+                    outward: u8::from(!route.outward),
+                    from_front: u8::from(!self.from_front),
+                });
+            }
+        }
+        None
+    }
+
+    /// Copies one chunk, and says whether there was one. Fails if the peer is gone.
+    pub fn work(&mut self, claims: &[Claim; CLAIMS]) -> Result<bool> {
+        for job in self.open.iter_mut().filter(|job| job.outcome.is_ok()) {
+            let claim = &claims[job.claim];
+            let part = match job.first.take() {
+                None if claim.take() => job.chunks.next(),
+                None => continue,
+                first => first,
+            };
+            job.outcome = self.memory.probe().and_then(|()| {
+                // SAFETY: the caller of `add` lent the buffer until the transfer's end is reported.
+                unsafe { self.memory.copy(job.route, part.ok_or(Errno::PROTO)?) }
+            });
+            if job.outcome.is_err() {
+                claim.close();
+            }
+            return if job.outcome == Err(Errno::SRCH) { Err(Errno::SRCH) } else { Ok(true) };
+        }
+        Ok(false)
+    }
+
+    /// Reports the transfers that both processes are done with, and says whether there were any.
+    pub fn report(
+        &mut self,
+        claims: &[Claim; CLAIMS],
+        ended: &mut dyn FnMut(Ticket, std::result::Result<(), Error>),
+    ) -> bool {
+        let before = self.open.len();
+        self.open.retain(|job| {
+            let over = job.first.is_none() && claims[job.claim].is_settled();
+            if over {
+                ended(job.ticket, job.outcome.map_err(refused));
+            }
+            !over
+        });
+        self.open.len() < before
+    }
+
+    /// Stops the peer from helping, and says whether it has stopped.
+    pub fn abandon(&mut self, claims: &[Claim; CLAIMS]) -> bool {
+        self.open.retain(|job| {
+            claims[job.claim].close();
+            !claims[job.claim].is_settled()
+        });
+        self.open.is_empty()
+    }
+}
+
+pub fn refused(errno: Errno) -> Error {
+    Error::Refused(format!("cross-memory attach failed: {errno}"))
+}

@@ -1,0 +1,68 @@
+//! What processes tell each other outside the rings.
+
+use bytemuck::{Pod, Zeroable};
+use rustix::{io::Result, net::SocketAddrUnix};
+
+/// Changes whenever anything that two processes share does.
+pub const VERSION: u32 = 1;
+
+/// All that a peer needs to know of a process.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Address {
+    pub version: u32,
+    /// Nonzero if peers' heavy barriers reach it.
+    pub takes_barriers: u32,
+    /// The kernel's boot id.
+    pub node: [u8; 16],
+    /// Random. It names the listening socket.
+    pub id: [u8; 16],
+    /// Where the process keeps a copy of `id`, or zero if it wants no cross-memory attach.
+    pub id_address: u64,
+}
+
+impl Address {
+    /// The name is abstract, so it leaves no file and belongs to one network namespace.
+    pub fn socket(&self) -> Result<SocketAddrUnix> {
+        let name = format!("twill-{:032x}", u128::from_be_bytes(self.id));
+        SocketAddrUnix::new_abstract_name(name.as_bytes())
+    }
+}
+
+/// The first packet of a connection. It carries the ring and the sender's bell.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hello {
+    pub address: Address,
+    /// The sender's name.
+    pub name: u64,
+    /// The receiver's job key.
+    pub key: [u8; 16],
+}
+
+/// Every later packet is one of these bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Signal {
+    /// The ring is accepted. It carries the receiver's bell.
+    Welcome,
+    /// Ends a sleep.
+    Poke,
+    /// The hang-up that follows is no failure.
+    Goodbye,
+    WrongKey,
+    OutOfDescriptors,
+    CannotMap,
+}
+
+impl Signal {
+    pub fn parse(packet: &[u8]) -> Option<Self> {
+        use Signal::*;
+        [Welcome, Poke, Goodbye, WrongKey, OutOfDescriptors, CannotMap]
+            .into_iter()
+            .find(|&signal| packet == [signal as u8])
+    }
+}
+
+/// The reason for a hang-up with no goodbye.
+pub const DIED: &str = "the process ended without closing it";

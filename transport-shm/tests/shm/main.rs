@@ -1,0 +1,3 @@
+//! The shared-memory transport, through its public interface.
+
+mod conformance;
