@@ -11,8 +11,12 @@ mod contents;
 mod derived;
 mod external32;
 mod layout;
+#[cfg(test)]
+mod model;
 mod primitive;
 mod signature;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use std::fmt;

@@ -8,6 +8,8 @@ mod long_double;
 mod number;
 mod reduction;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::Arc;

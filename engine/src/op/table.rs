@@ -31,7 +31,11 @@ pub(super) fn kernel(operation: Predefined, primitive: Primitive) -> Option<Kern
 }
 
 /// The standard leaves out `char`, but programs reduce it and other libraries let them.
-const fn choose(level: Level, operation: Predefined, primitive: Primitive) -> Option<Kernel> {
+pub(super) const fn choose(
+    level: Level,
+    operation: Predefined,
+    primitive: Primitive,
+) -> Option<Kernel> {
     use {Predefined as O, Primitive as P};
 
     macro_rules! vector {
