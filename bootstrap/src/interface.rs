@@ -1,7 +1,8 @@
 //! What the engine needs from a launcher.
 
-use std::{ffi::OsString, os::fd::RawFd};
+use std::{ffi::OsString, io::Write, os::fd::RawFd};
 
+use serde::{Deserialize, Serialize};
 use twill_transport::Identity;
 
 /// A process's connection to its launcher. Only [`Self::publish`], [`Self::finish`] and
@@ -24,10 +25,12 @@ pub trait Bootstrap: Send {
     /// Becomes readable when [`Self::poll`], having given `None`, has more to say.
     fn descriptor(&self) -> Option<RawFd>;
 
-    /// Tells the launcher that this process ends in good order.
+    /// Tells the launcher that this process ends in good order. A process that serves the worlds it
+    /// spawned, for want of a launcher, waits for them here.
     fn finish(&mut self) -> Result<(), Error>;
 
-    /// Asks the launcher to end the job with `status`. The caller then exits.
+    /// Asks the launcher to end the job with `status`, and shows `reason` to the user. The caller
+    /// then exits.
     fn abort(&mut self, status: i32, reason: &str);
 }
 
@@ -46,6 +49,16 @@ pub struct Job {
     pub nodes: NodeMap,
     /// In a spawned world, the port on which its parents wait.
     pub parent_port: Option<String>,
+}
+
+impl Job {
+    /// Says why the job ends, where no launcher will.
+    pub(crate) fn announce_abort(&self, status: i32, reason: &str) {
+        let who = format!("rank {}", self.identity.name.rank());
+        let line = format!("twill: {}\n", crate::serve::abort_message(&who, status, reason));
+        // There is nowhere left to report a failure to.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
 }
 
 /// The node of each rank of a world. Nodes are numbered from 0, alike in every process.
@@ -108,7 +121,7 @@ pub enum Question {
 }
 
 /// One program of a spawned world.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     /// The program.
     pub program: OsString,

@@ -1,8 +1,17 @@
 //! How Twill's processes find each other: PMI and PMIx.
 //!
-//! A process learns its [`Job`] from whatever launched it, publishes one card that says how to
-//! reach it, and looks up its peers' cards as it first needs them.
+//! A process calls [`join`] to learn its [`Job`] from whatever launched it, publishes one card that
+//! says how to reach it, and looks up its peers' cards as it first needs them. The other side, which
+//! starts processes and answers them, is [`serve`].
 
 mod interface;
+mod join;
+mod names;
+mod nursery;
+mod pmi;
+pub mod serve;
+mod solo;
+mod supplement;
 
 pub use interface::{Answer, Bootstrap, Command, Error, Job, NodeMap, Question};
+pub use join::join;

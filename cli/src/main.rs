@@ -1,3 +1,5 @@
 //! The twill program: launcher and benchmarks.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    twill_cli::main()
+}

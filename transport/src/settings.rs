@@ -58,6 +58,12 @@ settings! {
     TRANSPORTS: Vec<Kind> = transports;
     /// The network interfaces that TCP may use, best first.
     TCP_INTERFACE: Vec<InterfaceChoice> = |value| value.split(',').map(str::parse).collect();
+    /// Whether a job prints the transport that each pair of nodes uses.
+    SHOW_TRANSPORTS: bool = switch;
+    /// The directory of published service names.
+    NAME_DIR: std::path::PathBuf = absolute_path;
+    /// The PMIx client library.
+    PMIX_LIBRARY: String = |value| Ok(value.into());
     /// The memory that a process sets aside for messages that arrive before their receive.
     UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
     /// Whether large messages on one node may be copied straight between processes.
@@ -115,6 +121,18 @@ fn lookup(name: &str) -> Result<(&'static str, Check), SettingError> {
         let closest = names().min_by_key(|known| strsim::damerau_levenshtein(known, &upper));
         SettingError::Unknown { name: name.into(), closest: closest.unwrap_or_default() }
     })
+}
+
+fn absolute_path(value: &str) -> Result<std::path::PathBuf, String> {
+    value.starts_with('/').then(|| value.into()).ok_or_else(|| "expected an absolute path".into())
+}
+
+fn switch(value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err("expected 1 or 0".into()),
+    }
 }
 
 fn transports(value: &str) -> Result<Vec<Kind>, String> {

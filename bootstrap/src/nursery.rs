@@ -1,0 +1,92 @@
+//! A launcher on a thread, for a process that spawns and has nobody to do it.
+
+use std::{
+    io,
+    os::unix::net::UnixStream,
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+use twill_transport::settings::Settings;
+
+use crate::{
+    Bootstrap, Error, Job,
+    pmi::Client,
+    serve::{Action, Binding, Coordinator, Host, Output, Plan, Poller, Report, Slots},
+};
+
+pub(crate) struct Nursery {
+    /// This process's connection to the thread.
+    pub client: Client,
+    thread: JoinHandle<()>,
+}
+
+impl Nursery {
+    pub fn open(job: &Job, settings: &Settings) -> Result<Self, Error> {
+        let failed = |error: io::Error| Error(format!("cannot serve spawned processes: {error}"));
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        // The parent may run on any core, so none is known to be free.
+        let plan = Plan { hosts: vec![Slots::local()], binding: Binding::None };
+        let mut coordinator = Coordinator::new(plan, job.identity.key, settings);
+        let mut host = Host::new(Output::Inherited);
+        host.adopt(coordinator.adopt(), theirs).map_err(failed)?;
+        let thread = thread::Builder::new().name("twill-spawn".into());
+        let thread = thread.spawn(move || end_job_unless_well(serve(coordinator, host)));
+        Ok(Self { client: Client::attach(ours, job.clone())?, thread: thread.map_err(failed)? })
+    }
+
+    /// Waits until the spawned worlds have ended.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.client.finish()?;
+        drop(self.client);
+        self.thread.join().map_err(|_| Error("the thread that serves spawned worlds failed".into()))
+    }
+}
+
+/// A failed process ends its job, of which this process is a part.
+fn end_job_unless_well(outcome: io::Result<u8>) {
+    let status = outcome.unwrap_or_else(|error| {
+        eprintln!("twill: cannot serve spawned processes: {error}");
+        1
+    });
+    if status != 0 {
+        // SAFETY: `_exit` runs no handlers, so it cannot race with the program's threads.
+        unsafe { libc::_exit(status.into()) }
+    }
+}
+
+fn serve(mut coordinator: Coordinator, mut host: Host) -> io::Result<u8> {
+    // The program's signals are for its own threads, and a dead child must not raise SIGPIPE.
+    // SAFETY: the set is plain data, filled before it is used.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, std::ptr::null_mut());
+    }
+    let mut poller = Poller::default();
+    loop {
+        while let Some(action) = coordinator.next_action() {
+            match action {
+                Action::Order(_, order) => host.obey(order),
+                Action::Connect(id, name) if Slots::is_local(&name) => {
+                    coordinator.report(id, Report::ready(), Instant::now());
+                }
+                Action::Connect(id, _) => {
+                    let reason = "only a job started by twill run can spawn on another host";
+                    coordinator.host_lost(id, reason, Instant::now());
+                }
+                Action::Say(message) => eprintln!("twill: {message}"),
+            }
+        }
+        if let Some(status) = coordinator.outcome() {
+            return Ok(status);
+        }
+        poller.wake_at(coordinator.deadline());
+        host.watch(&mut poller);
+        poller.wait()?;
+        for report in host.advance(&poller) {
+            coordinator.report(0, report, Instant::now());
+        }
+        coordinator.tick(Instant::now());
+    }
+}

@@ -1,0 +1,124 @@
+//! A process's socket to its PMI server.
+
+use std::{
+    collections::VecDeque,
+    os::{
+        fd::{AsRawFd, FromRawFd, RawFd},
+        unix::net::UnixStream,
+    },
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags},
+};
+
+use super::wire::{Line, Lines};
+use crate::{Error, join::number};
+
+/// Takes the socket that `PMI_FD` names, if it is still there. A rank's own children inherit the
+/// variable without the socket, and may be using its number for something else.
+pub fn inherited_socket() -> Option<UnixStream> {
+    static CLAIM: Mutex<()> = Mutex::new(());
+    let _claim = CLAIM.lock();
+    let descriptor = RawFd::try_from(number("PMI_FD")?).ok()?;
+    // SAFETY: this only reads flags, and fails if the number is not open.
+    if unsafe { libc::fcntl(descriptor, libc::F_GETFD) } != 0 {
+        // Closed, or marked close-on-exec and so not inherited, or taken before.
+        return None;
+    }
+    // SAFETY: it is open, and is not closed unless it proves to be the launcher's.
+    let socket = std::mem::ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(descriptor) });
+    let paired = socket.local_addr().ok()?.is_unnamed() && socket.peer_addr().ok()?.is_unnamed();
+    (paired && rustix::io::fcntl_setfd(&*socket, rustix::io::FdFlags::CLOEXEC).is_ok())
+        .then(|| std::mem::ManuallyDrop::into_inner(socket))
+}
+
+pub struct Connection {
+    socket: UnixStream,
+    lines: Lines,
+    received: VecDeque<Line>,
+}
+
+impl Connection {
+    pub fn new(socket: UnixStream) -> Result<Self, Error> {
+        socket.set_nonblocking(false).map_err(lost)?;
+        Ok(Self { socket, lines: Lines::default(), received: VecDeque::new() })
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    pub fn send(&mut self, request: &str) -> Result<(), Error> {
+        let line = format!("{request}\n");
+        let mut rest = line.as_bytes();
+        while !rest.is_empty() {
+            match rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL) {
+                Ok(sent) => rest = &rest[sent..],
+                Err(Errno::INTR) => {}
+                Err(error) => return Err(lost(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the server a moment to read what was sent. Slurm and Hydra expect one request in each
+    /// read, and a fence has no prompt reply to show that it was taken.
+    pub fn settle(&self) {
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_secs(5) {
+            let mut unread: libc::c_int = 0;
+            // SAFETY: this request stores one `int`.
+            unsafe { libc::ioctl(self.descriptor(), libc::TIOCOUTQ, &raw mut unread) };
+            if unread == 0 {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    /// The next line, if one has come.
+    pub fn try_receive(&mut self) -> Result<Option<Line>, Error> {
+        self.next(RecvFlags::DONTWAIT)
+    }
+
+    /// Sends a request and waits for the reply called `reply`, dropping those to older requests.
+    pub fn call(&mut self, request: &str, reply: &str) -> Result<Line, Error> {
+        self.send(request)?;
+        loop {
+            match self.next(RecvFlags::empty())? {
+                Some(line) if line.command() == reply => return Ok(line),
+                _ => {}
+            }
+        }
+    }
+
+    /// Like [`Self::call`], with a refusal as an error.
+    pub fn demand(&mut self, request: &str, reply: &str) -> Result<Line, Error> {
+        let line = self.call(request, reply)?;
+        line.refusal().map_or(Ok(line), |reason| Err(Error(reason)))
+    }
+
+    fn next(&mut self, flags: RecvFlags) -> Result<Option<Line>, Error> {
+        while self.received.is_empty() {
+            let mut buffer = [0; 2048];
+            match rustix::net::recv(&self.socket, &mut buffer, flags) {
+                Ok((0, _)) => return Err(lost("it closed the connection")),
+                Ok((count, _)) => {
+                    self.received.extend(self.lines.feed(&buffer[..count]).map_err(lost)?)
+                }
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(error) => return Err(lost(error)),
+            }
+        }
+        Ok(self.received.pop_front())
+    }
+}
+
+fn lost(cause: impl std::fmt::Display) -> Error {
+    Error(format!("lost the launcher: {cause}"))
+}

@@ -1,0 +1,189 @@
+//! What a failure or a signal does to a job.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Action, Coordinator,
+    requests::verdict,
+    world::{Phase, State},
+};
+use crate::serve::{Exit, HostId, Order, ProcessId};
+
+/// From a failure to `SIGTERM`. Ranks that are failing too get to say why.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+/// From that `SIGTERM` to `SIGKILL`.
+const TERM_GRACE: Duration = Duration::from_secs(1);
+/// From a signal that the user sent to `SIGKILL`. Programs save their state in it.
+const INTERRUPT_GRACE: Duration = Duration::from_secs(10);
+
+/// The job is being ended.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// The signal that is due next, and when.
+    next: Option<(i32, Instant)>,
+    /// Whether the user has been told why.
+    explained: bool,
+}
+
+pub(crate) fn abort_message(who: &str, status: i32, reason: &str) -> String {
+    let colon = if reason.is_empty() { "" } else { ": " };
+    format!("{who} aborted the job with status {status}{colon}{reason}")
+}
+
+impl Coordinator {
+    /// When [`Self::tick`] next has something to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        Some(self.ending?.next?.1)
+    }
+
+    /// Lets time pass.
+    pub fn tick(&mut self, now: Instant) {
+        let Some(ending) = &mut self.ending else { return };
+        let Some((signal, _)) = ending.next.filter(|&(_, due)| due <= now) else { return };
+        ending.next = (signal != libc::SIGKILL).then(|| (libc::SIGKILL, now + TERM_GRACE));
+        self.signal(signal);
+    }
+
+    /// Sends a signal to every process.
+    pub fn signal(&mut self, signal: i32) {
+        let numbers: Vec<u32> = self.worlds.keys().copied().collect();
+        numbers.into_iter().for_each(|number| self.signal_world(number, signal));
+    }
+
+    /// Passes on a signal that asks the job to end. A second one kills it.
+    pub fn interrupt(&mut self, signal: i32, now: Instant) {
+        if self.worlds.values().any(|world| world.phase == Phase::Waiting) {
+            self.failure.get_or_insert(128 + signal as u8);
+            self.worlds.retain(|_, world| world.phase != Phase::Waiting);
+        }
+        let next = Some((libc::SIGKILL, now + INTERRUPT_GRACE));
+        let first = self.ending.is_none();
+        self.ending.get_or_insert(Ending { next, explained: false });
+        self.signal(if first { signal } else { libc::SIGKILL });
+    }
+
+    /// Ends the job. The first failure decides its status, and only that one is reported.
+    pub fn end(&mut self, status: u8, message: Option<String>, now: Instant) {
+        self.failure.get_or_insert(status);
+        let next = Some((libc::SIGTERM, now + LAST_WORDS));
+        let ending = self.ending.get_or_insert(Ending { next, explained: false });
+        if !std::mem::replace(&mut ending.explained, true) {
+            self.actions.extend(message.map(Action::Say));
+        }
+        self.worlds.retain(|_, world| world.phase != Phase::Waiting);
+    }
+
+    /// Takes in that a host cannot be reached, or no longer.
+    pub fn host_lost(&mut self, host: HostId, reason: &str, now: Instant) {
+        self.cluster.depart(host);
+        let mut lost = Vec::new();
+        for (&world, members) in &self.worlds {
+            let ranks = (0..).zip(&members.ranks).filter(|(_, rank)| rank.host == host);
+            lost.extend(ranks.map(|(rank, it)| (ProcessId { world, rank }, it.is_living())));
+        }
+        for (id, living) in lost {
+            if living {
+                self.fail(id.world, 1, format!("host {}: {reason}", self.cluster.name(host)), now);
+            }
+            self.close(id);
+        }
+    }
+
+    pub(super) fn exited(&mut self, id: ProcessId, exit: Exit, now: Instant) {
+        self.withdraw_names(id);
+        let who = self.describe(id);
+        let Some(world) = self.worlds.get_mut(&id.world) else { return };
+        let rank = &mut world.ranks[id.rank as usize];
+        if !rank.is_living() {
+            return;
+        }
+        let state = std::mem::replace(&mut rank.state, State::Exited);
+        world.absent.get_or_insert(id.rank);
+        let (status, what) = match exit {
+            Exit::Signal(signal) => {
+                ((signal as u8).wrapping_add(128), format!("was killed by {}", signal_name(signal)))
+            }
+            Exit::Status(0) if self.adopted == Some(id) => return,
+            Exit::Status(0) if state == State::Initialized => {
+                (1, "exited without calling MPI_Finalize".into())
+            }
+            Exit::Status(0) if world.parent.is_some() => {
+                (1, "exited without calling MPI_Init".into())
+            }
+            Exit::Status(0) => return self.check_fence(id.world, now),
+            // Nobody depends on it any more, so the others may finish their work.
+            Exit::Status(status) if state == State::Finalized && self.ending.is_none() => {
+                if self.failure.is_none() {
+                    self.failure = Some(status);
+                    self.actions
+                        .push_back(Action::Say(format!("{who} exited with status {status}")));
+                }
+                return self.check_fence(id.world, now);
+            }
+            Exit::Status(status) => (status, format!("exited with status {status}")),
+        };
+        self.fail(id.world, status, format!("{who} {what}"), now);
+    }
+
+    /// Ends a world whose fence can never complete.
+    pub(super) fn check_fence(&mut self, world: u32, now: Instant) {
+        let waiting = self.worlds.get(&world).filter(|world| world.fenced > 0);
+        if let Some(rank) = waiting.and_then(|world| world.absent) {
+            let who = self.describe(ProcessId { world, rank });
+            let message =
+                format!("{who} exited while other ranks wait for it in MPI_Init or MPI_Finalize");
+            self.fail(world, 1, message, now);
+        }
+    }
+
+    /// A failure in a world that is still being spawned refuses the spawn. Any other ends the job.
+    pub(super) fn fail(&mut self, number: u32, status: u8, message: String, now: Instant) {
+        let Some(world) = self.worlds.get_mut(&number) else { return };
+        match (world.phase, world.parent.take()) {
+            (Phase::Abandoned, _) => {}
+            (_, None) => self.end(status, Some(message), now),
+            (phase, Some(parent)) => {
+                if phase == Phase::Waiting {
+                    self.worlds.remove(&number);
+                } else {
+                    world.phase = Phase::Abandoned;
+                    self.signal_world(number, libc::SIGKILL);
+                }
+                self.reply(parent, verdict("spawn_result", Err(message)));
+            }
+        }
+    }
+
+    fn signal_world(&mut self, world: u32, signal: i32) {
+        let started = self.worlds.get(&world).filter(|world| world.phase != Phase::Waiting);
+        for (rank, it) in (0..).zip(started.map_or(&[][..], |world| &world.ranks)) {
+            let order = Order::Signal(ProcessId { world, rank }, signal);
+            self.actions.extend(it.is_living().then_some(Action::Order(it.host, order)));
+        }
+    }
+}
+
+fn signal_name(signal: i32) -> String {
+    let name = match signal {
+        libc::SIGHUP => "SIGHUP",
+        libc::SIGINT => "SIGINT",
+        libc::SIGQUIT => "SIGQUIT",
+        libc::SIGILL => "SIGILL",
+        libc::SIGTRAP => "SIGTRAP",
+        libc::SIGABRT => "SIGABRT",
+        libc::SIGBUS => "SIGBUS",
+        libc::SIGFPE => "SIGFPE",
+        libc::SIGKILL => "SIGKILL",
+        libc::SIGUSR1 => "SIGUSR1",
+        libc::SIGSEGV => "SIGSEGV",
+        libc::SIGUSR2 => "SIGUSR2",
+        libc::SIGPIPE => "SIGPIPE",
+        libc::SIGALRM => "SIGALRM",
+        libc::SIGTERM => "SIGTERM",
+        libc::SIGXCPU => "SIGXCPU",
+        libc::SIGXFSZ => "SIGXFSZ",
+        libc::SIGSYS => "SIGSYS",
+        _ => return format!("signal {signal}"),
+    };
+    format!("signal {signal} ({name})")
+}

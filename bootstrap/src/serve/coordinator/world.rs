@@ -1,0 +1,132 @@
+//! One world's processes and key-value space.
+
+use std::collections::HashMap;
+
+use super::{Action, placement::Cluster};
+use crate::{
+    join::Charter,
+    pmi::{CHARTER_KEY, MAPPING_KEY, PARENT_KEY, SPACE_PREFIX, mapping, wire::encode},
+    serve::{HostId, Input, Order, ProcessId, Program},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// For its hosts.
+    Waiting,
+    Running,
+    /// Its spawn was refused, and its processes are being killed.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// It has not spoken, and may never.
+    Silent,
+    Initialized,
+    Finalized,
+    /// It has ended, but its children may still write.
+    Exited,
+    Closed,
+}
+
+pub struct Rank {
+    pub host: HostId,
+    pub program: usize,
+    pub cpu: Option<u32>,
+    pub state: State,
+    pub fenced: bool,
+}
+
+impl Rank {
+    pub fn new(host: HostId, program: usize) -> Self {
+        Self { host, program, cpu: None, state: State::Silent, fenced: false }
+    }
+
+    pub fn is_living(&self) -> bool {
+        !matches!(self.state, State::Exited | State::Closed)
+    }
+}
+
+pub struct World {
+    pub programs: Vec<Program>,
+    pub ranks: Vec<Rank>,
+    pub phase: Phase,
+    pub input: Input,
+    /// The number of ranks that are not closed.
+    pub open: usize,
+    /// The number of ranks in the current fence.
+    pub fenced: usize,
+    /// The first rank that ended outside a fence, after which none can complete.
+    pub absent: Option<u32>,
+    /// The process that spawned it, until that has had its answer.
+    pub parent: Option<ProcessId>,
+    pub space: String,
+    pub values: HashMap<String, String>,
+    /// Values that the next fence makes visible. A script may run several programs in a row, and
+    /// a fast rank's second must not overwrite what a slow rank's first has yet to read.
+    pub staged: Vec<(String, String)>,
+}
+
+impl World {
+    pub fn new(programs: Vec<Program>, ranks: Vec<Rank>, space: String) -> Self {
+        Self {
+            programs,
+            open: ranks.len(),
+            ranks,
+            phase: Phase::Waiting,
+            input: Input::Nothing,
+            fenced: 0,
+            absent: None,
+            parent: None,
+            space,
+            values: HashMap::new(),
+            staged: Vec::new(),
+        }
+    }
+
+    pub fn chartered(programs: Vec<Program>, ranks: Vec<Rank>, charter: Charter) -> Self {
+        let mut world = Self::new(programs, ranks, format!("{SPACE_PREFIX}{}", charter.world));
+        world.values.insert(CHARTER_KEY.into(), encode(&charter.to_bytes()));
+        world
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = &Rank> {
+        self.ranks.iter().filter(|rank| rank.is_living())
+    }
+
+    /// The orders that start it, given that its hosts are ready.
+    pub fn start(&mut self, number: u32, cluster: &Cluster) -> Vec<Action> {
+        self.phase = Phase::Running;
+        let nodes = mapping::renumber(self.ranks.iter().map(|rank| cluster.node(rank.host)));
+        self.values.insert(MAPPING_KEY.into(), mapping::format(&nodes));
+        let mut totals = vec![0; nodes.len()];
+        nodes.iter().for_each(|&node| totals[node as usize] += 1);
+        let mut dealt = vec![0; nodes.len()];
+        let start = |(index, rank): (usize, &Rank)| {
+            let node = nodes[index] as usize;
+            let mut launch = self.programs[rank.program].launch.clone();
+            let place = [
+                ("PMI_RANK", index),
+                ("PMI_SIZE", nodes.len()),
+                ("PMI_SPAWNED", self.values.contains_key(PARENT_KEY).into()),
+                ("MPI_LOCALRANKID", dealt[node]),
+                ("MPI_LOCALNRANKS", totals[node]),
+            ];
+            dealt[node] += 1;
+            launch.environment.extend(place.map(|(name, n)| (name.into(), n.to_string().into())));
+            let id = ProcessId { world: number, rank: index as u32 };
+            let input = if index == 0 { self.input } else { Input::Nothing };
+            let cpus = rank.cpu.into_iter().collect();
+            Action::Order(rank.host, Order::Start { id, launch, cpus, input })
+        };
+        self.ranks.iter().enumerate().map(start).collect()
+    }
+
+    /// Returns whether that was the last rank.
+    pub fn close(&mut self, rank: u32) -> bool {
+        if std::mem::replace(&mut self.ranks[rank as usize].state, State::Closed) != State::Closed {
+            self.open -= 1;
+        }
+        self.open == 0
+    }
+}

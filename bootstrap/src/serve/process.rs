@@ -1,0 +1,230 @@
+//! Starting one process so that neither it nor its children can outlive the launcher.
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, PipeWriter},
+    os::{
+        fd::{AsRawFd, OwnedFd, RawFd},
+        unix::{
+            net::UnixStream,
+            process::{CommandExt, ExitStatusExt},
+        },
+    },
+    process::{Child, Command, Stdio},
+};
+
+use rustix::{
+    process::{Pid, PidfdFlags, Resource, Rlimit, Signal},
+    pty::{self, OpenptFlags},
+    termios,
+    thread::CpuSet,
+};
+
+use super::{Exit, Input, Launch, Output, Stream};
+
+/// `fcntl` command, the same on every architecture that Twill runs on.
+const F_SETSIG: libc::c_int = 10;
+
+/// What a host gives to all its processes.
+pub struct Surroundings {
+    pub environment: Vec<(OsString, OsString)>,
+    pub output: Output,
+    /// The limit on open files, where the host has raised its own.
+    pub open_files: Option<Rlimit>,
+}
+
+/// A process that leads its own process group. Dropping it kills the group.
+pub struct Process {
+    child: Child,
+    reaped: bool,
+    /// Readable once it has ended. Kernels before 5.3 have none.
+    pub pidfd: Option<OwnedFd>,
+    /// When this closes, for any reason, the kernel kills the group.
+    _lifeline: PipeWriter,
+}
+
+/// The launcher's ends of a new process's descriptors.
+pub struct Wires {
+    pub pmi: UnixStream,
+    pub input: Option<OwnedFd>,
+    pub outputs: Vec<(Stream, OwnedFd)>,
+}
+
+impl Process {
+    /// A failure gives a shell's status and the reason.
+    pub fn start(
+        launch: &Launch,
+        cpus: &[u32],
+        input: Input,
+        surroundings: &Surroundings,
+    ) -> Result<(Self, Wires), (u8, String)> {
+        let variables = || surroundings.environment.iter().chain(&launch.environment).cloned();
+        let path = variables().rfind(|(name, _)| name == "PATH").map(|(_, path)| path);
+        let file = launch.locate(path.or_else(|| env::var_os("PATH")).as_deref())?;
+        let mut command = Command::new(&file);
+        // A launcher round this one is not these processes' launcher.
+        let inherited = env::vars_os().chain(surroundings.environment.iter().cloned());
+        let inherited = inherited.filter(|(name, _)| !is_launchers(name));
+        command.env_clear().envs(inherited).env("PWD", &launch.directory);
+        command.envs(launch.environment.iter().cloned());
+        command.args(&launch.arguments).current_dir(&launch.directory);
+        command.stdin(match input {
+            Input::Nothing => Stdio::null(),
+            Input::Inherited => Stdio::inherit(),
+            Input::Relayed => Stdio::piped(),
+        });
+        Self::spawn(command, cpus, surroundings).map_err(|error| {
+            let hint = match error.raw_os_error() {
+                Some(libc::ENOENT) => "; the interpreter or loader that it names is missing",
+                Some(libc::EMFILE) => "; each rank needs five, so raise ulimit -Hn",
+                Some(libc::EAGAIN) => "; raise ulimit -u",
+                _ => "",
+            };
+            (126, format!("cannot run {file:?}: {error}{hint}"))
+        })
+    }
+
+    fn spawn(
+        mut command: Command,
+        cpus: &[u32],
+        surroundings: &Surroundings,
+    ) -> io::Result<(Self, Wires)> {
+        let mut outputs = Vec::new();
+        if surroundings.output != Output::Inherited {
+            let wants_terminal = surroundings.output == Output::RelayedToTerminal;
+            let (out, their_out) =
+                wants_terminal.then(terminal).and_then(Result::ok).map_or_else(pipe, Ok)?;
+            let (err, their_err) = pipe()?;
+            command.stdout(their_out).stderr(their_err);
+            outputs = vec![(Stream::Out, out), (Stream::Err, err)];
+            for (_, output) in &outputs {
+                rustix::io::ioctl_fionbio(output, true)?;
+            }
+        }
+        let (pmi, their_pmi) = UnixStream::pair()?;
+        let (their_lifeline, lifeline) = io::pipe()?;
+        // Out of the way of the low numbers that scripts redirect.
+        let their_pmi = rustix::io::fcntl_dupfd_cloexec(their_pmi, 10)?;
+        let their_lifeline = rustix::io::fcntl_dupfd_cloexec(their_lifeline, 10)?;
+        let (pmi_number, lifeline_number) = (their_pmi.as_raw_fd(), their_lifeline.as_raw_fd());
+        command.env("PMI_FD", pmi_number.to_string()).process_group(0);
+
+        let mut mask = CpuSet::new();
+        let cpus = cpus.iter().map(|&cpu| cpu as usize);
+        cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| mask.set(cpu));
+        let (parent, open_files) = (rustix::process::getpid(), surroundings.open_files);
+        let prepare = move || {
+            die_with_parent(parent)?;
+            arm(lifeline_number)?;
+            keep_open(pmi_number)?;
+            unblock_signals();
+            if mask.count() > 0 {
+                // A CPU that has just gone offline is no reason to fail.
+                let _ = rustix::thread::sched_setaffinity(None, &mask);
+            }
+            if let Some(limit) = open_files {
+                rustix::process::setrlimit(Resource::Nofile, limit)?;
+            }
+            Ok(())
+        };
+        // SAFETY: `prepare` only makes system calls. It takes no lock and allocates nothing.
+        let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
+        let pidfd = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok();
+        let wires = Wires { pmi, input: child.stdin.take().map(Into::into), outputs };
+        Ok((Self { child, reaped: false, pidfd, _lifeline: lifeline }, wires))
+    }
+
+    /// Signals the process and its children, unless its number may be someone else's by now.
+    pub fn signal(&mut self, signal: i32) {
+        let Some(signal) = Signal::from_named_raw(signal).filter(|_| !self.reaped) else { return };
+        let pid = Pid::from_child(&self.child);
+        let left_group = rustix::process::getpgid(Some(pid)) != Ok(pid);
+        // These fail only where nobody is left to signal.
+        let _ = rustix::process::kill_process_group(pid, signal);
+        if left_group {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+    }
+
+    /// How the process ended, once it has.
+    pub fn try_reap(&mut self) -> Option<Exit> {
+        let exit = match self.child.try_wait() {
+            Ok(status) => {
+                let status = status?;
+                status.signal().map_or(Exit::Status(status.code().unwrap_or(1) as u8), Exit::Signal)
+            }
+            // The program that this library is part of collects its children itself.
+            Err(_) => Exit::Status(0),
+        };
+        self.reaped = true;
+        Some(exit)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.signal(libc::SIGKILL);
+    }
+}
+
+fn is_launchers(name: &OsString) -> bool {
+    let name = name.as_encoded_bytes();
+    name.starts_with(b"PMI_") || name == b"PMIX_RANK" || name == b"PMIX_NAMESPACE"
+}
+
+fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))
+}
+
+/// A pseudo-terminal that passes output through unchanged.
+fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    let mut modes = termios::tcgetattr(&theirs)?;
+    modes.make_raw();
+    termios::tcsetattr(&theirs, termios::OptionalActions::Now, &modes)?;
+    Ok((ours, theirs))
+}
+
+/// Between fork and exec: has the kernel kill this process when the thread that started it ends.
+pub fn die_with_parent(parent: Pid) -> io::Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    match rustix::process::getppid() == Some(parent) {
+        true => Ok(()),
+        false => Err(io::ErrorKind::BrokenPipe.into()),
+    }
+}
+
+/// Between fork and exec: undoes what a launcher does to its own signals.
+pub fn unblock_signals() {
+    // SAFETY: a zeroed set is valid and empty, and these calls are async-signal-safe.
+    unsafe {
+        libc::signal(libc::SIGINT, libc::SIG_DFL);
+        libc::signal(libc::SIGQUIT, libc::SIG_DFL);
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
+    }
+}
+
+/// Has the kernel kill this process group when the pipe's writer closes. Unlike the parent-death
+/// signal, that reaches the real program under a wrapper script.
+fn arm(lifeline: RawFd) -> io::Result<()> {
+    fcntl(lifeline, libc::F_SETOWN, -rustix::process::getpid().as_raw_nonzero().get())?;
+    fcntl(lifeline, F_SETSIG, libc::SIGKILL)?;
+    fcntl(lifeline, libc::F_SETFL, libc::O_ASYNC)?;
+    keep_open(lifeline)
+}
+
+fn keep_open(descriptor: RawFd) -> io::Result<()> {
+    fcntl(descriptor, libc::F_SETFD, 0)
+}
+
+fn fcntl(descriptor: RawFd, command: libc::c_int, value: libc::c_int) -> io::Result<()> {
+    // SAFETY: every command used here takes an integer and touches no memory.
+    match unsafe { libc::fcntl(descriptor, command, value) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,62 @@
+//! A world of one, started with no launcher.
+
+use std::{collections::VecDeque, os::fd::RawFd};
+
+use crate::{Answer, Bootstrap, Error, Job, NodeMap, Question, join::Charter};
+
+pub(crate) struct Solo {
+    job: Job,
+    card: Vec<u8>,
+    answers: VecDeque<(u64, Answer)>,
+}
+
+impl Solo {
+    pub fn new() -> Result<Self, Error> {
+        let job = Job {
+            identity: Charter::mint()?.identity(0),
+            size: 1,
+            program: 0,
+            universe_size: core_affinity::get_core_ids().map(|cores| cores.len() as u32),
+            nodes: NodeMap::single(),
+            parent_port: None,
+        };
+        Ok(Self { job, card: Vec::new(), answers: VecDeque::new() })
+    }
+}
+
+impl Bootstrap for Solo {
+    fn job(&self) -> &Job {
+        &self.job
+    }
+
+    fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
+        self.card = card.into();
+        Ok(())
+    }
+
+    fn ask(&mut self, ticket: u64, question: Question) {
+        let answer = match question {
+            Question::Card(0) => Answer::Card(self.card.clone()),
+            Question::Card(rank) => Answer::Refused(format!("a world of one has no rank {rank}")),
+            Question::Fence => Answer::Done,
+            _ => Answer::Refused("there is no launcher".into()),
+        };
+        self.answers.push_back((ticket, answer));
+    }
+
+    fn poll(&mut self) -> Result<Option<(u64, Answer)>, Error> {
+        Ok(self.answers.pop_front())
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn abort(&mut self, status: i32, reason: &str) {
+        self.job.announce_abort(status, reason);
+    }
+}

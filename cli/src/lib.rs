@@ -1,0 +1,30 @@
+//! The twill program, as a library so that tests elsewhere can build a launcher of their own.
+
+pub mod run;
+
+use std::{env, ffi::OsString, path::Path, process::ExitCode};
+
+use clap::Parser;
+
+/// Runs and measures message-passing programs.
+#[derive(Parser)]
+#[command(name = "twill", version)]
+enum Command {
+    /// Start a job (also under the names mpiexec and mpirun)
+    Run,
+}
+
+/// Does what this process's command line says.
+pub fn main() -> ExitCode {
+    let words: Vec<OsString> = env::args_os().collect();
+    let name = words.first().and_then(|name| Path::new(name).file_stem()).unwrap_or_default();
+    // The launcher's syntax is older than clap's, so it reads its own words.
+    match words.get(1).and_then(|word| word.to_str()) {
+        Some(run::AGENT_FLAG) => run::agent(),
+        _ if name == "mpiexec" || name == "mpirun" => run::main(&words[1..]),
+        Some("run") => run::main(&words[2..]),
+        _ => match Command::parse() {
+            Command::Run => run::main(&[]),
+        },
+    }
+}

@@ -1,0 +1,95 @@
+//! The launcher's flags, under all the names that other launchers have taught people.
+
+use anyhow::{Result, bail};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flag {
+    Count,
+    Export,
+    Env,
+    GlobalEnv,
+    Directory,
+    Path,
+    BindTo,
+    Host,
+    Hosts,
+    Hostfile,
+    PerNode,
+    Rsh,
+    ShowTransports,
+    Help,
+    Version,
+    /// Asks for what Twill does anyway.
+    Needless,
+    /// Tunes Open MPI, with a name and a value.
+    Mca,
+}
+
+/// One or two dashes may precede any name.
+const FLAGS: &[(Flag, &[&str])] = &[
+    (Flag::Count, &["np", "n", "c"]),
+    (Flag::Export, &["x"]),
+    (Flag::Env, &["env"]),
+    (Flag::GlobalEnv, &["genv"]),
+    (Flag::Directory, &["wdir", "wd"]),
+    (Flag::Path, &["path"]),
+    (Flag::BindTo, &["bind-to"]),
+    (Flag::Host, &["host", "H"]),
+    (Flag::Hosts, &["hosts", "hostlist"]),
+    (Flag::Hostfile, &["hostfile", "machinefile", "f"]),
+    (Flag::PerNode, &["ppn", "npernode", "perhost", "N"]),
+    (Flag::Rsh, &["rsh", "launcher-exec", "bootstrap-exec"]),
+    (Flag::ShowTransports, &["show-transports"]),
+    (Flag::Help, &["help", "h"]),
+    (Flag::Version, &["version", "V"]),
+    (Flag::Needless, &["oversubscribe", "allow-run-as-root", "use-hwthread-cpus"]),
+    (Flag::Needless, &["genvall", "envall", "quiet", "q"]),
+    (Flag::Mca, &["mca", "gmca", "prtemca", "pmixmca"]),
+];
+
+pub const HELP: &str = "\
+Start a job. Also called mpiexec and mpirun.
+
+Usage: twill run [OPTION...] PROGRAM [ARG...] [: [OPTION...] PROGRAM [ARG...]]...
+
+For the program that follows:
+  -n, -np N           run N ranks (default: one for each slot of the hosts, else 1)
+  -env NAME VALUE     set a variable
+  -wdir DIR           the working directory
+  -path DIRS          look for the program here before PATH
+  -host HOSTS         run on these hosts
+
+For the whole job:
+  -x NAME[=VALUE]     set a variable; also -genv NAME VALUE
+  --bind-to WHAT      core or none (default: core, where each rank can have its own)
+  --hosts HOSTS       the hosts and their slots, such as a,b:4
+  --hostfile FILE     the same from a file, with lines such as `b:4` or `b slots=4`
+  --ppn N             N slots on every host
+  --rsh COMMAND       how to reach other hosts (default: ssh)
+  --show-transports   print the transport that each pair of nodes uses
+  -h, --help          print this
+  -V, --version       print the version
+
+The exit status is that of the first rank to fail.
+";
+
+/// The flag that `word` names, and the value joined to it as in `--np=4` or `-n4`.
+pub fn recognise(word: &str) -> Result<(Flag, Option<&str>)> {
+    let bare = word.strip_prefix("--").or(word.strip_prefix('-')).unwrap_or(word);
+    let (name, value) = match (bare.split_once('='), bare.find(|c: char| c.is_ascii_digit())) {
+        (Some((name, value)), _) => (name, Some(value)),
+        (None, Some(digits)) if matches!(&bare[..digits], "n" | "np") => {
+            (&bare[..digits], Some(&bare[digits..]))
+        }
+        _ => (bare, None),
+    };
+    if let Some((flag, _)) = FLAGS.iter().find(|(_, names)| names.contains(&name)) {
+        return Ok((*flag, value));
+    }
+    let distance = |known: &&&str| strsim::damerau_levenshtein(known, name);
+    let closest = FLAGS.iter().flat_map(|(_, names)| *names).min_by_key(distance);
+    match closest.filter(|known| distance(known) <= 2.min(name.len() / 2)) {
+        Some(known) => bail!("unknown option {word}; did you mean --{known}?"),
+        None => bail!("unknown option {word}; twill run --help lists the options"),
+    }
+}

@@ -1,0 +1,35 @@
+//! `twill run`: the launcher.
+
+mod agent;
+mod console;
+mod flags;
+mod frames;
+mod hostfile;
+mod input;
+mod launcher;
+mod options;
+mod remote;
+mod signals;
+
+use std::{ffi::OsString, io::Write, process::ExitCode};
+
+pub(crate) use agent::{AGENT_FLAG, agent};
+use options::Invocation;
+
+/// The status for a command line or setting that cannot be used.
+const USAGE: u8 = 2;
+
+/// Runs the job that `words`, the arguments of `twill run`, describe, and gives its status.
+///
+/// It takes over the process's signals and standard streams, so call it before starting threads.
+pub fn main(words: &[OsString]) -> ExitCode {
+    let complain = |status, error: anyhow::Error| {
+        eprintln!("twill: {error:#}");
+        status
+    };
+    ExitCode::from(match options::parse(words) {
+        Ok(Invocation::Run(job)) => launcher::run(*job).unwrap_or_else(|error| complain(1, error)),
+        Ok(Invocation::Print(text)) => std::io::stdout().write_all(text.as_bytes()).is_err().into(),
+        Err(error) => complain(USAGE, error),
+    })
+}
