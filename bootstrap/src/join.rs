@@ -7,6 +7,7 @@ use twill_transport::{Identity, JobKey, ProcessName, WorldName};
 use crate::{
     Bootstrap, Error,
     pmi::{self, Dialect},
+    pmix,
     solo::Solo,
     supplement::{Spawner, Supplement},
 };
@@ -22,6 +23,11 @@ pub fn join() -> Result<Box<dyn Bootstrap>, Error> {
             Dialect::Hydra => Supplement::around(client, Spawner::Launcher),
             Dialect::Slurm => Supplement::around(client, Spawner::Library),
         };
+    }
+    if env::var_os("PMIX_NAMESPACE").is_some() && env::var_os("PMIX_RANK").is_some() {
+        let client = pmix::Client::join()?;
+        let spawner = if client.is_slurms() { Spawner::Library } else { Spawner::Launcher };
+        return Supplement::around(client, spawner);
     }
     if env::var_os("PMI_FD").is_none() {
         check_that_none_is_meant()?;

@@ -9,6 +9,7 @@ mod join;
 mod names;
 mod nursery;
 mod pmi;
+mod pmix;
 pub mod serve;
 mod solo;
 mod supplement;

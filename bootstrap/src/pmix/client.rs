@@ -1,0 +1,154 @@
+//! The PMIx client.
+
+use std::{
+    env,
+    ffi::{CStr, CString},
+    os::fd::RawFd,
+    ptr::{null, null_mut},
+};
+
+use super::{
+    ffi::{self, Datum, Info, Proc, Value},
+    library::Library,
+    questions::{CARD_KEY, Mailbox, PARENT_VARIABLE},
+};
+use crate::{
+    Answer, Bootstrap, Error, Job, NodeMap, Question,
+    join::{Charter, check_place},
+    pmi::{
+        mapping::number_nodes,
+        wire::{decode, encode},
+    },
+};
+
+const CHARTER_KEY: &CStr = c"twill.charter";
+
+/// The blocking calls.
+struct Server {
+    mailbox: &'static Mailbox,
+    me: Proc,
+}
+
+impl Server {
+    fn get(&self, rank: u32, key: &CStr) -> Option<Datum> {
+        let (owner, mut value) = (Proc { rank, ..self.me }, null_mut());
+        // Everything that is read this way is here already, and must not be waited for.
+        let info = Info::new("pmix.immediate", Value::yes());
+        // SAFETY: the arguments outlive the call, which on success hands over a value.
+        unsafe {
+            let status = (self.mailbox.library.get)(&owner, key.as_ptr(), &info, 1, &mut value);
+            (status == ffi::SUCCESS && !value.is_null()).then(|| Value::take(value))
+        }
+    }
+
+    fn number(&self, rank: u32, key: &CStr) -> Option<u32> {
+        if let Datum::Number(number) = self.get(rank, key)? { Some(number) } else { None }
+    }
+
+    fn text(&self, rank: u32, key: &CStr) -> Option<String> {
+        if let Datum::Text(text) = self.get(rank, key)? { Some(text) } else { None }
+    }
+
+    /// Puts `bytes`, if any, and waits until every rank's are with this node's server.
+    fn share(&self, key: &CStr, bytes: Option<&[u8]>) -> Result<(), Error> {
+        let library = &self.mailbox.library;
+        if let Some(bytes) = bytes {
+            let text = CString::new(encode(bytes)).expect("encoded text has no zero");
+            let value = Value::string(text.as_ptr());
+            // SAFETY: the arguments outlive the call, which copies them.
+            library.check("publish", unsafe {
+                (library.put)(ffi::SCOPE_GLOBAL, key.as_ptr(), &value)
+            })?;
+            // SAFETY: the library is initialized.
+            library.check("publish", unsafe { (library.commit)() })?;
+        }
+        let collect = Info::new("pmix.collect", Value::yes());
+        // SAFETY: no list means the whole world, and `collect` outlives the call.
+        library.check("meet the other ranks", unsafe { (library.fence)(null(), 0, &collect, 1) })
+    }
+
+    fn nodes(&self, size: u32) -> Result<NodeMap, Error> {
+        if self.number(ffi::EVERY_RANK, c"pmix.local.size") == Some(size) {
+            return Ok(NodeMap::single());
+        }
+        let numbers = (0..size).map(|rank| self.number(rank, c"pmix.nodeid"));
+        let names = (0..size).map(|rank| self.text(rank, c"pmix.hname"));
+        let nodes = numbers.collect::<Option<Vec<_>>>().map(number_nodes);
+        let nodes = nodes.or_else(|| names.collect::<Option<Vec<_>>>().map(number_nodes));
+        nodes.ok_or_else(|| Error("the PMIx server does not say where the ranks are".into()))
+    }
+}
+
+fn parent_port() -> Option<String> {
+    String::from_utf8(decode(&env::var(PARENT_VARIABLE).ok()?)?).ok()
+}
+
+pub struct Client {
+    server: Server,
+    job: Job,
+}
+
+impl Client {
+    pub fn join() -> Result<Self, Error> {
+        let mailbox = Mailbox::open(Library::load()?)?;
+        let mut me = Proc { namespace: [0; 256], rank: 0 };
+        // SAFETY: `me` outlives the call.
+        let status = unsafe { (mailbox.library.init)(&mut me, null(), 0) };
+        mailbox.library.check("reach the launcher", status)?;
+        mailbox.watch_server();
+        let server = Server { mailbox, me };
+        let size = server.number(ffi::EVERY_RANK, c"pmix.job.size").unwrap_or(0);
+        check_place(me.rank, size)?;
+        let minted = (me.rank == 0).then(Charter::mint).transpose()?.map(Charter::to_bytes);
+        server.share(CHARTER_KEY, minted.as_deref())?;
+        let charter = minted.or_else(|| decode(&server.text(0, CHARTER_KEY)?));
+        let job = Job {
+            identity: Charter::from_bytes(&charter.unwrap_or_default())?.identity(me.rank),
+            size,
+            program: server.number(me.rank, c"pmix.appnum").unwrap_or(0),
+            universe_size: server.number(ffi::EVERY_RANK, c"pmix.univ.size"),
+            nodes: server.nodes(size)?,
+            parent_port: parent_port(),
+        };
+        Ok(Self { server, job })
+    }
+
+    /// Slurm's server cannot spawn.
+    pub fn is_slurms(&self) -> bool {
+        self.server.me.namespace.starts_with(b"slurm.")
+    }
+}
+
+impl Bootstrap for Client {
+    fn job(&self) -> &Job {
+        &self.job
+    }
+
+    fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
+        self.server.share(CARD_KEY, Some(card))
+    }
+
+    fn ask(&mut self, ticket: u64, question: Question) {
+        self.server.mailbox.ask(self.server.me, ticket, question);
+    }
+
+    fn poll(&mut self) -> Result<Option<(u64, Answer)>, Error> {
+        self.server.mailbox.take()
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.server.mailbox.descriptor())
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        let library = &self.server.mailbox.library;
+        // SAFETY: the library counts its initializations, and refuses one end too many.
+        library.check("leave the job", unsafe { (library.finalize)(null(), 0) })
+    }
+
+    fn abort(&mut self, status: i32, reason: &str) {
+        self.job.announce_abort(status, reason);
+        // SAFETY: no list means the whole world.
+        unsafe { (self.server.mailbox.library.abort)(status, c"".as_ptr(), null(), 0) };
+    }
+}

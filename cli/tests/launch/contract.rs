@@ -1,0 +1,164 @@
+//! What must hold under every launcher.
+
+use std::{
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use tempfile::TempDir;
+
+use crate::harness::{Outcome, Running, TWILL, await_death, kill, playing, run};
+
+/// A launcher's words, up to `-n`. With none, programs are started directly.
+pub struct Launcher {
+    words: Vec<String>,
+    names: TempDir,
+}
+
+impl Launcher {
+    pub fn new(words: &[&str]) -> Self {
+        Self {
+            words: words.iter().map(|&word| word.into()).collect(),
+            names: TempDir::new().unwrap(),
+        }
+    }
+
+    pub fn command(&self, ranks: u32, role: &str) -> Command {
+        let count = ["-n".into(), ranks.to_string()];
+        let count = if self.words.is_empty() { &[][..] } else { &count };
+        self.with_names([&self.words[..], count, &playing(role)].concat())
+    }
+
+    pub fn run(&self, ranks: u32, role: &str) -> Outcome {
+        run(&mut self.command(ranks, role))
+    }
+
+    /// A program with no launcher that shares this one's names.
+    pub fn bystander(&self, role: &str) -> Command {
+        self.with_names(playing(role))
+    }
+
+    fn with_names(&self, words: Vec<String>) -> Command {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).env("TWILL_NAME_DIR", self.names.path().join("names"));
+        command
+    }
+
+    /// `nodes` has the node of each rank.
+    pub fn keeps_the_contract(&self, nodes: &[u32]) {
+        let size = nodes.len() as u32;
+        let place = |(rank, node)| format!("{rank}/{size} program 0 node {node}");
+        let expected: Vec<_> = nodes.iter().enumerate().map(place).collect();
+        assert_eq!(self.run(size, "exchange").succeeds().lines("rank "), expected);
+        assert_eq!(self.run(size, "names:ocean").succeeds().lines("named ").len(), nodes.len());
+        self.shares_names_with_other_jobs();
+        let aborted = self.run(size, "abort:42");
+        assert!(
+            aborted.status != Some(0) && aborted.stderr.contains("the mesh is torn"),
+            "{aborted:#?}"
+        );
+    }
+
+    pub fn spawns(&self, ranks: u32, host: &str) {
+        let outcome = self.run(ranks, &format!("spawn:{host}")).succeeds();
+        let places: Vec<_> =
+            outcome.lines("child ").iter().map(|line| line[..13].to_owned()).collect();
+        assert_eq!(places, ["0/3 program 0", "1/3 program 0", "2/3 program 1"], "{outcome:#?}");
+        assert_eq!(outcome.lines("in "), ["/ as a b", "/ as a b", "/ as c=d"]);
+    }
+
+    fn shares_names_with_other_jobs(&self) {
+        static SERVICES: AtomicU32 = AtomicU32::new(0);
+        let service = SERVICES.fetch_add(1, Ordering::Relaxed);
+        let lookup = format!("lookup:{service}");
+        let server = Running::start(&mut self.bystander(&format!("publish:{service}")));
+        let pid = server.expect("published Done ");
+        assert_eq!(self.run(1, &lookup).succeeds().lines("answer "), ["Port(\"here\")"]);
+        kill(&pid);
+        server.finish();
+        assert!(self.run(1, &lookup).succeeds().lines("answer ")[0].contains("no running job"));
+    }
+}
+
+fn twill_run() -> Launcher {
+    Launcher::new(&[TWILL, "run"])
+}
+
+#[test]
+fn twill_run_keeps_the_contract() {
+    twill_run().keeps_the_contract(&[0; 5]);
+}
+
+#[test]
+fn a_process_with_no_launcher_keeps_the_contract() {
+    Launcher::new(&[]).keeps_the_contract(&[0]);
+}
+
+#[test]
+fn twill_run_spawns_and_waits_for_the_children() {
+    twill_run().spawns(2, "");
+}
+
+#[test]
+fn a_process_with_no_launcher_spawns_and_waits_for_the_children() {
+    Launcher::new(&[]).spawns(1, "");
+}
+
+#[test]
+fn a_name_published_under_twill_run_reaches_other_jobs_and_ends_with_its_job() {
+    let launcher = twill_run();
+    let answer = || run(&mut launcher.bystander("lookup:ocean")).lines("answer ").concat();
+    let server = Running::start(&mut launcher.command(1, "publish:ocean"));
+    server.expect("published Done");
+    assert_eq!(answer(), "Port(\"here\")");
+    server.finish().succeeds();
+    assert!(answer().starts_with("Refused"));
+}
+
+#[test]
+fn spawning_a_program_that_never_joins_is_refused() {
+    for launcher in [twill_run(), Launcher::new(&[])] {
+        for (program, cause) in [("true", "without calling MPI_Init"), ("false", "status 1")] {
+            let outcome = launcher.run(1, &format!("spawn-one:{program}")).succeeds();
+            assert!(outcome.lines("answer Refused")[0].contains(cause), "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn a_spawned_process_that_fails_ends_the_job() {
+    for launcher in [twill_run(), Launcher::new(&[])] {
+        launcher.run(1, "spawn-one:quit:7").fails(7, "rank 0 of spawned world 1");
+    }
+}
+
+#[test]
+fn spawned_processes_die_with_a_parent_that_has_no_launcher() {
+    let parent = Running::start(&mut Launcher::new(&[]).command(1, "spawn-one:hang:"));
+    let child = parent.expect("pid ");
+    parent.signal(rustix::process::Signal::KILL);
+    await_death(&[child]);
+}
+
+#[test]
+fn a_ranks_own_child_is_a_world_of_one() {
+    let outcome = twill_run().run(2, "subprocess").succeeds();
+    assert_eq!(outcome.lines("rank "), ["0/1 program 0 node 0"; 2]);
+}
+
+#[test]
+fn an_abort_gives_its_status_even_if_that_does_not_fit() {
+    twill_run().run(2, "abort:42").fails(42, "aborted the job with status 42: the mesh is torn");
+    twill_run().run(2, "abort:256").fails(1, "status 256");
+}
+
+#[test]
+fn leaving_without_finalize_ends_the_job() {
+    twill_run().run(2, "quit:0").fails(1, "exited without calling MPI_Finalize");
+}
+
+#[test]
+fn a_failure_after_finalize_lets_the_others_finish() {
+    let outcome = twill_run().run(2, "fail-late").fails(9, "rank 0");
+    assert_eq!(outcome.lines("survived").len(), 1);
+}

@@ -1,0 +1,8 @@
+//! Real jobs under `twill run`, under other launchers, and under none.
+
+mod contract;
+mod foreign;
+mod harness;
+mod local;
+mod rank;
+mod remote;

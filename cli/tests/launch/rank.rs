@@ -1,0 +1,170 @@
+//! The program that the tests' ranks run: this binary again, talking to the bootstrap directly.
+
+use std::{collections::HashMap, env, io, os::fd::BorrowedFd, process};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use twill_bootstrap::{Answer, Bootstrap, Command, Question};
+
+use crate::harness::{self, playing};
+
+const PORT: &str = "a port; with=anything \u{e9}";
+
+struct Rank {
+    bootstrap: Box<dyn Bootstrap>,
+    rank: u32,
+    answers: HashMap<u64, Answer>,
+    tickets: u64,
+}
+
+impl Rank {
+    fn join() -> Self {
+        let mut bootstrap = twill_bootstrap::join().unwrap();
+        let rank = bootstrap.job().identity.name.rank();
+        let card = card(&*bootstrap, rank);
+        bootstrap.publish(&card).unwrap();
+        Self { bootstrap, rank, answers: HashMap::new(), tickets: 0 }
+    }
+
+    fn start(&mut self, question: Question) -> u64 {
+        self.tickets += 1;
+        self.bootstrap.ask(self.tickets, question);
+        self.tickets
+    }
+
+    fn wait(&mut self, ticket: u64) -> Answer {
+        while !self.answers.contains_key(&ticket) {
+            match self.bootstrap.poll().unwrap() {
+                Some((ticket, answer)) => assert!(self.answers.insert(ticket, answer).is_none()),
+                None => {
+                    // SAFETY: the bootstrap keeps it open.
+                    let descriptor =
+                        unsafe { BorrowedFd::borrow_raw(self.bootstrap.descriptor().unwrap()) };
+                    let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None);
+                }
+            }
+        }
+        self.answers[&ticket].clone()
+    }
+
+    fn ask(&mut self, question: Question) -> Answer {
+        let ticket = self.start(question);
+        self.wait(ticket)
+    }
+
+    fn fence(&mut self) {
+        assert_eq!(self.ask(Question::Fence), Answer::Done);
+    }
+
+    /// Reads every card. All but rank 0 are in a fence meanwhile, which must not hold the cards up.
+    fn exchange(&mut self, label: &str) {
+        let job = self.bootstrap.job().clone();
+        let fence = (self.rank > 0).then(|| self.start(Question::Fence));
+        let tickets: Vec<_> = (0..job.size).map(|peer| self.start(Question::Card(peer))).collect();
+        for (peer, ticket) in (0..).zip(tickets) {
+            assert_eq!(self.wait(ticket), Answer::Card(card(&*self.bootstrap, peer)));
+        }
+        let fence = fence.unwrap_or_else(|| self.start(Question::Fence));
+        assert_eq!(self.wait(fence), Answer::Done);
+        let (rank, node) = (self.rank, job.nodes.node_of(self.rank));
+        println!("{label} {rank}/{} program {} node {node}", job.size, job.program);
+    }
+
+    fn spawn(&mut self, commands: Vec<Command>) -> Answer {
+        self.ask(Question::Spawn { commands, parent_port: PORT.into() })
+    }
+}
+
+/// The largest card there may be. Ranks agree on it only if they agree on the world and its key.
+fn card(bootstrap: &dyn Bootstrap, rank: u32) -> Vec<u8> {
+    let identity = bootstrap.job().identity;
+    let world = identity.name.world().bits().to_le_bytes();
+    let seed = [&rank.to_le_bytes()[..], &world, &identity.key.0, b"\0\n ;="].concat();
+    seed.into_iter().cycle().take(480).collect()
+}
+
+fn command(words: Vec<String>, count: u32, hints: &[(&str, &str)]) -> Command {
+    let mut words = words.into_iter().map(Into::into);
+    let hints = hints.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    Command { program: words.next().unwrap(), arguments: words.collect(), count, hints }
+}
+
+#[test]
+#[ignore = "not a test: the other tests run it as their ranks"]
+fn play() {
+    let Some(role) = env::args().find_map(|word| word.strip_prefix("role:").map(String::from))
+    else {
+        return;
+    };
+    let (role, detail) = role.split_once(':').unwrap_or((&role, ""));
+    let mut me = Rank::join();
+    let first = me.rank == 0;
+    let name = || detail.to_owned();
+    match role {
+        "exchange" => me.exchange("rank"),
+        "child" => {
+            assert_eq!(me.bootstrap.job().parent_port.as_deref(), Some(PORT));
+            println!("in {} as {detail}", env::current_dir().unwrap().display());
+            me.exchange("child");
+        }
+        "spawn" if first => {
+            let missing = me.spawn(vec![command(vec!["no-such-program".into()], 2, &[])]);
+            assert!(matches!(&missing, Answer::Refused(why) if why.contains("no-such-program")));
+            let host: &[_] = if detail.is_empty() { &[] } else { &[("host", detail)] };
+            let hints = [&[("wdir", "/")], host].concat();
+            let both = [("child:a b", 2), ("child:c=d", 1)];
+            let both = both.map(|(role, count)| command(playing(role), count, &hints));
+            assert_eq!(me.spawn(both.into()), Answer::Done);
+        }
+        "spawn-one" => {
+            let words = if detail.contains(':') { playing(detail) } else { vec![name()] };
+            println!("answer {:?}", me.spawn(vec![command(words, 1, &[])]));
+        }
+        "spawn-on" => println!(
+            "answer {:?}",
+            me.spawn(vec![command(playing("child"), 1, &[("host", detail)])])
+        ),
+        "names" => {
+            let publish = Question::PublishName { service: name(), port: PORT.into() };
+            assert!(!first || me.ask(publish) == Answer::Done);
+            me.fence();
+            assert_eq!(me.ask(Question::LookupName(name())), Answer::Port(PORT.into()));
+            me.fence();
+            assert!(!first || me.ask(Question::UnpublishName(name())) == Answer::Done);
+            me.fence();
+            assert!(matches!(me.ask(Question::LookupName(name())), Answer::Refused(_)));
+            println!("named {}", me.rank);
+        }
+        "publish" => {
+            let answer = me.ask(Question::PublishName { service: name(), port: "here".into() });
+            println!("published {answer:?} {}", process::id());
+            io::stdin().lines().next();
+        }
+        "lookup" => println!("answer {:?}", me.ask(Question::LookupName(name()))),
+        "subprocess" => {
+            let words = playing("exchange");
+            let mut child = process::Command::new(&words[0]);
+            print!("{}", harness::run(child.args(&words[1..])).succeeds().stdout);
+        }
+        "abort" if first => {
+            me.bootstrap.abort(detail.parse().unwrap(), "the mesh is torn");
+            process::exit(detail.parse().unwrap());
+        }
+        "quit" if first => process::exit(detail.parse().unwrap()),
+        "hang" => {
+            println!("pid {}", process::id());
+            me.wait(u64::MAX);
+        }
+        "fail-late" => {
+            me.bootstrap.finish().unwrap();
+            if first {
+                process::exit(9);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(600));
+            return println!("survived");
+        }
+        "spawn" | "abort" | "quit" => {}
+        _ => panic!("unknown role {role}"),
+    }
+    me.fence();
+    me.bootstrap.finish().unwrap();
+}

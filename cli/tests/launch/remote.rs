@@ -1,0 +1,122 @@
+//! `twill run` through a remote shell.
+
+use std::{fs, process::Command};
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::{
+    contract::Launcher,
+    harness::{Running, TWILL, await_death, kill, run, twill, write_script},
+    local::{FAMILY, family},
+};
+
+/// Stands in for ssh: it prints a banner, starts elsewhere with no variables, and gives its words
+/// to a shell that it does not replace. The host `down` cannot be reached.
+const RSH: &str = r#"[ "$1" = down ] && { echo no route >&2; exit 255; }
+host=$1; shift; echo Welcome; cd /
+env -i PATH=/usr/bin:/bin REACHED="$host" sh -c "$*"; exit $?"#;
+
+struct Hosts(TempDir);
+
+impl Hosts {
+    fn new() -> Self {
+        let hosts = Self(TempDir::new().unwrap());
+        write_script(hosts.rsh().as_ref(), RSH);
+        hosts
+    }
+
+    fn rsh(&self) -> String {
+        format!("{}/remote shell", self.0.path().display())
+    }
+
+    fn script(&self, options: &str, script: &str) -> Command {
+        let mut command = twill(options);
+        command.args(["--rsh", &self.rsh(), "sh", "-c", script]).current_dir(&self.0);
+        command
+    }
+
+    fn launcher(&self) -> Launcher {
+        Launcher::new(&[TWILL, "run", "--rsh", &self.rsh(), "--hosts", "a,localhost,b"])
+    }
+}
+
+#[test]
+fn hosts_with_one_kernel_are_one_node_and_keep_the_contract() {
+    Hosts::new().launcher().keeps_the_contract(&[0; 4]);
+}
+
+#[test]
+fn worlds_are_spawned_on_the_jobs_hosts_and_on_new_ones() {
+    let hosts = Hosts::new();
+    hosts.launcher().spawns(2, "");
+    hosts.launcher().spawns(1, "c");
+    let outcome = hosts.launcher().run(1, "spawn-on:down").succeeds();
+    assert!(outcome.lines("answer Refused")[0].contains("host down"), "{outcome:?}");
+}
+
+#[test]
+fn ranks_are_dealt_by_slots() {
+    let hosts = Hosts::new();
+    fs::write(hosts.0.path().join("hosts"), "a slots=2\r\nb\r\n").unwrap();
+    for (options, expected) in [
+        ("--hosts a,b:2", "0a 1b 2b"),
+        ("--hostfile hosts -n 4", "0a 1a 2b 3a"),
+        ("-f hosts --ppn 1", "0a 1b"),
+        ("--hosts a,b,down -ppn 2 -n 3", "0a 1a 2b"),
+    ] {
+        let outcome = run(&mut hosts.script(options, "echo $PMI_RANK$REACHED")).succeeds();
+        assert_eq!(outcome.lines("").join(" "), expected, "{options}");
+    }
+}
+
+#[test]
+fn arguments_variables_and_the_directory_arrive_intact() {
+    let hosts = Hosts::new();
+    let awkward = "a  b'\"$(exit 1);`x`*\\\n\u{e9}";
+    let mut command = hosts.script("--hosts a", r#"printf '[%s]' "$0" "$1" "$V" "$PWD""#);
+    let outcome = run(command.args([awkward, ""]).env("V", awkward)).succeeds();
+    let directory = hosts.0.path().canonicalize().unwrap();
+    assert_eq!(outcome.stdout, format!("[{awkward}][][{awkward}][{}]\n", directory.display()));
+}
+
+#[test]
+fn much_input_passes_through_a_remote_rank_unchanged() {
+    let hosts = Hosts::new();
+    let text: String = (0..400_000).map(|line| format!("line {line}\n")).collect();
+    let job = Running::start(&mut hosts.script("--hosts a,b", "cat"));
+    assert!(job.feed(text.clone().into()).finish().succeeds().stdout == text);
+}
+
+#[test]
+fn a_host_that_cannot_be_reached_is_named_and_nothing_starts() {
+    let outcome = run(&mut Hosts::new().script("--hosts a,down", "echo started"));
+    assert_eq!(outcome.fails(1, "twill: host down: ").stdout, "");
+    run(&mut twill("--hosts a --rsh no-such-shell true")).fails(1, "\"no-such-shell\"");
+}
+
+#[test]
+fn a_remote_shell_that_garbles_the_stream_is_an_error() {
+    let hosts = Hosts::new();
+    write_script(hosts.rsh().as_ref(), r#"shift; "$@" </dev/null; echo garbage; exec sleep 300"#);
+    run(&mut hosts.script("--hosts a", "true")).fails(1, "host a: a message claims");
+}
+
+#[test]
+fn a_killed_launcher_leaves_nothing_on_other_hosts() {
+    let hosts = Hosts::new();
+    let job = Running::start(&mut hosts.script("--hosts a,b", &FAMILY.replace("$$", "$$ $PPID")));
+    let pids = family(&job, 2);
+    job.signal(Signal::KILL);
+    await_death(&pids);
+}
+
+#[test]
+fn a_killed_agent_ends_the_job_and_leaves_nothing() {
+    let hosts = Hosts::new();
+    let job = Running::start(&mut hosts.script("--hosts a,b", &FAMILY.replace("$$", "$PPID $$")));
+    let pids = family(&job, 2);
+    kill(&pids[0]);
+    job.finish().fails(1, "was lost");
+    await_death(&pids);
+}
