@@ -7,25 +7,14 @@ use rustix::{
     process::{PTracer, set_ptracer},
     time::{ClockId, Timespec, clock_gettime},
 };
-use twill_transport::{Access, Error, Exposure, Region, Registry, RemoteKey};
 
-use crate::wire::Address;
+use crate::{node, wire::Address};
 
 /// Yama's usual mode lets only ancestors attach, and ranks are siblings or cousins at best.
 pub fn admit_peers() {
-    if std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|mode| mode == b"1\n") {
+    if node::read("/proc/sys/kernel/yama/ptrace_scope").is_some_and(|mode| mode == "1") {
         // If this fails, so do the peers' probes.
         let _ = set_ptracer(PTracer::Any);
-    }
-}
-
-/// Peers can reach all of a process's memory or none, so an address is all that they need.
-pub struct Addresses;
-
-impl Registry for Addresses {
-    unsafe fn expose(&self, region: Region, _: Access) -> std::result::Result<Exposure, Error> {
-        let address = region.start.expose_provenance() as u64;
-        Ok(Exposure { key: RemoteKey { address, ..RemoteKey::default() }, guard: None })
     }
 }
 

@@ -6,7 +6,7 @@ use twill_transport::Header;
 
 use crate::{
     cpu::{self, LINE},
-    ring::{BATCH, Frame, INLINE, MAX_PAYLOAD, Position, Ring},
+    ring::{BATCH, DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring},
     sync::{Edge, light_barrier},
 };
 
@@ -51,8 +51,8 @@ impl<R: Deref<Target = Ring>> Consumer<R> {
         let len = frame.len();
         let payload = if len <= INLINE {
             slot.inline.get().cast::<u8>()
-        } else if len <= MAX_PAYLOAD {
-            let (start, end) = self.next.place(len);
+        } else if len <= MAX_PAYLOAD && (frame.restarts() || self.next.fits(len, DATA)) {
+            let (start, end) = self.next.place(len, frame.restarts());
             self.next.data = end;
             ring.data_witness(start).read();
             let payload = ring.data_at(start);

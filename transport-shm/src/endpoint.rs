@@ -18,7 +18,6 @@ use twill_transport::{
 };
 
 use crate::{
-    attach::Addresses,
     connection::new_socket,
     descriptors::{explain, with_room},
     inbound::{DAMAGED, Inbound},
@@ -282,7 +281,7 @@ impl Transport for Endpoint {
     }
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {
-        (self.local.address.id_address != 0).then(|| Arc::new(Addresses) as _)
+        (self.local.address.id_address != 0).then(|| self.local.clone() as _)
     }
 }
 

@@ -8,15 +8,21 @@ use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Trans
 use crate::{
     attach::PeerMemory,
     cpu, descriptors,
+    distance::Distance,
+    local::Local,
     outbound::{Dial, Outbound, obstacle},
     producer::Producer,
-    ring::{Frame, INLINE, MAX_PAYLOAD, Ring},
+    ring::{Frame, INLINE, MAX_PAYLOAD, Position, Ring},
     segment::Segment,
     transfers::{Transfers, refused},
     wire::{DIED, Signal},
 };
 
-const LIMITS: Limits = Limits { max_payload: MAX_PAYLOAD, eager: MAX_PAYLOAD, min_get: 16 << 10 };
+/// Copying through the ring keeps up with cross-memory attach for longer if both cores share a cache.
+const MIN_GET_NEAR: usize = 128 << 10;
+const MIN_GET_FAR: usize = 20 << 10;
+/// A link that has been round its narrow data area this often is busy.
+const BUSY_LAPS: u32 = 8;
 
 pub struct RingLink {
     producer: Producer<Segment<Ring>>,
@@ -25,6 +31,10 @@ pub struct RingLink {
     dial: Option<Box<Dial>>,
     transfers: Transfers,
     limits: Limits,
+    local: Arc<Local>,
+    /// It holds one of the process's wide data areas.
+    wide: bool,
+    distance: Distance,
 }
 
 impl RingLink {
@@ -34,8 +44,11 @@ impl RingLink {
             producer: Producer::new(ring),
             transfers: Transfers::new(unknown, dial.local.identity.name < outbound.peer),
             outbound,
+            local: dial.local.clone(),
             dial: Some(Box::new(dial)),
-            limits: LIMITS,
+            limits: Limits { max_payload: MAX_PAYLOAD, eager: MAX_PAYLOAD, min_get: MIN_GET_NEAR },
+            wide: false,
+            distance: Distance::default(),
         };
         if link.dial()? && link.transfers.memory.probe().is_err() {
             link.limits.min_get = usize::MAX;
@@ -96,7 +109,12 @@ impl RingLink {
         if !self.is_usable() {
             return false;
         }
-        let sound = self.producer.look_for_room();
+        if !self.wide && self.producer.data_laps() >= BUSY_LAPS && self.local.take_wide_area() {
+            self.wide = true;
+            self.producer.widen();
+        }
+        let consumed = self.distance.time(|| self.producer.consumed().bits());
+        let sound = self.producer.gain_room(Position::from_bits(consumed));
         if !sound {
             self.outbound.kill("the ring is damaged: more was read from it than was written");
         }
@@ -133,6 +151,11 @@ impl Link for RingLink {
         self.limits
     }
 
+    fn favours_get(&self, len: usize) -> bool {
+        let far = self.distance.is_far() && self.limits.min_get != usize::MAX;
+        len >= if far { MIN_GET_FAR } else { self.limits.min_get }
+    }
+
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
         // The usual case calls nothing, so it saves no registers.
         let len = payload.len();
@@ -156,6 +179,7 @@ impl Link for RingLink {
                 Err(errno) => return Err(refused(errno)),
             }
         }
+        self.local.huge_pages.note(transfer.local);
         // SAFETY: the caller's terms are the same.
         unsafe { self.transfers.add(transfer, ticket) }?;
         if usable {
@@ -189,6 +213,9 @@ impl Drop for RingLink {
         let connection = &self.outbound.connection;
         while !self.transfers.abandon(&self.producer.ring().claims) && !connection.has_hung_up() {
             std::thread::yield_now();
+        }
+        if self.wide {
+            self.local.return_wide_area();
         }
         self.outbound.kill("the link was dropped");
         connection.close(Signal::Goodbye);

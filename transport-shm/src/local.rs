@@ -7,7 +7,7 @@ use std::{
 
 use rustix::{event::epoll, io::Result, rand};
 use twill_transport::{
-    Identity,
+    Access, Error, Exposure, Identity, Region, Registry, RemoteKey,
     settings::{SHM_SINGLE_COPY, Settings},
 };
 
@@ -15,6 +15,8 @@ use crate::{
     attach,
     bell::Bell,
     descriptors::with_room,
+    huge_pages::HugePages,
+    node::boot_id,
     segment::Segment,
     sync::register_for_barriers,
     wire::{Address, VERSION},
@@ -23,11 +25,16 @@ use crate::{
 /// Names a descriptor in the epoll set. None is used twice.
 pub type Token = u64;
 
+/// How many links may use their whole data area, which bounds the memory that they touch.
+const WIDE_AREAS: usize = 8;
+
 pub struct Local {
     pub identity: Identity,
     pub address: Address,
     pub bell_file: OwnedFd,
     pub epoll: OwnedFd,
+    pub huge_pages: HugePages,
+    wide_areas_left: AtomicUsize,
     /// The links that still have to say hello.
     dialling: AtomicUsize,
     /// What peers' probes read.
@@ -41,7 +48,7 @@ impl Local {
         let mut address = Address {
             version: VERSION,
             takes_barriers: register_for_barriers().into(),
-            node: boot_id()?,
+            node: boot_id(),
             id: *id,
             id_address: 0,
         };
@@ -51,7 +58,25 @@ impl Local {
         }
         let (bell, bell_file) = Segment::create()?;
         let epoll = with_room(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
-        Ok((Self { identity, address, bell_file, epoll, dialling: 0.into(), _id: id }, bell))
+        let local = Self {
+            identity,
+            address,
+            bell_file,
+            epoll,
+            huge_pages: HugePages::new(settings),
+            wide_areas_left: WIDE_AREAS.into(),
+            dialling: 0.into(),
+            _id: id,
+        };
+        Ok((local, bell))
+    }
+
+    pub fn take_wide_area(&self) -> bool {
+        self.wide_areas_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+    }
+
+    pub fn return_wide_area(&self) {
+        self.wide_areas_left.fetch_add(1, Relaxed);
     }
 
     pub fn watch(&self, source: impl AsFd, token: Token) -> Result<()> {
@@ -76,11 +101,11 @@ impl Local {
     }
 }
 
-/// Zeros where `/proc` is missing, so that only an attempt to connect tells.
-fn boot_id() -> Result<[u8; 16]> {
-    let text = with_room(|| match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
-        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => Err(rustix::io::Errno::MFILE),
-        text => Ok(text.unwrap_or_default()),
-    })?;
-    Ok(u128::from_str_radix(&text.trim().replace('-', ""), 16).unwrap_or(0).to_be_bytes())
+/// Peers can reach all of a process's memory or none, so an address is all that they need.
+impl Registry for Local {
+    unsafe fn expose(&self, region: Region, _: Access) -> std::result::Result<Exposure, Error> {
+        self.huge_pages.note(region);
+        let address = region.start.expose_provenance() as u64;
+        Ok(Exposure { key: RemoteKey { address, ..RemoteKey::default() }, guard: None })
+    }
 }

@@ -6,7 +6,7 @@ use twill_transport::Header;
 
 use crate::{
     cpu::{self, LINE},
-    ring::{DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring, SLOTS},
+    ring::{DATA, Frame, INLINE, MAX_PAYLOAD, NARROW, Position, Ring, SLOTS},
     sync::Edge,
 };
 
@@ -21,12 +21,14 @@ pub struct Producer<R> {
     next: Position,
     /// How far `next` may go, by the last look at the consumer's position.
     limit: Position,
+    /// How much of the data area is in use.
+    width: u32,
 }
 
 impl<R: Deref<Target = Ring>> Producer<R> {
-    /// A producer that knows of no room until [`Self::look_for_room`].
+    /// A producer that knows of no room until [`Self::gain_room`].
     pub fn new(ring: R) -> Self {
-        Self { ring, next: Position::default(), limit: Position::default() }
+        Self { ring, next: Position::default(), limit: Position::default(), width: NARROW }
     }
 
     #[inline(always)]
@@ -34,10 +36,15 @@ impl<R: Deref<Target = Ring>> Producer<R> {
         &self.ring
     }
 
-    /// Reads the consumer's position, and says whether it makes sense.
+    /// The consumer's position.
+    #[inline(always)]
+    pub fn consumed(&self) -> Position {
+        Position::from_bits(self.ring.consumed.0.load(Edge::SeeRoom.acquire()))
+    }
+
+    /// Learns of room from [`Self::consumed`], and says whether that makes sense.
     #[must_use]
-    pub fn look_for_room(&mut self) -> bool {
-        let consumed = Position::from_bits(self.ring.consumed.0.load(Edge::SeeRoom.acquire()));
+    pub fn gain_room(&mut self, consumed: Position) -> bool {
         let used = self.next.since(consumed);
         let sound = used.slots <= SLOTS && used.data <= DATA;
         if sound {
@@ -45,6 +52,16 @@ impl<R: Deref<Target = Ring>> Producer<R> {
             self.limit.data = consumed.data.wrapping_add(DATA);
         }
         sound
+    }
+
+    /// How often it has come round to the start of the data area, modulo some thousands.
+    pub fn data_laps(&self) -> u32 {
+        self.next.data / DATA
+    }
+
+    /// Uses all of the data area from now on.
+    pub fn widen(&mut self) {
+        self.width = DATA;
     }
 
     /// Forgets the room that it knew of.
@@ -72,15 +89,16 @@ impl<R: Deref<Target = Ring>> Producer<R> {
             return true;
         }
         assert!(len <= MAX_PAYLOAD, "a payload of {len} bytes is over the link's limit");
-        let (start, end) = self.next.place(len);
+        let restart = !self.next.fits(len, self.width);
+        let (start, end) = self.next.place(len, restart);
         if end.wrapping_sub(self.next.data) > self.limit.since(self.next).data {
             return false;
         }
         self.ring.data_witness(start).write();
-        // SAFETY: `place` keeps the payload inside the area, and it is below the limit.
+        // SAFETY: the payload fits in the area, and is below the limit.
         fill(unsafe { slice::from_raw_parts_mut(self.ring.data_at(start), len) });
         self.next.data = end;
-        self.publish(header, flags, len);
+        self.publish(header, if restart { flags | Frame::RESTART } else { flags }, len);
         self.prepare_data(len as u32);
         true
     }

@@ -1,7 +1,7 @@
 //! The memory that the two ends of a link share.
 //!
-//! Every message takes one slot. A payload too long for its slot goes in the data area, at a place
-//! that both ends work out from the lengths so far. So a slot's mark is only ever a mark.
+//! Every message takes one slot. A payload too long for its slot goes in the data area, after the
+//! last one or at the area's start. So a slot's mark is only ever a mark.
 
 use std::cell::UnsafeCell;
 
@@ -14,8 +14,11 @@ use crate::{
 
 /// The messages that a ring holds.
 pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 256 };
-/// The size of the data area.
-pub const DATA: u32 = if cfg!(loom) { 256 } else { 256 << 10 };
+/// The size of the data area. Long copies are fastest if lines leave the consumer's private cache
+/// before the producer comes round to them again.
+pub const DATA: u32 = if cfg!(loom) { 256 } else { 1 << 20 };
+/// The part of the data area that a link uses until it has proved busy.
+pub const NARROW: u32 = if cfg!(loom) { 128 } else { 128 << 10 };
 /// The longest payload that fits in a slot.
 pub const INLINE: usize = 32;
 /// The longest payload.
@@ -23,12 +26,12 @@ pub const MAX_PAYLOAD: usize = if cfg!(loom) { 64 } else { 16 << 10 };
 /// The transfers that a link works on at once.
 pub const CLAIMS: usize = if cfg!(loom) { 1 } else { 16 };
 /// The consumer gives room back once it has taken this much.
-pub const BATCH: Position = Position { slots: SLOTS.div_ceil(4), data: DATA / 4 };
+pub const BATCH: Position = Position { slots: SLOTS.div_ceil(4), data: NARROW / 4 };
 
 // Positions wrap round, and an empty ring always has room for the longest payload and a skip.
 const _: () = assert!(SLOTS.is_power_of_two() && DATA.is_power_of_two());
-const _: () = assert!(BATCH.data as usize + 2 * MAX_PAYLOAD <= DATA as usize);
-const _: () = assert!(MAX_PAYLOAD < Frame::HELP as usize);
+const _: () = assert!(cfg!(loom) || BATCH.data as usize + 2 * MAX_PAYLOAD <= NARROW as usize);
+const _: () = assert!(MAX_PAYLOAD < Frame::RESTART as usize);
 const _: () = assert!(cfg!(loom) || size_of::<Slot>() == LINE);
 
 /// All zeros is an empty ring. The first slots share a page with the words before them.
@@ -77,13 +80,15 @@ pub struct Slot {
     pub witness: Witness,
 }
 
-/// A slot's mark: the lap in which it was written, whether it asks for help, and a length.
+/// A slot's mark: the lap in which it was written, two flags, and a length.
 #[derive(Clone, Copy)]
 pub struct Frame(pub u32);
 
 impl Frame {
     /// The message is for the transport itself.
     pub const HELP: u32 = 1 << 23;
+    /// The payload is at the start of the data area.
+    pub const RESTART: u32 = 1 << 22;
     const LAP_SHIFT: u32 = 24;
 
     /// The mark of message number `count`. The first lap is 1, since new memory holds zeros.
@@ -103,13 +108,15 @@ impl Frame {
     }
 
     #[inline(always)]
+    pub fn restarts(self) -> bool {
+        self.0 & Self::RESTART != 0
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
-        (self.0 % Self::HELP) as usize
+        (self.0 % Self::RESTART) as usize
     }
 }
-
-// The lap goes on evenly when the count of messages wraps round.
-const _: () = assert!(SLOTS <= 1 << Frame::LAP_SHIFT);
 
 /// How many slots and bytes of the data area have been used, modulo 2^32.
 #[derive(Clone, Copy, Default)]
@@ -135,13 +142,16 @@ impl Position {
         }
     }
 
-    /// Where the next payload starts and ends, if it has `len` bytes. It takes whole lines, and
-    /// skips the end of the area if it does not fit there.
+    /// Whether a payload of `len` bytes fits next, within the area's first `width` bytes.
     #[inline(always)]
-    pub fn place(self, len: usize) -> (u32, u32) {
-        let size = len.next_multiple_of(LINE) as u32;
-        let left = DATA - self.data % DATA;
-        let start = self.data.wrapping_add(if size > left { left } else { 0 });
-        (start, start.wrapping_add(size))
+    pub fn fits(self, len: usize, width: u32) -> bool {
+        (self.data % DATA) as usize + len <= width as usize
+    }
+
+    /// Where the next payload starts and ends, if it has `len` bytes. It takes whole lines.
+    #[inline(always)]
+    pub fn place(self, len: usize, restart: bool) -> (u32, u32) {
+        let start = self.data.wrapping_add(if restart { DATA - self.data % DATA } else { 0 });
+        (start, start.wrapping_add(len.next_multiple_of(LINE) as u32))
     }
 }

@@ -9,6 +9,12 @@ pub trait Link: Send {
     /// The sizes that suit this link. They do not change.
     fn limits(&self) -> Limits;
 
+    /// Whether the peer should get a message of `len` bytes, as things are now. It is so from
+    /// [`Limits::min_get`] up, and below that while the link finds copying in pieces slow.
+    fn favours_get(&self, len: usize) -> bool {
+        len >= self.limits().min_get
+    }
+
     /// Sends a copy of one message, whose payload is at most [`Limits::max_payload`] bytes.
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent;
 

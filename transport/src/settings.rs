@@ -68,6 +68,8 @@ settings! {
     UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
     /// Whether large messages on one node may be copied straight between processes.
     SHM_SINGLE_COPY: bool = on_or_off;
+    /// Whether buffers that such copies use again and again may be moved to huge pages.
+    SHM_HUGE_PAGES: bool = on_or_off;
 }
 
 /// The checked settings of one process.

@@ -1,3 +1,11 @@
 //! The shared-memory transport, through its public interface.
 
 mod conformance;
+mod failures;
+mod isolation;
+mod process;
+mod rank;
+mod resources;
+mod rings;
+mod seccomp;
+mod transfers;

@@ -1,0 +1,148 @@
+//! The transport alone: a ring on one core, and between two.
+
+use std::{hint::black_box, thread};
+
+use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use twill_transport::{
+    Contact, Error, Flow, Header, Identity, JobKey, Link, ProcessName, Sent, Sink, Transport,
+    WorldName, settings::Settings,
+};
+
+const SIZES: [usize; 5] = [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10];
+const WINDOW: usize = 64;
+/// Tags: what the other core does with a message.
+const KEEP: i32 = 0;
+const ECHO: i32 = 1;
+const ACKNOWLEDGE: i32 = 2;
+const STOP: i32 = 3;
+
+/// Copies pieces into one buffer, up to the first whose tag is not [`KEEP`].
+struct Receiver {
+    buffer: Vec<u8>,
+    end: Option<(i32, usize)>,
+}
+
+impl Sink for Receiver {
+    fn deliver(&mut self, _: ProcessName, header: &Header, payload: &[u8]) -> Flow {
+        let offset = header.control as usize;
+        self.buffer[offset..][..payload.len()].copy_from_slice(payload);
+        if header.tag == KEEP {
+            return Flow::Continue;
+        }
+        self.end = Some((header.tag, offset + payload.len()));
+        Flow::Pause
+    }
+
+    fn lost(&mut self, _: ProcessName, error: Error) {
+        panic!("{error}");
+    }
+}
+
+struct Rank {
+    identity: Identity,
+    transport: Box<dyn Transport>,
+    receiver: Receiver,
+}
+
+impl Rank {
+    fn new(rank: u32) -> Self {
+        let name = ProcessName::new(WorldName::from_bits(1), rank);
+        let identity = Identity { name, key: JobKey::random().unwrap() };
+        let transport = twill_transport_shm::open(identity, &Settings::default()).unwrap();
+        Self { identity, transport, receiver: Receiver { buffer: vec![0; 64 << 10], end: None } }
+    }
+
+    fn link_to(&mut self, peer: &mut Self) -> Sender {
+        let contact = Contact { identity: peer.identity, address: &peer.transport.address() };
+        let link = self.transport.connect(&contact).unwrap();
+        peer.transport.tend(&mut peer.receiver);
+        Sender { piece: link.limits().max_payload, link }
+    }
+
+    fn receive(&mut self) -> (i32, usize) {
+        loop {
+            self.transport.poll(&mut self.receiver);
+            if let Some(end) = self.receiver.end.take() {
+                return end;
+            }
+        }
+    }
+}
+
+struct Sender {
+    link: Box<dyn Link>,
+    piece: usize,
+}
+
+impl Sender {
+    fn send(&mut self, tag: i32, mut bytes: &[u8]) {
+        let mut header = Header::default();
+        while !bytes.is_empty() {
+            let piece;
+            (piece, bytes) = bytes.split_at(self.piece.min(bytes.len()));
+            header.tag = if bytes.is_empty() { tag } else { KEEP };
+            while self.link.send(&header, piece) == Sent::Full {}
+            header.control += piece.len() as u32;
+        }
+    }
+}
+
+fn one_core(criterion: &mut Criterion) {
+    for idle_peers in [0, 64] {
+        let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+        let mut idle: Vec<_> = (0..idle_peers).map(|rank| Rank::new(2 + rank)).collect();
+        let _links: Vec<_> = idle.iter_mut().map(|peer| peer.link_to(&mut b)).collect();
+        let mut sender = a.link_to(&mut b);
+        // A sleep parks the rings at once, as a few idle milliseconds would.
+        b.transport.arm();
+        b.transport.disarm();
+        criterion.bench_function(&format!("send-and-poll/{idle_peers}-idle-peers"), |bencher| {
+            bencher.iter(|| {
+                sender.send(ECHO, black_box(&[1; 8]));
+                b.receive()
+            });
+        });
+    }
+}
+
+fn two_cores(criterion: &mut Criterion) {
+    let Some(&[here, there, ..]) = core_affinity::get_core_ids().as_deref() else {
+        return eprintln!("skipped the benchmarks between cores: they need two");
+    };
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    let (mut sender, mut back) = (a.link_to(&mut b), b.link_to(&mut a));
+    let follower = thread::spawn(move || {
+        core_affinity::set_for_current(there);
+        loop {
+            match b.receive() {
+                (ECHO, len) => back.send(ECHO, &b.receiver.buffer[..len]),
+                (ACKNOWLEDGE, _) => back.send(ACKNOWLEDGE, &[0]),
+                _ => return,
+            }
+        }
+    });
+    core_affinity::set_for_current(here);
+    let mut group = criterion.benchmark_group("two-cores");
+    for bytes in SIZES.map(|size| vec![1; size]) {
+        group.throughput(Throughput::Elements(2));
+        group.bench_function(BenchmarkId::new("round-trip", bytes.len()), |bencher| {
+            bencher.iter(|| {
+                sender.send(ECHO, &bytes);
+                a.receive()
+            });
+        });
+        group.throughput(Throughput::Elements(WINDOW as u64));
+        group.bench_function(BenchmarkId::new("stream-of-64", bytes.len()), |bencher| {
+            bencher.iter(|| {
+                (1..WINDOW).for_each(|_| sender.send(KEEP, &bytes));
+                sender.send(ACKNOWLEDGE, &bytes);
+                a.receive()
+            });
+        });
+    }
+    sender.send(STOP, &[0]);
+    follower.join().unwrap();
+}
+
+criterion_group!(benches, one_core, two_cores);
+criterion_main!(benches);

@@ -1,0 +1,84 @@
+//! Moves buffers that are transferred again and again to huge pages.
+//!
+//! Cross-memory attach spends as long on pinning small pages as on copying them. A move costs as
+//! much as a few dozen copies, so a stretch of memory is only moved once it has had that traffic.
+
+use std::sync::Mutex;
+
+use twill_transport::{
+    Region,
+    settings::{SHM_HUGE_PAGES, Settings},
+};
+
+use crate::node;
+
+const HUGE_PAGE: usize = 2 << 20;
+/// The traffic after which a stretch is moved.
+const WORTHWHILE: usize = 16 * HUGE_PAGE;
+/// How many stretches are remembered. Buffers larger than all of them together are never moved.
+const REMEMBERED: usize = 256;
+/// From `linux/mman.h`, since Linux 6.1.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    number: usize,
+    traffic: usize,
+}
+
+impl Stretch {
+    /// Counts traffic, and says whether a move is due. That is so again each time the traffic has
+    /// doubled, since a move can fail and the memory may have been mapped anew.
+    fn count(&mut self, number: usize, bytes: usize) -> bool {
+        let before = if self.number == number { self.traffic } else { 0 };
+        *self = Self { number, traffic: before.saturating_add(bytes) };
+        (self.traffic / WORTHWHILE).leading_zeros() < (before / WORTHWHILE).leading_zeros()
+    }
+}
+
+pub struct HugePages(Option<Mutex<Vec<Stretch>>>);
+
+impl HugePages {
+    /// Does nothing where the kernel uses huge pages unasked, or has been told never to.
+    pub fn new(settings: &Settings) -> Self {
+        let wanted = settings.get(&SHM_HUGE_PAGES).unwrap_or(true)
+            && rustix::param::page_size() == 4096
+            && node::read("/sys/kernel/mm/transparent_hugepage/enabled")
+                .is_some_and(|modes| modes.contains("[madvise]"));
+        Self(wanted.then(Mutex::default))
+    }
+
+    /// Notes that `region` is about to be transferred.
+    pub fn note(&self, region: Region) {
+        let Some(Ok(mut stretches)) = self.0.as_ref().map(Mutex::try_lock) else { return };
+        stretches.resize(REMEMBERED, Stretch::default());
+        let (mut at, mut left) = (region.start.addr(), region.len.min(REMEMBERED * HUGE_PAGE));
+        while left > 0 {
+            let (number, bytes) = (at / HUGE_PAGE, left.min(HUGE_PAGE - at % HUGE_PAGE));
+            if stretches[number % REMEMBERED].count(number, bytes) {
+                let start = region.start.with_addr(number * HUGE_PAGE);
+                // SAFETY: this changes no byte, address or permission, and may fail freely.
+                unsafe { libc::madvise(start.cast(), HUGE_PAGE, MADV_COLLAPSE) };
+            }
+            (at, left) = (at.wrapping_add(bytes), left - bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_is_due_after_much_traffic_and_then_ever_more_rarely() {
+        let mut stretch = Stretch::default();
+        let due: Vec<_> = (1..=200).filter(|_| stretch.count(7, HUGE_PAGE)).collect();
+        assert_eq!(due, [16, 32, 64, 128]);
+    }
+
+    #[test]
+    fn stretches_that_share_an_entry_do_not_add_up() {
+        let mut stretch = Stretch::default();
+        assert!(!(0..200).any(|turn| stretch.count(turn % 2, HUGE_PAGE)));
+    }
+}

@@ -1,0 +1,117 @@
+//! Polling, parking and sleeping.
+
+use std::{os::fd::BorrowedFd, thread};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use twill_transport::{Error, Flow, Header, ProcessName, Rest, Sent, Sink};
+
+use crate::{
+    process::{self, alone},
+    rank::{Rank, send},
+    seccomp,
+};
+
+fn would_wake(rest: Rest) -> bool {
+    // SAFETY: it stays open as long as its transport, which the caller holds.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(rest.descriptor.unwrap()) };
+    poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+#[test]
+fn one_poll_finds_a_message_in_any_parked_ring() {
+    // More peers than a bell has tones.
+    alone(|| {
+        let mut hub = Rank::new(0);
+        let mut peers: Vec<_> = (1..=70).map(Rank::new).collect();
+        let mut links: Vec<_> = peers.iter_mut().map(|peer| peer.link_to(&mut hub)).collect();
+        for _ in 0..2 {
+            hub.transport.arm();
+            hub.transport.disarm();
+            for (link, rank) in links.iter_mut().zip(1..) {
+                send(&mut **link, b"hi");
+                assert!(hub.poll());
+                assert_eq!(std::mem::take(&mut hub.log.messages), [(rank, b"hi".into())]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_sink_that_always_pauses_starves_no_ring() {
+    let mut hub = Rank::new(0);
+    let mut peers = [1, 2, 3].map(Rank::new);
+    let mut links = peers.each_mut().map(|peer| peer.link_to(&mut hub));
+    links.iter_mut().for_each(|link| (0..5).for_each(|_| send(&mut **link, &[])));
+    hub.log.pauses = true;
+    (0..6).for_each(|_| assert!(hub.poll()));
+    assert_eq!(hub.log.messages.iter().map(|it| it.0).collect::<Vec<_>>(), [1, 2, 3, 1, 2, 3]);
+}
+
+#[test]
+fn a_new_link_does_not_overtake_the_one_before() {
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    for number in 0..3 {
+        let mut link = a.connect(1, &b.transport.address()).unwrap();
+        (0..100).for_each(|_| send(&mut *link, &[number]));
+    }
+    b.wait("all arrive", |log| log.messages.len() == 300);
+    assert!(b.log.messages.is_sorted());
+}
+
+#[test]
+fn a_sleeper_is_woken_even_if_another_thread_takes_the_news() {
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    let mut link = a.link_to(&mut b);
+    let rest = b.transport.arm();
+    assert!(!would_wake(rest));
+    send(&mut *link, &[]);
+    b.wait("the message is taken", |log| log.messages.len() == 1);
+    assert!(would_wake(rest));
+    b.transport.disarm();
+    assert!(!would_wake(rest));
+}
+
+#[test]
+fn sleeps_are_timed_once_a_peer_without_membarrier_is_at_either_end() {
+    let sandboxed = thread::spawn(|| {
+        seccomp::deny(&[libc::SYS_membarrier]);
+        Rank::new(0)
+    });
+    let mut sandboxed = sandboxed.join().unwrap();
+    let [mut sender, mut receiver, mut stranger] = [1, 2, 3].map(Rank::new);
+    let _links = [sender.link_to(&mut sandboxed), sandboxed.link_to(&mut receiver)];
+    for rank in [&mut sandboxed, &mut sender, &mut receiver] {
+        assert!(rank.transport.arm().limit.is_some_and(|limit| !limit.is_zero()));
+    }
+    let kernel_has_it = rustix::thread::membarrier_query()
+        .contains_command(rustix::thread::MembarrierCommand::GlobalExpedited);
+    assert_eq!(stranger.transport.arm().limit.is_none(), kernel_has_it);
+}
+
+#[test]
+fn sending_and_polling_make_no_system_call() {
+    struct Count(usize);
+
+    impl Sink for Count {
+        fn deliver(&mut self, _: ProcessName, _: &Header, _: &[u8]) -> Flow {
+            self.0 += 1;
+            Flow::Continue
+        }
+
+        fn lost(&mut self, _: ProcessName, _: Error) {}
+    }
+
+    alone(|| {
+        let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+        let mut link = a.link_to(&mut b);
+        let mut count = Count(0);
+        // The clock needs a system call on machines that have no usable cycle counter.
+        seccomp::die_on_all_but(&[libc::SYS_exit_group, libc::SYS_clock_gettime]);
+        for len in 0..5000 {
+            assert_eq!(link.send(&Header::default(), &[1; 5000][..len]), Sent::Gone);
+            b.transport.poll(&mut count);
+        }
+        assert_eq!(count.0, 5000);
+        process::exit();
+    });
+}
