@@ -1,20 +1,26 @@
 //! The transport alone: a ring on one core, and between two.
 
-use std::{hint::black_box, thread};
-
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use twill_transport::{
-    Contact, Error, Flow, Header, Identity, JobKey, Link, ProcessName, Sent, Sink, Transport,
-    WorldName, settings::Settings,
+use std::{
+    hint::black_box,
+    thread,
+    time::{Duration, Instant},
 };
 
-const SIZES: [usize; 5] = [8, 1 << 10, 4 << 10, 16 << 10, 64 << 10];
+use criterion::{BenchmarkId, Criterion, Throughput};
+use twill_transport::{
+    Access, Contact, Error, Flow, Header, Identity, JobKey, Link, Operation, ProcessName, Region,
+    RemoteKey, Sent, Sink, Ticket, Transfer, Transport, WorldName, settings::Settings,
+};
+
+const LARGEST: usize = 4 << 20;
+const SIZES: [usize; 6] = [8, 1 << 10, 4 << 10, 64 << 10, 256 << 10, LARGEST];
 const WINDOW: usize = 64;
 /// Tags: what the other core does with a message.
 const KEEP: i32 = 0;
 const ECHO: i32 = 1;
 const ACKNOWLEDGE: i32 = 2;
-const STOP: i32 = 3;
+const GET: i32 = 3;
+const STOP: i32 = 4;
 
 /// Copies pieces into one buffer, up to the first whose tag is not [`KEEP`].
 struct Receiver {
@@ -49,7 +55,7 @@ impl Rank {
         let name = ProcessName::new(WorldName::from_bits(1), rank);
         let identity = Identity { name, key: JobKey::random().unwrap() };
         let transport = twill_transport_shm::open(identity, &Settings::default()).unwrap();
-        Self { identity, transport, receiver: Receiver { buffer: vec![0; 64 << 10], end: None } }
+        Self { identity, transport, receiver: Receiver { buffer: vec![0; LARGEST], end: None } }
     }
 
     fn link_to(&mut self, peer: &mut Self) -> Sender {
@@ -67,6 +73,32 @@ impl Rank {
             }
         }
     }
+
+    /// Asks the peer to get `region`, and helps until it has.
+    fn offer(&mut self, sender: &mut Sender, region: Region) {
+        // SAFETY: the caller's buffer outlives this call.
+        let exposure =
+            unsafe { self.transport.registry().unwrap().expose(region, Access::Read) }.unwrap();
+        sender.send(GET, bytemuck::bytes_of(&[exposure.key.address, region.len as u64]));
+        self.receive();
+    }
+
+    /// Gets what the last message offered.
+    fn get(&mut self, sender: &mut Sender, into: &mut [u8]) -> Region {
+        let [address, len]: [u64; 2] = bytemuck::pod_read_unaligned(&self.receiver.buffer[..16]);
+        let local = region(&mut into[..len as usize]);
+        let remote = RemoteKey { address, ..RemoteKey::default() };
+        let transfer = Transfer { operation: Operation::Get, local, remote };
+        // SAFETY: `into` is borrowed until the transfer has ended.
+        unsafe { sender.link.start(transfer, Ticket(0)) }.unwrap();
+        while sender.link.advance(&mut |_, outcome| outcome.unwrap()).unwrap().unfinished {}
+        sender.send(ACKNOWLEDGE, &[0]);
+        local
+    }
+}
+
+fn region(bytes: &mut [u8]) -> Region {
+    Region { start: bytes.as_mut_ptr(), len: bytes.len() }
 }
 
 struct Sender {
@@ -93,9 +125,11 @@ fn one_core(criterion: &mut Criterion) {
         let mut idle: Vec<_> = (0..idle_peers).map(|rank| Rank::new(2 + rank)).collect();
         let _links: Vec<_> = idle.iter_mut().map(|peer| peer.link_to(&mut b)).collect();
         let mut sender = a.link_to(&mut b);
-        // A sleep parks the rings at once, as a few idle milliseconds would.
-        b.transport.arm();
-        b.transport.disarm();
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_millis(100) {
+            b.transport.poll(&mut b.receiver);
+            b.transport.tend(&mut b.receiver);
+        }
         criterion.bench_function(&format!("send-and-poll/{idle_peers}-idle-peers"), |bencher| {
             bencher.iter(|| {
                 sender.send(ECHO, black_box(&[1; 8]));
@@ -113,17 +147,23 @@ fn two_cores(criterion: &mut Criterion) {
     let (mut sender, mut back) = (a.link_to(&mut b), b.link_to(&mut a));
     let follower = thread::spawn(move || {
         core_affinity::set_for_current(there);
+        let mut buffer = vec![0; LARGEST];
         loop {
             match b.receive() {
                 (ECHO, len) => back.send(ECHO, &b.receiver.buffer[..len]),
                 (ACKNOWLEDGE, _) => back.send(ACKNOWLEDGE, &[0]),
+                (GET, _) => {
+                    let got = b.get(&mut back, &mut buffer);
+                    b.offer(&mut back, got);
+                }
                 _ => return,
             }
         }
     });
     core_affinity::set_for_current(here);
     let mut group = criterion.benchmark_group("two-cores");
-    for bytes in SIZES.map(|size| vec![1; size]) {
+    let mut echo = vec![0; LARGEST];
+    for mut bytes in SIZES.map(|size| vec![1; size]) {
         group.throughput(Throughput::Elements(2));
         group.bench_function(BenchmarkId::new("round-trip", bytes.len()), |bencher| {
             bencher.iter(|| {
@@ -131,6 +171,16 @@ fn two_cores(criterion: &mut Criterion) {
                 a.receive()
             });
         });
+        if bytes.len() > sender.piece {
+            group.bench_function(BenchmarkId::new("round-trip-by-get", bytes.len()), |bencher| {
+                bencher.iter(|| {
+                    a.offer(&mut sender, region(&mut bytes));
+                    a.receive();
+                    a.get(&mut sender, &mut echo)
+                });
+            });
+            continue;
+        }
         group.throughput(Throughput::Elements(WINDOW as u64));
         group.bench_function(BenchmarkId::new("stream-of-64", bytes.len()), |bencher| {
             bencher.iter(|| {
@@ -144,5 +194,9 @@ fn two_cores(criterion: &mut Criterion) {
     follower.join().unwrap();
 }
 
-criterion_group!(benches, one_core, two_cores);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    one_core(&mut criterion);
+    two_cores(&mut criterion);
+    criterion.final_summary();
+}

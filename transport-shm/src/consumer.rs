@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How much of a payload is fetched while the header is being matched.
-const FETCH_AHEAD: usize = 1024;
+const FETCH_AHEAD: usize = 4096;
 
 /// A ring has one consumer.
 pub struct Consumer<R> {
@@ -80,10 +80,16 @@ impl<R: Deref<Target = Ring>> Consumer<R> {
         let owed = self.next.since(self.published);
         let due = owed.slots >= BATCH.slots || owed.data >= BATCH.data;
         if due {
-            self.published = self.next;
-            self.ring.consumed.0.store(self.next.bits(), Edge::GiveRoom.release());
-            light_barrier();
+            self.publish();
         }
         due
+    }
+
+    /// Inlined, it makes `give_room` load all of `next` at once, which stalls on the store to half.
+    #[inline(never)]
+    fn publish(&mut self) {
+        self.published = self.next;
+        self.ring.consumed.0.store(self.next.bits(), Edge::GiveRoom.release());
+        light_barrier();
     }
 }

@@ -34,9 +34,9 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
-/// Copies between slices of one length, with no call if it is at most 32 bytes.
+/// Copies between slices of one length, which is at most 32 bytes.
 #[inline(always)]
-pub fn copy(to: &mut [u8], from: &[u8]) {
+pub fn copy_short(to: &mut [u8], from: &[u8]) {
     /// Covers any length from `N` to `2 * N` with two moves that may overlap.
     #[inline(always)]
     fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
@@ -47,13 +47,13 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
         }
     }
 
+    debug_assert!(from.len() <= 32);
     match from.len() {
         8..=16 => both_ends::<8>(to, from),
         0 => {}
         1 => to[0] = from[0],
         2..4 => both_ends::<2>(to, from),
         4..8 => both_ends::<4>(to, from),
-        17..=32 => both_ends::<16>(to, from),
-        _ => to.copy_from_slice(from),
+        _ => both_ends::<16>(to, from),
     }
 }

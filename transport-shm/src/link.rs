@@ -159,7 +159,9 @@ impl Link for RingLink {
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
         // The usual case calls nothing, so it saves no registers.
         let len = payload.len();
-        if len <= INLINE && self.producer.push(header, 0, len, |room| cpu::copy(room, payload)) {
+        if len <= INLINE
+            && self.producer.push(header, 0, len, |room| cpu::copy_short(room, payload))
+        {
             return self.announce();
         }
         self.send_any(header, payload)

@@ -11,9 +11,9 @@ use crate::{
 };
 
 /// How many slots ahead lines are taken from the consumer's cache.
-const SLOTS_AHEAD: u32 = 8;
+const SLOTS_AHEAD: u32 = 3;
 /// How many bytes of the data area are taken ahead, at most.
-const DATA_AHEAD: u32 = 4096;
+const DATA_AHEAD: u32 = 1024;
 
 /// A ring has one producer.
 pub struct Producer<R> {

@@ -3,11 +3,11 @@
 use std::thread;
 
 use rustix::{process::Uid, thread::set_thread_uid};
-use twill_transport::Error;
+use twill_transport::{Error, Header, Sent};
 
 use crate::{
     process::{self, Twin, alone},
-    rank::{Rank, get, send},
+    rank::{Rank, get, send, until},
 };
 
 fn why_unreachable(rank: &mut Rank, address: &[u8]) -> String {
@@ -52,6 +52,24 @@ fn another_network_namespace_is_unreachable() {
     }
     let rank = Rank::new(1);
     Twin::start_under(&["unshare", "--net"], &rank.transport.address()).succeeds();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_link_that_finds_the_listen_queue_full_comes_up_later() {
+    if process::note().is_none() {
+        return Twin::start_under(&["unshare", "--net"], &[]).succeeds();
+    }
+    std::fs::write("/proc/sys/net/core/somaxconn", "0").unwrap();
+    let [mut early, mut hub, mut late] = [0, 1, 2].map(Rank::new);
+    let address = hub.transport.address();
+    let [_first, mut link] = [&mut early, &mut late].map(|rank| rank.connect(1, &address).unwrap());
+    assert_eq!(link.send(&Header::default(), &[]), Sent::Full);
+    assert!(late.transport.arm().limit.is_some());
+    late.transport.disarm();
+    until("the link is up", || !hub.progress() && link.send(&Header::default(), &[]) == Sent::Gone);
+    hub.wait("the message arrives", |log| log.messages == [(2, vec![])]);
+    process::exit();
 }
 
 #[test]

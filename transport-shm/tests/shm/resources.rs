@@ -7,7 +7,7 @@ use twill_transport::{Error, settings::Settings};
 
 use crate::{
     process::alone,
-    rank::{Rank, pattern, send},
+    rank::{Rank, pattern, send, until},
 };
 
 fn descriptors_and_segments() -> (usize, usize) {
@@ -33,6 +33,24 @@ fn forgetting_and_dropping_return_every_descriptor_and_mapping() {
         assert_eq!(descriptors_and_segments(), unconnected);
         drop((a, b));
         assert_eq!(descriptors_and_segments(), at_first);
+    });
+}
+
+#[test]
+fn an_idle_ring_is_parked_and_still_delivers_with_no_tending() {
+    alone(|| {
+        let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+        let mut link = a.link_to(&mut b);
+        // A sender that never tends maps the receiver's bell only when it has to ring it.
+        let without_bell = descriptors_and_segments();
+        let mut idle_rounds = 1024;
+        until("the sender rings", || {
+            idle_rounds *= 2;
+            (0..idle_rounds).for_each(|_| assert!(!b.progress()));
+            send(&mut *link, b"hello");
+            assert!(b.poll());
+            descriptors_and_segments() != without_bell
+        });
     });
 }
 
