@@ -1,6 +1,6 @@
 //! What the engine needs from a launcher.
 
-use std::{ffi::OsString, io::Write, os::fd::RawFd};
+use std::{ffi::OsString, os::fd::RawFd};
 
 use serde::{Deserialize, Serialize};
 use twill_transport::Identity;
@@ -49,16 +49,6 @@ pub struct Job {
     pub nodes: NodeMap,
     /// In a spawned world, the port on which its parents wait.
     pub parent_port: Option<String>,
-}
-
-impl Job {
-    /// Says why the job ends, where no launcher will.
-    pub(crate) fn announce_abort(&self, status: i32, reason: &str) {
-        let who = format!("rank {}", self.identity.name.rank());
-        let line = format!("twill: {}\n", crate::serve::abort_message(&who, status, reason));
-        // There is nowhere left to report a failure to.
-        let _ = std::io::stderr().write_all(line.as_bytes());
-    }
 }
 
 /// The node of each rank of a world. Nodes are numbered from 0, alike in every process.

@@ -4,6 +4,7 @@
 //! says how to reach it, and looks up its peers' cards as it first needs them. The other side, which
 //! starts processes and answers them, is [`serve`].
 
+mod farewell;
 mod interface;
 mod join;
 mod names;

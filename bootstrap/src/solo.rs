@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, os::fd::RawFd};
 
-use crate::{Answer, Bootstrap, Error, Job, NodeMap, Question, join::Charter};
+use crate::{Answer, Bootstrap, Error, Job, NodeMap, Question, farewell, join::Charter};
 
 pub(crate) struct Solo {
     job: Job,
@@ -57,6 +57,6 @@ impl Bootstrap for Solo {
     }
 
     fn abort(&mut self, status: i32, reason: &str) {
-        self.job.announce_abort(status, reason);
+        farewell::announce_abort(&self.job, status, reason);
     }
 }

@@ -14,7 +14,7 @@ use super::{
     wire::{decode, encode},
 };
 use crate::{
-    Answer, Bootstrap, Error, Job, NodeMap, Question,
+    Answer, Bootstrap, Error, Job, NodeMap, Question, farewell,
     join::{Charter, check_place, number},
     serve::Machine,
 };
@@ -210,10 +210,11 @@ impl Bootstrap for Client {
         if self.dialect == Dialect::Twill {
             let request = format!("{request} reason={}", encode(reason.as_bytes()));
             if self.connection().send(&request).is_err() {
-                self.job.announce_abort(status, reason);
+                farewell::announce_abort(&self.job, status, reason);
             }
         } else {
-            self.job.announce_abort(status, reason);
+            farewell::announce_abort(&self.job, status, reason);
+            farewell::await_output();
             // If the launcher is gone, so is the job.
             let _ = self.connection().send(&request);
             self.space.connection.settle();

@@ -7,7 +7,6 @@ use std::{
         unix::net::UnixStream,
     },
     sync::Mutex,
-    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -16,7 +15,7 @@ use rustix::{
 };
 
 use super::wire::{Line, Lines};
-use crate::{Error, join::number};
+use crate::{Error, farewell::await_reader, join::number};
 
 /// Takes the socket that `PMI_FD` names, if it is still there. A rank's own children inherit the
 /// variable without the socket, and may be using its number for something else.
@@ -68,16 +67,12 @@ impl Connection {
     /// Gives the server a moment to read what was sent. Slurm and Hydra expect one request in each
     /// read, and a fence has no prompt reply to show that it was taken.
     pub fn settle(&self) {
-        let start = Instant::now();
-        while start.elapsed() < Duration::from_secs(5) {
+        await_reader(|| {
             let mut unread: libc::c_int = 0;
             // SAFETY: this request stores one `int`.
             unsafe { libc::ioctl(self.descriptor(), libc::TIOCOUTQ, &raw mut unread) };
-            if unread == 0 {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(50));
-        }
+            unread == 0
+        });
     }
 
     /// The next line, if one has come.

@@ -13,7 +13,7 @@ use super::{
     questions::{CARD_KEY, Mailbox, PARENT_VARIABLE},
 };
 use crate::{
-    Answer, Bootstrap, Error, Job, NodeMap, Question,
+    Answer, Bootstrap, Error, Job, NodeMap, Question, farewell,
     join::{Charter, check_place},
     pmi::{
         mapping::number_nodes,
@@ -147,7 +147,8 @@ impl Bootstrap for Client {
     }
 
     fn abort(&mut self, status: i32, reason: &str) {
-        self.job.announce_abort(status, reason);
+        farewell::announce_abort(&self.job, status, reason);
+        farewell::await_output();
         // SAFETY: no list means the whole world.
         unsafe { (self.server.mailbox.library.abort)(status, c"".as_ptr(), null(), 0) };
     }

@@ -23,9 +23,13 @@ fn launcher(variable: &str, options: &str) -> Launcher {
 #[ignore = "needs MPICH's mpiexec"]
 fn hydra_launches_and_spawns() {
     launcher("HYDRA", "").keeps_the_contract(&[0; 3]);
-    launcher("HYDRA", "-launcher fork -hosts 127.0.0.1:2,127.0.0.2:1")
-        .keeps_the_contract(&[0, 0, 1, 0]);
     launcher("HYDRA", "").spawns(2, "");
+}
+
+#[test]
+#[ignore = "needs MPICH's mpiexec"]
+fn hydra_says_where_the_ranks_are() {
+    launcher("HYDRA", "-launcher fork -hosts a:2,b:2").keeps_the_contract(&[0, 0, 1, 1]);
 }
 
 #[test]
