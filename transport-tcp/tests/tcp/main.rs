@@ -1,5 +1,10 @@
 //! The TCP transport, on loopback and in network namespaces.
 
+mod failures;
+mod namespaces;
+mod network;
+mod relay;
+mod strangers;
 mod support;
 
 mod conformance {

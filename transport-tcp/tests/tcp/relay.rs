@@ -1,0 +1,62 @@
+//! A go-between on loopback, which records a connection and can damage it.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
+
+use crate::support::{Rank, until};
+
+/// The lengths of the dialler's two words in the handshake.
+pub const HELLO_LEN: usize = 56;
+pub const PROOF_LEN: usize = 16;
+
+pub struct Relay {
+    listener: TcpListener,
+    /// The target's address, changed to lead here.
+    pub address: Vec<u8>,
+    pub dialler: Option<TcpStream>,
+    pub target: TcpStream,
+    pub from_dialler: Vec<u8>,
+    pub from_target: Vec<u8>,
+}
+
+impl Relay {
+    pub fn to(target: &Rank) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = target.address_at(listener.local_addr().unwrap().port());
+        let (dialler, from_dialler, from_target) = Default::default();
+        Self { listener, address, dialler, target: target.knock(), from_dialler, from_target }
+    }
+
+    pub fn hang_up_on_next(&self) {
+        until("somebody dials", || self.listener.accept().is_ok());
+    }
+
+    pub fn step(&mut self) {
+        if let Ok((stream, _)) = self.listener.accept() {
+            stream.set_nonblocking(true).unwrap();
+            self.dialler = Some(stream);
+        }
+        let Some(dialler) = &self.dialler else { return };
+        pass_on(dialler, &self.target, &mut self.from_dialler);
+        pass_on(&self.target, dialler, &mut self.from_target);
+    }
+}
+
+fn pass_on(mut from: &TcpStream, mut to: &TcpStream, record: &mut Vec<u8>) {
+    let mut bytes = Vec::new();
+    _ = from.read_to_end(&mut bytes);
+    _ = to.write_all(&bytes);
+    record.extend(bytes);
+}
+
+/// Rank 0, rank 1 and the relay through which the first has sent `b"first"` to the second.
+pub fn relayed_pair() -> (Rank, Rank, Relay) {
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    let mut relay = Relay::to(&b);
+    a.connect_to(b.identity, &relay.address);
+    a.tell(&mut b, b"first", || relay.step());
+    (a, b, relay)
+}
