@@ -3,6 +3,7 @@
 use std::{
     marker::PhantomData,
     ops::{Deref, DerefMut},
+    panic::{self, AssertUnwindSafe},
     ptr,
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
@@ -148,8 +149,11 @@ impl<T> Owner<'_, T> {
         empty
     }
 
+    /// Runs the inbox until the cell can be released. An operation's panic is passed on only then,
+    /// or the cell would stay owned for ever and its other users would hang in silence.
     #[cold]
     fn drain(&mut self) {
+        let mut first_panic = None;
         loop {
             // Pairs with the release in `Handover::post`.
             let mut newest = self.cell.word.swap(owned(), Acquire);
@@ -163,11 +167,15 @@ impl<T> Owner<'_, T> {
                 // SAFETY: as above, and each note came from `Box::into_raw` and is visited once.
                 let note = unsafe { Box::from_raw(oldest) };
                 oldest = note.next;
-                (note.operation)(self);
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| (note.operation)(self)));
+                first_panic = first_panic.or(outcome.err());
             }
             if self.try_release() {
-                return;
+                break;
             }
+        }
+        if let Some(payload) = first_panic {
+            panic::resume_unwind(payload);
         }
     }
 }

@@ -1,0 +1,164 @@
+//! [`Queues`] against two lists that are searched from the front.
+
+use proptest::{collection::vec, prelude::*};
+use twill_matching::{Envelope, Pattern, Queues};
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Post(Pattern),
+    Arrive(Envelope),
+    Probe(Pattern),
+    /// Of the receive at this place in the queue, counted round and round.
+    CancelPosted(usize),
+    CancelUnexpected(usize),
+    /// Of something that may have been matched already.
+    CancelLate(Envelope, usize),
+    FailSource(u32),
+    Revoke,
+}
+
+/// MPI's rule, written apart from [`Pattern::accepts`].
+fn matches(pattern: Pattern, envelope: Envelope) -> bool {
+    let tag = match pattern.tag {
+        Pattern::ANY_TAG => !envelope.tag.is_negative(),
+        tag => tag == envelope.tag,
+    };
+    tag && [Pattern::ANY_SOURCE, envelope.source].contains(&pattern.source)
+}
+
+fn take_first<T>(list: &mut Vec<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
+    list.iter().position(wanted).map(|at| list.remove(at))
+}
+
+/// The matcher and its model. Receives and messages are the numbers of their steps.
+#[derive(Default)]
+struct Pair {
+    queues: Queues<usize, usize>,
+    posted: Vec<(Pattern, usize)>,
+    unexpected: Vec<(Envelope, usize)>,
+}
+
+impl Pair {
+    fn apply(&mut self, number: usize, step: Step) {
+        match step {
+            Step::Post(pattern) => {
+                let due = take_first(&mut self.unexpected, |(its, _)| matches(pattern, *its));
+                assert_eq!(self.queues.take_unexpected(pattern), due);
+                if due.is_none() {
+                    self.queues.push_posted(pattern, number);
+                    self.posted.push((pattern, number));
+                }
+            }
+            Step::Arrive(envelope) => {
+                let due = take_first(&mut self.posted, |(its, _)| matches(*its, envelope));
+                assert_eq!(self.queues.take_posted(envelope), due.map(|(_, receive)| receive));
+                if due.is_none() {
+                    self.queues.push_unexpected(envelope, number);
+                    self.unexpected.push((envelope, number));
+                }
+            }
+            Step::Probe(pattern) => {
+                let due = self.unexpected.iter().find(|(its, _)| matches(pattern, *its));
+                assert_eq!(self.queues.probe(pattern), due.map(|(its, message)| (*its, message)));
+            }
+            Step::CancelPosted(at) if !self.posted.is_empty() => {
+                self.cancel_posted(self.posted[at % self.posted.len()]);
+            }
+            Step::CancelUnexpected(at) if !self.unexpected.is_empty() => {
+                self.cancel_unexpected(self.unexpected[at % self.unexpected.len()]);
+            }
+            Step::CancelPosted(_) | Step::CancelUnexpected(_) => {}
+            Step::CancelLate(envelope, age) => {
+                self.cancel_posted((envelope.into(), number.saturating_sub(age)));
+                self.cancel_unexpected((envelope, number.saturating_sub(age)));
+            }
+            Step::FailSource(source) => {
+                let due = self.posted.extract_if(.., |(pattern, _)| pattern.source == source);
+                let due: Vec<_> = due.map(|(_, receive)| receive).collect();
+                assert_eq!(self.queues.drain_posted(|pattern| pattern.source == source), due);
+            }
+            Step::Revoke => {
+                let due: Vec<_> = self.unexpected.drain(..).map(|(_, message)| message).collect();
+                assert_eq!(self.queues.drain_unexpected(), due);
+            }
+        }
+        assert_eq!(self.queues.posted_len(), self.posted.len());
+        assert_eq!(self.queues.unexpected_len(), self.unexpected.len());
+    }
+
+    fn cancel_posted(&mut self, entry: (Pattern, usize)) {
+        let due = take_first(&mut self.posted, |other| *other == entry).map(|_| entry.1);
+        assert_eq!(self.queues.cancel_posted(entry.0, |receive| *receive == entry.1), due);
+    }
+
+    fn cancel_unexpected(&mut self, entry: (Envelope, usize)) {
+        let due = take_first(&mut self.unexpected, |other| *other == entry).map(|_| entry.1);
+        assert_eq!(self.queues.cancel_unexpected(entry.0, |message| *message == entry.1), due);
+    }
+
+    fn assert_same_contents(&self) {
+        assert!(self.queues.posted().map(|(its, id)| (its, *id)).eq(self.posted.clone()));
+        assert!(self.queues.unexpected().map(|(its, id)| (its, *id)).eq(self.unexpected.clone()));
+    }
+}
+
+fn envelope() -> impl Strategy<Value = Envelope> {
+    const TAGS: [i32; 6] = [0, 1, 2, i32::MAX, -2, i32::MIN];
+    (0..4_u32, 0..TAGS.len()).prop_map(|(source, tag)| Envelope { source, tag: TAGS[tag] })
+}
+
+fn pattern() -> impl Strategy<Value = Pattern> {
+    (envelope(), 0..12).prop_map(|(Envelope { source, tag }, wild)| Pattern {
+        source: if matches!(wild, 0 | 2) { Pattern::ANY_SOURCE } else { source },
+        tag: if matches!(wild, 1 | 2) { Pattern::ANY_TAG } else { tag },
+    })
+}
+
+/// Steps that lean towards posts or arrivals, so that each queue gets deep and empties again.
+fn phase(posts: u32, arrivals: u32) -> impl Strategy<Value = Vec<Step>> {
+    let step = prop_oneof![
+        posts => pattern().prop_map(Step::Post),
+        arrivals => envelope().prop_map(Step::Arrive),
+        10 => pattern().prop_map(Step::Probe),
+        6 => (0..1000_usize).prop_map(Step::CancelPosted),
+        6 => (0..1000_usize).prop_map(Step::CancelUnexpected),
+        6 => (envelope(), 0..20_usize).prop_map(|(its, age)| Step::CancelLate(its, age)),
+        1 => prop_oneof![(0..4_u32).prop_map(Step::FailSource), Just(Step::Revoke)],
+    ];
+    vec(step, 0..120)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn any_history_matches_as_plain_lists_do(
+        phases in vec(prop_oneof![phase(100, 10), phase(10, 100), phase(50, 50)], 1..8),
+    ) {
+        let (mut pair, mut numbers) = (Pair::default(), 0..);
+        for phase in phases {
+            phase.into_iter().zip(&mut numbers).for_each(|(step, number)| pair.apply(number, step));
+            pair.assert_same_contents();
+        }
+    }
+}
+
+#[test]
+fn very_deep_queues_match_in_any_order() {
+    const DEPTH: i32 = 50_000;
+    let envelope = |number| Envelope { source: number as u32 % 7, tag: number };
+    let mut queues = Queues::default();
+    // Each stride is coprime with the depth. Later rounds reuse queues that have been emptied.
+    for stride in [7919, 1, DEPTH - 1] {
+        let order =
+            (0..i64::from(DEPTH)).map(|n| (n * i64::from(stride) % i64::from(DEPTH)) as i32);
+        (0..DEPTH).for_each(|number| queues.push_posted(envelope(number).into(), number));
+        assert!(order.clone().all(|number| queues.take_posted(envelope(number)) == Some(number)));
+        (0..DEPTH).for_each(|number| queues.push_unexpected(envelope(number), number));
+        for number in order {
+            let its = envelope(number);
+            assert_eq!(queues.take_unexpected(its.into()), Some((its, number)));
+        }
+        assert_eq!((queues.posted_len(), queues.unexpected_len()), (0, 0));
+    }
+}

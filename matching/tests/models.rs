@@ -1,0 +1,171 @@
+//! Every interleaving of the hand-over and of activation. `.ci/steps/30-matching-loom` runs these.
+#![cfg(loom)]
+
+use std::sync::Arc;
+
+use loom::{cell::Cell, thread};
+use twill_matching::{ContextId, Directory, Envelope, Handover, Pattern, Queues, Sharing};
+
+const SHARED: Sharing = Sharing::CONCURRENT;
+const ENVELOPE: Envelope = Envelope { source: 0, tag: 0 };
+
+/// Runs each of `threads` at once on `value`, and gives it back.
+fn race<T: 'static>(value: T, threads: &[fn(&T)]) -> T {
+    let value = Arc::new(value);
+    let spawn = |&work: &fn(&T)| {
+        let value = value.clone();
+        thread::spawn(move || work(&value))
+    };
+    let others: Vec<_> = threads[1..].iter().map(spawn).collect();
+    threads[0](&value);
+    others.into_iter().for_each(|other| other.join().unwrap());
+    Arc::into_inner(value).unwrap()
+}
+
+type Log = Handover<Vec<u32>>;
+
+/// The entry travels in a cell that loom watches, as a receive's buffer would.
+fn append(log: &Log, entry: u32) {
+    let parcel = Cell::new(0);
+    parcel.set(entry);
+    log.run(SHARED, move |log| log.push(parcel.get()));
+}
+
+fn entries(log: &Log) -> Vec<u32> {
+    log.enter(SHARED).expect("the cell is idle once its users have left").clone()
+}
+
+#[test]
+fn each_threads_operations_run_once_and_in_order() {
+    loom::model(|| {
+        let twice = |log: &Log, first| (first..first + 2).for_each(|entry| append(log, entry));
+        let log = Arc::new(Log::new(Vec::new()));
+        let shared = log.clone();
+        let other = thread::spawn(move || twice(&shared, 10));
+        twice(&log, 0);
+        other.join().unwrap();
+        let (low, high): (Vec<_>, Vec<_>) = entries(&log).iter().partition(|&&entry| entry < 10);
+        assert_eq!([low, high], [[0, 1], [10, 11]]);
+    });
+}
+
+#[test]
+fn nothing_is_left_in_the_inbox_when_three_threads_meet() {
+    let mut bounded = loom::model::Builder::new();
+    bounded.preemption_bound.get_or_insert(3);
+    bounded.check(|| {
+        let threads: [fn(&Log); 3] = [|l| append(l, 0), |l| append(l, 1), |l| append(l, 2)];
+        let mut entries = entries(&race(Log::new(Vec::new()), &threads));
+        entries.sort_unstable();
+        assert_eq!(entries, [0, 1, 2]);
+    });
+}
+
+#[test]
+fn an_owner_that_has_stopped_makes_nobody_wait() {
+    loom::model(|| {
+        let log = Arc::new(Log::new(Vec::new()));
+        let (owner, shared) = (log.enter(SHARED).unwrap(), log.clone());
+        thread::spawn(move || (0..2).for_each(|entry| append(&shared, entry))).join().unwrap();
+        assert!(owner.is_empty());
+        drop(owner);
+        assert_eq!(entries(&log), [0, 1]);
+    });
+}
+
+/// A context, with the pairs of receive and message that it has matched.
+#[derive(Default)]
+struct Context {
+    queues: Queues<u32, u32>,
+    matched: Vec<(u32, u32)>,
+}
+
+type SharedContext = Arc<Handover<Context>>;
+
+fn arrive(context: &SharedContext, message: u32) {
+    context.run(SHARED, move |context| match context.queues.take_posted(ENVELOPE) {
+        Some(receive) => context.matched.push((receive, message)),
+        None => context.queues.push_unexpected(ENVELOPE, message),
+    });
+}
+
+fn post(context: &SharedContext, receive: u32) {
+    let pattern = Pattern::from(ENVELOPE);
+    context.run(SHARED, move |context| match context.queues.take_unexpected(pattern) {
+        Some((_, message)) => context.matched.push((receive, message)),
+        None => context.queues.push_posted(pattern, receive),
+    });
+}
+
+/// A process that has a parent context, and is about to duplicate it.
+struct Process {
+    directory: Handover<Directory<SharedContext, u32>>,
+    child: SharedContext,
+}
+
+fn parent_id() -> ContextId {
+    ContextId::root(1, 0).unwrap()
+}
+
+fn child_id() -> ContextId {
+    parent_id().child(0).unwrap()
+}
+
+impl Process {
+    fn new() -> Self {
+        let context = || Arc::new(Handover::new(Context::default()));
+        let mut directory = Directory::default();
+        directory.activate(parent_id(), context(), arrive);
+        Self { directory: Handover::new(directory), child: context() }
+    }
+
+    fn receive_two_messages(&self) {
+        for message in 0..2 {
+            self.directory.run(SHARED, move |directory| match directory.get(child_id()) {
+                Some(context) => arrive(context, message),
+                None => directory.defer(child_id(), message),
+            });
+        }
+    }
+
+    fn activate_and_post(&self) {
+        let child = self.child.clone();
+        self.directory.run(SHARED, |directory| directory.activate(child_id(), child, arrive));
+        (0..2).for_each(|receive| post(&self.child, receive));
+    }
+}
+
+#[test]
+fn messages_that_race_with_activation_are_matched_once_and_in_order() {
+    loom::model(|| {
+        let threads = [Process::activate_and_post, Process::receive_two_messages];
+        let process = race(Process::new(), &threads);
+        assert_eq!(process.child.enter(SHARED).unwrap().matched, [(0, 0), (1, 1)]);
+        assert_eq!(process.directory.enter(SHARED).unwrap().pending().count(), 0);
+    });
+}
+
+#[test]
+fn a_sweep_through_the_inbox_spares_a_message_whose_creation_began_before_it_came() {
+    loom::model(|| {
+        let id = ContextId::root(2, 0).unwrap();
+        let directory = Arc::new(Handover::new(Directory::<(), u32>::default()));
+        let begun = Arc::new(loom::sync::atomic::AtomicBool::new(false));
+        let (shared, announced) = (directory.clone(), begun.clone());
+        let creator = thread::spawn(move || {
+            shared.run(SHARED, Directory::begin_minting);
+            announced.store(true, std::sync::atomic::Ordering::Release);
+        });
+        // The progress thread owns the directory while it polls, and the peer answers meanwhile.
+        let mut arrived = false;
+        if let Some(mut owner) = directory.enter(SHARED) {
+            arrived = begun.load(std::sync::atomic::Ordering::Acquire);
+            if arrived {
+                owner.defer(id, 7);
+                directory.hand_over(move |directory| assert_eq!(directory.sweep(id), []));
+            }
+        }
+        creator.join().unwrap();
+        assert_eq!(directory.enter(SHARED).unwrap().pending().count(), usize::from(arrived));
+    });
+}
