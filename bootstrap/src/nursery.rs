@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::Shutdown,
     os::unix::net::UnixStream,
     thread::{self, JoinHandle},
     time::Instant,
@@ -18,6 +19,8 @@ use crate::{
 pub(crate) struct Nursery {
     /// This process's connection to the thread.
     pub client: Client,
+    /// The same socket. Closing it would not do, since a forked child may hold a copy.
+    socket: UnixStream,
     thread: JoinHandle<()>,
 }
 
@@ -25,6 +28,7 @@ impl Nursery {
     pub fn open(job: &Job, settings: &Settings) -> Result<Self, Error> {
         let failed = |error: io::Error| Error(format!("cannot serve spawned processes: {error}"));
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let socket = ours.try_clone().map_err(failed)?;
         // The parent may run on any core, so none is known to be free.
         let plan = Plan { hosts: vec![Slots::local()], binding: Binding::None };
         let mut coordinator = Coordinator::new(plan, job.identity.key, settings);
@@ -32,13 +36,18 @@ impl Nursery {
         host.adopt(coordinator.adopt(), theirs).map_err(failed)?;
         let thread = thread::Builder::new().name("twill-spawn".into());
         let thread = thread.spawn(move || end_job_unless_well(serve(coordinator, host)));
-        Ok(Self { client: Client::attach(ours, job.clone())?, thread: thread.map_err(failed)? })
+        Ok(Self {
+            client: Client::attach(ours, job.clone())?,
+            socket,
+            thread: thread.map_err(failed)?,
+        })
     }
 
     /// Waits until the spawned worlds have ended.
     pub fn close(mut self) -> Result<(), Error> {
         self.client.finish()?;
-        drop(self.client);
+        // It fails only if the thread has left already.
+        let _ = self.socket.shutdown(Shutdown::Both);
         self.thread.join().map_err(|_| Error("the thread that serves spawned worlds failed".into()))
     }
 }
@@ -79,7 +88,8 @@ fn serve(mut coordinator: Coordinator, mut host: Host) -> io::Result<u8> {
             }
         }
         if let Some(status) = coordinator.outcome() {
-            return Ok(status);
+            // A child's failure after it has finalized does not cut this process short.
+            return Ok(if coordinator.is_ending() { status } else { 0 });
         }
         poller.wake_at(coordinator.deadline());
         host.watch(&mut poller);

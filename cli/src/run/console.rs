@@ -70,8 +70,11 @@ impl Console {
         let lines = if end.is_some() { mem::take(held) } else { Vec::new() };
         held.extend_from_slice(rest);
         self.enqueue(Some(id), stream, lines);
-        if self.prompts && id == FIRST && !rest.is_empty() {
-            self.prompt_due.get_or_insert(Instant::now() + PROMPT_DELAY);
+        if self.prompts && id == FIRST {
+            let mut held = self.unfinished.range((id, Stream::Out)..=(id, Stream::Err));
+            let unfinished = held.any(|(_, bytes)| !bytes.is_empty());
+            let earlier = self.prompt_due.filter(|_| end.is_none());
+            self.prompt_due = unfinished.then(|| earlier.unwrap_or(Instant::now() + PROMPT_DELAY));
         }
     }
 

@@ -1,5 +1,7 @@
 //! The launcher's flags, under all the names that other launchers have taught people.
 
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+
 use anyhow::{Result, bail};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,17 +76,20 @@ The exit status is that of the first rank to fail.
 ";
 
 /// The flag that `word` names, and the value joined to it as in `--np=4` or `-n4`.
-pub fn recognise(word: &str) -> Result<(Flag, Option<&str>)> {
-    let bare = word.strip_prefix("--").or(word.strip_prefix('-')).unwrap_or(word);
-    let (name, value) = match (bare.split_once('='), bare.find(|c: char| c.is_ascii_digit())) {
-        (Some((name, value)), _) => (name, Some(value)),
-        (None, Some(digits)) if matches!(&bare[..digits], "n" | "np") => {
-            (&bare[..digits], Some(&bare[digits..]))
+pub fn recognise(word: &OsStr) -> Result<(Flag, Option<&OsStr>)> {
+    let bytes = word.as_bytes();
+    let bare = bytes.strip_prefix(b"--").or(bytes.strip_prefix(b"-")).unwrap_or(bytes);
+    let (name, value) = match bare {
+        [b'n', b'0'..=b'9', ..] => (&bare[..1], Some(&bare[1..])),
+        [b'n', b'p', b'0'..=b'9', ..] => (&bare[..2], Some(&bare[2..])),
+        _ => {
+            let mut parts = bare.splitn(2, |&byte| byte == b'=');
+            (parts.next().unwrap_or_default(), parts.next())
         }
-        _ => (bare, None),
     };
+    let (word, name) = (word.display(), &*String::from_utf8_lossy(name));
     if let Some((flag, _)) = FLAGS.iter().find(|(_, names)| names.contains(&name)) {
-        return Ok((*flag, value));
+        return Ok((*flag, value.map(OsStr::from_bytes)));
     }
     let distance = |known: &&&str| strsim::damerau_levenshtein(known, name);
     let closest = FLAGS.iter().flat_map(|(_, names)| *names).min_by_key(distance);

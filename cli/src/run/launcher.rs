@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Signal, getpid, kill_process};
 use twill_bootstrap::serve::{
-    Action, Coordinator, Host, HostId, Input, Order, Output, Poller, ProcessId, Report, Slots,
+    Action, Coordinator, Host, HostId, Input, Order, Output, Poller, Report, Slots,
 };
 use twill_transport::JobKey;
 
@@ -138,11 +138,10 @@ impl Launcher {
     }
 
     fn take(&mut self, host: HostId, report: Report, now: Instant) {
-        let mut release = |id: ProcessId| self.console.release(id);
         match report {
             Report::Output(id, stream, bytes) => return self.console.output(id, stream, &bytes),
             Report::InputTaken => return self.input.wanted_by(host),
-            Report::Exited(id, _) | Report::Closed(id) => release(id),
+            Report::Exited(id, _) | Report::Closed(id) => self.console.release(id),
             _ => {}
         }
         self.coordinator.report(host, report, now);

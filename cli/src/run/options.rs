@@ -46,7 +46,7 @@ struct Options {
     environment: Vec<(OsString, OsString)>,
     hosts: Vec<Slots>,
     per_node: Option<u32>,
-    binding: Binding,
+    binding: Option<Binding>,
     rsh: Option<Vec<String>>,
 }
 
@@ -87,17 +87,9 @@ pub fn parse(words: &[OsString]) -> Result<Invocation> {
         let word =
             words.next().context("no program to run; try twill run -n 2 PROGRAM, or --help")?;
         if word != "--" && word.as_bytes().starts_with(b"-") {
-            let text = word.to_string_lossy();
-            let (flag, joined) = flags::recognise(&text)?;
-            let raw = |value: &str| {
-                word.as_bytes()
-                    .splitn(2, |&byte| byte == b'=')
-                    .nth(1)
-                    .unwrap_or_else(|| &word.as_bytes()[word.len() - value.len()..])
-            };
-            let joined = joined.map(raw).map(OsStr::from_bytes);
+            let (flag, joined) = flags::recognise(word)?;
             let printed = options.take(flag, Values { joined, words: &mut words });
-            match printed.with_context(|| text.to_string())? {
+            match printed.with_context(|| word.display().to_string())? {
                 Some(text) => return Ok(Invocation::Print(text)),
                 None => continue,
             }
@@ -136,7 +128,7 @@ impl Options {
             Flag::GlobalEnv => self.environment.push(values.variable(next_word)?),
             Flag::Directory => launch.directory = values.word()?.into(),
             Flag::Path => launch.search = Some(values.word()?.into()),
-            Flag::BindTo => self.binding = values.parse(binding)?,
+            Flag::BindTo => self.binding = Some(values.parse(binding)?),
             Flag::Host => self.current.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hosts => self.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hostfile => self.hosts.extend(hostfile::read(values.word()?.as_ref())?),
@@ -160,6 +152,9 @@ impl Options {
     fn into_job(mut self) -> Result<Job> {
         if let ([only], true) = (&mut self.sections[..], self.hosts.is_empty()) {
             self.hosts = mem::take(&mut only.hosts);
+        }
+        if self.hosts.is_empty() && self.sections.iter().all(|section| section.hosts.is_empty()) {
+            warn_of_unused_nodes();
         }
         let listed = !self.hosts.is_empty() || self.per_node.is_some();
         let per_node = |hosts: Vec<Slots>| -> Vec<Slots> {
@@ -185,8 +180,30 @@ impl Options {
         if ranks > MAX_PROCESSES.into() {
             bail!("that makes {ranks} ranks, and twill run starts at most {MAX_PROCESSES}");
         }
+        let usual =
+            if programs.iter().any(is_threaded) { Binding::None } else { Binding::WhereRoom };
+        let binding = self.binding.unwrap_or(usual);
         let settings = Settings::from_vars(env::vars_os().chain(self.environment))?;
-        Ok(Job { plan: Plan { hosts, binding: self.binding }, programs, rsh: self.rsh, settings })
+        Ok(Job { plan: Plan { hosts, binding }, programs, rsh: self.rsh, settings })
+    }
+}
+
+/// Whether the program is told to run several OpenMP threads, which one core would throttle.
+fn is_threaded(program: &Program) -> bool {
+    let name = "OMP_NUM_THREADS";
+    let own = program.launch.environment.iter().rfind(|(other, _)| other == name);
+    let threads = own.map(|(_, value)| value.clone()).or_else(|| env::var_os(name));
+    threads.is_some_and(|threads| !matches!(threads.as_bytes().trim_ascii(), b"" | b"1"))
+}
+
+/// Other launchers take their hosts from the scheduler, so users expect that.
+fn warn_of_unused_nodes() {
+    let nodes = env::var("SLURM_JOB_NUM_NODES").ok().and_then(|nodes| nodes.parse::<u32>().ok());
+    if let Some(nodes @ 2..) = nodes {
+        eprintln!(
+            "twill: running on this node alone; for all {nodes} of the Slurm job, \
+             use srun --mpi=pmi2, or --hosts"
+        );
     }
 }
 
@@ -237,6 +254,14 @@ mod tests {
         assert_eq!(job.programs[0].launch.environment, [b.clone(), ("A".into(), "1".into())]);
         assert_eq!(job.programs[1].launch.environment, [b]);
         assert_eq!(job.programs[0].launch.arguments, ["x"]);
+    }
+
+    #[test]
+    fn openmp_threads_turn_binding_off_unless_it_is_asked_for() {
+        let binding = |line| job(line).unwrap().plan.binding;
+        assert_eq!(binding("-x OMP_NUM_THREADS=1 p"), Binding::WhereRoom);
+        assert_eq!(binding("-x OMP_NUM_THREADS=4 p"), Binding::None);
+        assert_eq!(binding("-x OMP_NUM_THREADS=4 --bind-to core p"), Binding::Core);
     }
 
     #[test]

@@ -20,7 +20,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// `twill run`, with `options` split at spaces.
 pub fn twill(options: &str) -> Command {
     let mut command = Command::new(TWILL);
-    command.arg("run").args(options.split_whitespace());
+    command.arg("run").args(options.split_whitespace()).env_remove("OMP_NUM_THREADS");
     command
 }
 

@@ -165,6 +165,7 @@ fn what_cannot_be_run_is_named_once() {
     assert_eq!(outcome.stderr.lines().count(), 1);
     run(&mut twill("/etc/passwd")).fails(126, "not executable");
     run(&mut twill("-wdir /no/such true")).fails(1, "\"/no/such\" does not exist");
+    run(&mut twill("-n 50000 true")).fails(1, "a host takes 4096");
     run(&mut twill("--bogus true")).fails(2, "unknown option --bogus");
     run(twill("true").env("TWILL_TRANSPORT", "shm")).fails(2, "TWILL_TRANSPORTS");
 }

@@ -15,12 +15,21 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 const TERM_GRACE: Duration = Duration::from_secs(1);
 /// From a signal that the user sent to `SIGKILL`. Programs save their state in it.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(10);
+/// From `SIGKILL` to leaving without a process: its host is cut off, or it is stuck in the kernel.
+const KILL_TIME: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy)]
+enum Step {
+    Terminate,
+    Kill,
+    GiveUp,
+}
 
 /// The job is being ended.
 #[derive(Clone, Copy)]
 pub struct Ending {
-    /// The signal that is due next, and when.
-    next: Option<(i32, Instant)>,
+    /// What is due next, and when.
+    next: Option<(Step, Instant)>,
     /// Whether the user has been told why.
     explained: bool,
 }
@@ -39,9 +48,23 @@ impl Coordinator {
     /// Lets time pass.
     pub fn tick(&mut self, now: Instant) {
         let Some(ending) = &mut self.ending else { return };
-        let Some((signal, _)) = ending.next.filter(|&(_, due)| due <= now) else { return };
-        ending.next = (signal != libc::SIGKILL).then(|| (libc::SIGKILL, now + TERM_GRACE));
-        self.signal(signal);
+        match ending.next.take_if(|&mut (_, due)| due <= now) {
+            Some((Step::Terminate, _)) => {
+                ending.next = Some((Step::Kill, now + TERM_GRACE));
+                self.signal(libc::SIGTERM);
+            }
+            Some((Step::Kill, _)) => {
+                ending.next = Some((Step::GiveUp, now + KILL_TIME));
+                self.signal(libc::SIGKILL);
+            }
+            Some((Step::GiveUp, _)) => self.give_up(),
+            None => {}
+        }
+    }
+
+    /// Whether the job is being ended, as against running out by itself.
+    pub fn is_ending(&self) -> bool {
+        self.ending.is_some()
     }
 
     /// Sends a signal to every process.
@@ -56,16 +79,21 @@ impl Coordinator {
             self.failure.get_or_insert(128 + signal as u8);
             self.worlds.retain(|_, world| world.phase != Phase::Waiting);
         }
-        let next = Some((libc::SIGKILL, now + INTERRUPT_GRACE));
-        let first = self.ending.is_none();
-        self.ending.get_or_insert(Ending { next, explained: false });
-        self.signal(if first { signal } else { libc::SIGKILL });
+        match &mut self.ending {
+            None => {
+                let next = Some((Step::Kill, now + INTERRUPT_GRACE));
+                self.ending = Some(Ending { next, explained: false });
+                self.signal(signal);
+            }
+            Some(Ending { next: Some((Step::GiveUp, due)), .. }) => *due = now,
+            Some(ending) => ending.next = Some((Step::Kill, now)),
+        }
     }
 
     /// Ends the job. The first failure decides its status, and only that one is reported.
     pub fn end(&mut self, status: u8, message: Option<String>, now: Instant) {
         self.failure.get_or_insert(status);
-        let next = Some((libc::SIGTERM, now + LAST_WORDS));
+        let next = Some((Step::Terminate, now + LAST_WORDS));
         let ending = self.ending.get_or_insert(Ending { next, explained: false });
         if !std::mem::replace(&mut ending.explained, true) {
             self.actions.extend(message.map(Action::Say));
@@ -152,6 +180,19 @@ impl Coordinator {
                 self.reply(parent, verdict("spawn_result", Err(message)));
             }
         }
+    }
+
+    fn give_up(&mut self) {
+        let survivor = self.worlds.iter().rev().find_map(|(&world, members)| {
+            let rank = members.ranks.iter().position(|rank| rank.is_living())?;
+            Some(ProcessId { world, rank: rank as u32 })
+        });
+        if let Some(id) = survivor {
+            let message = format!("{} was killed, but its end is not confirmed", self.describe(id));
+            self.actions.push_back(Action::Say(message));
+            self.failure.get_or_insert(1);
+        }
+        self.worlds.clear();
     }
 
     fn signal_world(&mut self, world: u32, signal: i32) {

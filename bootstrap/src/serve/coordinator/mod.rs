@@ -3,6 +3,8 @@
 mod ending;
 mod placement;
 mod requests;
+#[cfg(test)]
+mod tests;
 mod world;
 
 use std::{
@@ -18,6 +20,9 @@ use world::{Phase, Rank, World};
 
 use super::{HostId, Input, MAX_PROCESSES, Order, Plan, ProcessId, Program, Report};
 use crate::{join::Charter, names::Names};
+
+/// More is surely a slip, and would bring the machine down.
+const MAX_PER_HOST: u32 = 4096;
 
 /// Something that the coordinator needs done.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -127,6 +132,14 @@ impl Coordinator {
         }
         let charter = Charter { key: self.key, ..Charter::mint().map_err(|error| error.0)? };
         let ranks = self.cluster.deal(&programs, self.worlds.values().flat_map(World::living));
+        let mut loads = HashMap::new();
+        for rank in ranks.iter().chain(self.worlds.values().flat_map(World::living)) {
+            *loads.entry(rank.host).or_insert(0) += 1;
+        }
+        if let Some((&host, load)) = loads.iter().find(|(_, load)| **load > MAX_PER_HOST) {
+            let host = self.cluster.name(host);
+            return Err(format!("that puts {load} ranks on {host}; a host takes {MAX_PER_HOST}"));
+        }
         for rank in &ranks {
             if self.cluster.call(rank.host) {
                 self.actions
