@@ -1,0 +1,147 @@
+//! Communicators, and the operations on them that are not collectives.
+
+mod buffered;
+mod create;
+mod persistent;
+mod point_to_point;
+mod probe;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+};
+
+pub use buffered::SendBuffer;
+pub use persistent::Persistent;
+pub use point_to_point::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS};
+pub use probe::Message;
+use twill_matching::{ContextId, Pattern};
+
+use crate::{
+    Result,
+    process::Group,
+    runtime::{Engine, SharedContext},
+};
+
+/// A communicator. Cloning shares it, and dropping the last clone frees it, which lets its
+/// operations in flight run to their end.
+#[derive(Clone)]
+pub struct Comm(Arc<Shared>);
+
+struct Shared {
+    engine: Arc<Engine>,
+    id: ContextId,
+    /// This process's rank in `group`.
+    rank: u32,
+    /// The processes that the ranks in sends and receives name: for an intercommunicator the remote
+    /// group, and otherwise `group`.
+    targets: Group,
+    context: SharedContext,
+    group: Group,
+    /// For an intercommunicator, the intracommunicator over `group`.
+    local: Option<Comm>,
+    /// Members call creations, and collectives, in one order, so these agree without a message.
+    children: AtomicU64,
+    collectives: AtomicU32,
+}
+
+impl Comm {
+    /// The communicator of the processes that were launched together. An engine gives it once.
+    pub fn world(engine: &Arc<Engine>) -> Result<Self> {
+        Ok(Self::intra(engine, engine.take_world_context()?, engine.world_group()))
+    }
+
+    /// A new communicator of this process alone.
+    pub fn alone(engine: &Arc<Engine>) -> Self {
+        Self::intra(engine, engine.mint(), engine.self_group())
+    }
+
+    /// Activates the context `id` as an intracommunicator over `group`, which has this process.
+    pub(crate) fn intra(engine: &Arc<Engine>, id: ContextId, group: Group) -> Self {
+        Self::activate(engine, id, group.clone(), group, None)
+    }
+
+    fn activate(
+        engine: &Arc<Engine>,
+        id: ContextId,
+        group: Group,
+        targets: Group,
+        local: Option<Self>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            engine: Arc::clone(engine),
+            id,
+            rank: group.rank().expect("a process makes only communicators that it is in"),
+            context: engine.activate(id, targets.clone()),
+            targets,
+            group,
+            local,
+            children: AtomicU64::new(0),
+            collectives: AtomicU32::new(0),
+        }))
+    }
+
+    /// The engine that it belongs to.
+    #[inline(always)]
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.0.engine
+    }
+
+    /// Its context id, which no other communicator of this process ever has.
+    #[inline(always)]
+    pub fn id(&self) -> ContextId {
+        self.0.id
+    }
+
+    /// This process's rank.
+    #[inline(always)]
+    pub fn rank(&self) -> u32 {
+        self.0.rank
+    }
+
+    /// The size of the local group.
+    #[inline(always)]
+    pub fn size(&self) -> u32 {
+        self.0.group.size()
+    }
+
+    /// The local group.
+    #[inline]
+    pub fn group(&self) -> &Group {
+        &self.0.group
+    }
+
+    /// The remote group of an intercommunicator.
+    #[inline]
+    pub fn remote_group(&self) -> Option<&Group> {
+        self.0.local.as_ref().map(|_| &self.0.targets)
+    }
+
+    /// The processes that the ranks in sends and receives name.
+    #[inline(always)]
+    pub fn targets(&self) -> &Group {
+        &self.0.targets
+    }
+
+    /// The intracommunicator over an intercommunicator's local group.
+    #[inline]
+    pub fn local(&self) -> Option<&Self> {
+        self.0.local.as_ref()
+    }
+
+    /// The tag of the next collective. It is negative, so no user's receive matches it.
+    #[inline]
+    pub(crate) fn next_collective_tag(&self) -> i32 {
+        const TAGS: u32 = 1 << 30;
+        // Collectives on one communicator are never called at the same time, so no swap is needed.
+        let number = self.0.collectives.load(Relaxed);
+        self.0.collectives.store((number + 1) % TAGS, Relaxed);
+        Pattern::ANY_TAG - 1 - number as i32
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.engine.with(&self.context, |engine, context| context.close(engine));
+    }
+}

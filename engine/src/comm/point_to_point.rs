@@ -1,0 +1,193 @@
+//! Sends and receives.
+
+use std::ptr::NonNull;
+
+use twill_matching::{Envelope, Pattern};
+
+use super::Comm;
+use crate::{
+    Buffer, Error, ErrorClass, Result,
+    error::fail,
+    process::Address,
+    protocol::{
+        Receive,
+        wire::{self, Offer},
+    },
+    request::{Completer, Origin, Outcome, Request, Slot, Status},
+};
+
+/// As a source, accepts every sender.
+pub const ANY_SOURCE: u32 = Pattern::ANY_SOURCE;
+/// As a source or destination, makes the operation succeed at once and do nothing.
+pub const NO_PROCESS: u32 = ANY_SOURCE - 1;
+/// As a receive's tag, accepts every tag.
+pub const ANY_TAG: i32 = Pattern::ANY_TAG;
+/// The largest tag. The smallest is 0.
+pub const MAX_TAG: i32 = i32::MAX;
+
+pub(super) const FROM_NO_PROCESS: Status = Status { source: NO_PROCESS, ..Status::EMPTY };
+
+/// When a send may complete. MPI's ready mode is served by the standard one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Once its buffer is free, which may or may not be before it is received.
+    Standard,
+    /// Once it has matched a receive, too.
+    Synchronous,
+}
+
+impl Comm {
+    /// Starts a send.
+    #[inline(always)]
+    pub fn isend(&self, buffer: Buffer, to: u32, tag: i32, mode: Mode) -> Result<Request> {
+        Ok(match self.check_send(&buffer, to, tag)? {
+            Some(peer) => self.send_to(peer, buffer, tag, mode),
+            None => Request::succeeded(),
+        })
+    }
+
+    /// Sends, and waits until the buffer is free.
+    #[inline(always)]
+    pub fn send(&self, buffer: Buffer, to: u32, tag: i32, mode: Mode) -> Result<()> {
+        let request = self.isend(buffer, to, tag, mode)?;
+        if request.is_shared() { Ok(()) } else { self.wait_for_send(request) }
+    }
+
+    #[inline(never)]
+    fn wait_for_send(&self, request: Request) -> Result<()> {
+        self.engine().wait(&request).to_result().map(drop)
+    }
+
+    /// Starts a receive.
+    #[inline(always)]
+    pub fn irecv(&self, buffer: Buffer, source: u32, tag: i32) -> Result<Request> {
+        Ok(match self.check_pattern(source, tag)? {
+            Some(pattern) => self.receive_matching(pattern, buffer),
+            None => Request::ready(FROM_NO_PROCESS.into()),
+        })
+    }
+
+    /// Receives. A wrong argument is an outcome like any other error.
+    #[inline(always)]
+    pub fn recv(&self, buffer: Buffer, source: u32, tag: i32) -> Outcome {
+        let pattern = match self.check_pattern(source, tag) {
+            Ok(Some(pattern)) => pattern,
+            Ok(None) => return FROM_NO_PROCESS.into(),
+            Err(error) => return error.into(),
+        };
+        let (slot, unwinding) = (Slot::pending(), AbortOnUnwind);
+        // SAFETY: the slot stays here until it is done, since not even a panic leaves before.
+        self.post(
+            pattern,
+            Receive { buffer, completer: unsafe { Completer::new(NonNull::from(&slot)) } },
+        );
+        self.engine().wait_for(|| slot.is_done().then_some(()));
+        std::mem::forget(unwinding);
+        slot.into_outcome()
+    }
+
+    /// Sends and receives at once, so that a ring of such calls cannot deadlock.
+    pub async fn exchange(
+        &self,
+        outgoing: (Buffer, u32, i32),
+        incoming: (Buffer, u32, i32),
+    ) -> Outcome {
+        let ((data, to, send_tag), (room, source, tag)) = (outgoing, incoming);
+        let receive =
+            self.check_send(&data, to, send_tag).and_then(|_| self.irecv(room, source, tag));
+        let mut receive = match receive {
+            Ok(receive) => receive,
+            Err(error) => return error.into(),
+        };
+        let sent = async { self.isend(data, to, send_tag, Mode::Standard)?.await }.await;
+        if sent.is_err() {
+            self.engine().cancel(&receive);
+        }
+        let received = (&mut receive).await;
+        let status = receive.outcome().map_or(Status::EMPTY, |outcome| outcome.status);
+        Outcome { status, error: sent.and(received).err() }
+    }
+
+    /// Starts a send with any tag, the engine's own too, to a rank that is known to exist.
+    #[inline]
+    pub(crate) fn send_internal(&self, buffer: Buffer, to: u32, tag: i32) -> Request {
+        let peer = self.targets().address(to).expect("an algorithm names only members");
+        self.send_to(peer, buffer, tag, Mode::Standard)
+    }
+
+    /// Starts a receive with any tag, the engine's own too.
+    #[inline]
+    pub(crate) fn receive_internal(&self, buffer: Buffer, source: u32, tag: i32) -> Request {
+        self.receive_matching(Pattern { source, tag }, buffer)
+    }
+
+    #[inline(always)]
+    fn send_to(&self, peer: Address, buffer: Buffer, tag: i32, mode: Mode) -> Request {
+        let header = wire::eager(self.id(), Envelope { source: self.rank(), tag });
+        self.engine().start_send(peer, &header, buffer, mode == Mode::Synchronous)
+    }
+
+    #[inline(always)]
+    fn receive_matching(&self, pattern: Pattern, buffer: Buffer) -> Request {
+        let (request, completer) = Request::start(Origin::Receive { context: self.id(), pattern });
+        self.post(pattern, Receive { buffer, completer });
+        request
+    }
+
+    #[inline(always)]
+    fn post(&self, pattern: Pattern, receive: Receive) {
+        self.engine().with(&self.0.context, move |engine, it| it.post(engine, pattern, receive));
+    }
+
+    /// Where a send goes, or `None` for [`NO_PROCESS`].
+    #[inline(always)]
+    pub(super) fn check_send(&self, buffer: &Buffer, to: u32, tag: i32) -> Result<Option<Address>> {
+        match self.targets().address(to) {
+            Some(peer) if tag >= 0 && buffer.len() <= Offer::MAX_LEN => Ok(Some(peer)),
+            _ => self.explain_send(buffer.len(), to, tag).map(|()| None),
+        }
+    }
+
+    #[cold]
+    fn explain_send(&self, len: usize, to: u32, tag: i32) -> Result<()> {
+        if tag < 0 {
+            fail!(Tag, "tag {tag} is negative; a message's tag is from 0 to {MAX_TAG}");
+        }
+        if len > Offer::MAX_LEN {
+            fail!(Count, "a message of {len} bytes is past the limit of {}", Offer::MAX_LEN);
+        }
+        self.explain_rank(to)
+    }
+
+    /// What a receive accepts, or `None` for [`NO_PROCESS`].
+    #[inline(always)]
+    pub(super) fn check_pattern(&self, source: u32, tag: i32) -> Result<Option<Pattern>> {
+        if (source < self.targets().size() || source == ANY_SOURCE) && tag >= ANY_TAG {
+            return Ok(Some(Pattern { source, tag }));
+        }
+        self.explain_pattern(source, tag).map(|()| None)
+    }
+
+    #[cold]
+    fn explain_pattern(&self, source: u32, tag: i32) -> Result<()> {
+        if tag < ANY_TAG {
+            fail!(Tag, "tag {tag} is negative; give one from 0 to {MAX_TAG}, or accept any");
+        }
+        self.explain_rank(source)
+    }
+
+    fn explain_rank(&self, rank: u32) -> Result<()> {
+        let last = self.targets().size() - 1;
+        let reason = || format!("there is no rank {}; the ranks are 0 to {last}", rank as i32);
+        if rank == NO_PROCESS { Ok(()) } else { Err(Error::new(ErrorClass::Rank, reason())) }
+    }
+}
+
+/// Keeps a panic from freeing a stack frame that the engine still points into.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}

@@ -1,0 +1,116 @@
+//! Probes, plain and matched.
+
+use twill_matching::{Envelope, Pattern};
+
+use super::{Comm, point_to_point::FROM_NO_PROCESS};
+use crate::{
+    Buffer, Result,
+    protocol::{Context, Receive, Unexpected},
+    request::{Request, Status},
+};
+
+/// A message that a matched probe has taken, so that no other receive can. Dropping it discards it.
+pub struct Message {
+    comm: Comm,
+    status: Status,
+    /// `None` from [`NO_PROCESS`](super::NO_PROCESS), and once received.
+    content: Option<Unexpected>,
+}
+
+/// What one look at a context gives: nothing yet, a failure, or a message that may have been taken.
+type Sighting = Option<Result<(Status, Option<Unexpected>)>>;
+
+fn look(context: &mut Context, pattern: Pattern, take: bool) -> Sighting {
+    let found = match take {
+        true => context
+            .queues
+            .take_unexpected(pattern)
+            .map(|(of, it)| (Status::of(of, it.len()), Some(it))),
+        false => context.queues.probe(pattern).map(|(of, it)| (Status::of(of, it.len()), None)),
+    };
+    found.map(Ok).or_else(|| context.failure_for(pattern).map(Err))
+}
+
+impl Comm {
+    /// Describes the message that a receive would match, if there is one.
+    pub fn iprobe(&self, source: u32, tag: i32) -> Result<Option<Status>> {
+        Ok(self.look_now(source, tag, false)?.map(|(status, _)| status))
+    }
+
+    /// Waits for a message that a receive would match, and describes it.
+    pub async fn probe(&self, source: u32, tag: i32) -> Result<Status> {
+        Ok(self.look_until_found(source, tag, false).await?.0)
+    }
+
+    /// Takes the message that a receive would match, if there is one.
+    pub fn improbe(&self, source: u32, tag: i32) -> Result<Option<Message>> {
+        Ok(self.look_now(source, tag, true)?.map(|found| self.message(found)))
+    }
+
+    /// Waits for a message that a receive would match, and takes it.
+    pub async fn mprobe(&self, source: u32, tag: i32) -> Result<Message> {
+        Ok(self.message(self.look_until_found(source, tag, true).await?))
+    }
+
+    fn message(&self, (status, content): (Status, Option<Unexpected>)) -> Message {
+        Message { comm: self.clone(), status, content }
+    }
+
+    fn look_now(
+        &self,
+        source: u32,
+        tag: i32,
+        take: bool,
+    ) -> Result<Option<(Status, Option<Unexpected>)>> {
+        let Some(pattern) = self.check_pattern(source, tag)? else {
+            return Ok(Some((FROM_NO_PROCESS, None)));
+        };
+        let engine = self.engine();
+        let once =
+            || engine.block_on(engine.query(&self.0.context, move |_, it| look(it, pattern, take)));
+        let again = || {
+            engine.progress();
+            once()
+        };
+        once().or_else(again).transpose()
+    }
+
+    async fn look_until_found(
+        &self,
+        source: u32,
+        tag: i32,
+        take: bool,
+    ) -> Result<(Status, Option<Unexpected>)> {
+        let Some(pattern) = self.check_pattern(source, tag)? else {
+            return Ok((FROM_NO_PROCESS, None));
+        };
+        self.engine().watch(&self.0.context, move |_, context| look(context, pattern, take)).await
+    }
+}
+
+impl Message {
+    /// Its source, tag and length.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// The communicator that it came on.
+    pub fn comm(&self) -> &Comm {
+        &self.comm
+    }
+
+    /// Starts receiving it.
+    pub fn irecv(mut self, buffer: Buffer) -> Request {
+        let Some(content) = self.content.take() else { return Request::ready(self.status.into()) };
+        let (request, completer) = Request::pending();
+        let envelope = Envelope { source: self.status.source, tag: self.status.tag };
+        self.comm.engine().pair(Receive { buffer, completer }, envelope, content.view());
+        request
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        self.content.take().inspect(|content| self.comm.engine().discard(content));
+    }
+}

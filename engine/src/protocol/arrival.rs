@@ -1,0 +1,120 @@
+//! Takes each message from a transport to its context, the pending list or its channel.
+
+use twill_matching::{ContextId, ContextState};
+use twill_transport::{Flow, Header, ProcessName, Sink};
+
+use super::{
+    message::{Arrival, Unexpected},
+    wire::{self, Offer, Verb},
+};
+use crate::{
+    Error, ErrorClass,
+    process::Address,
+    runtime::{Engine, Router, Routes},
+};
+
+impl Sink for Router<'_> {
+    fn deliver(&mut self, from: ProcessName, header: &Header, payload: &[u8]) -> Flow {
+        if header.control == Verb::Eager.with(0)
+            && let Some(from) = self.engine.processes.own_address(from)
+        {
+            return self.route(header, Arrival { from, control: Verb::Eager.with(0), payload });
+        }
+        self.deliver_otherwise(from, header, payload)
+    }
+
+    fn lost(&mut self, peer: ProcessName, error: twill_transport::Error) {
+        if let Some(peer) = self.address_of(peer) {
+            self.routes.lose(self.engine, peer, error.into());
+        }
+    }
+}
+
+impl Router<'_> {
+    #[inline(always)]
+    fn route(&mut self, header: &Header, message: Arrival<'_>) -> Flow {
+        let (id, envelope) = (ContextId::from_words(header.context), wire::envelope(header));
+        if let Some(context) = self.routes.contexts.get(id)
+            && let Some(mut context) = context.enter(self.engine.sharing())
+        {
+            return context.arrive(self.engine, envelope, message);
+        }
+        self.hold(header, message);
+        Flow::Continue
+    }
+
+    /// Copies a message whose context is in use or does not exist.
+    #[cold]
+    fn hold(&mut self, header: &Header, message: Arrival<'_>) {
+        let (id, envelope) = (ContextId::from_words(header.context), wire::envelope(header));
+        let (engine, contexts, message) = (self.engine, &mut self.routes.contexts, message.keep());
+        if let Some(context) = contexts.get(id) {
+            return engine.with(context, move |engine, it| it.replay(engine, envelope, &message));
+        }
+        contexts.defer(id, (envelope, message));
+        if contexts.state(id) == ContextState::Retired {
+            // This runs after whatever other threads have handed over, which may explain the id.
+            engine.with_routes(move |engine, routes| engine.discard_all(routes.contexts.sweep(id)));
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_otherwise(&mut self, name: ProcessName, header: &Header, payload: &[u8]) -> Flow {
+        let Some(from) = self.address_of(name) else { return Flow::Continue };
+        let (engine, header) = (self.engine, *header);
+        let message = Arrival { from, control: header.control, payload };
+        match Verb::decode(header.control) {
+            Some((Verb::Eager, 0) | (Verb::Synchronous, _)) => return self.route(&header, message),
+            Some((Verb::Offer, _)) if payload.len() == size_of::<Offer>() => {
+                return self.route(&header, message);
+            }
+            Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),
+            Some((Verb::Withdraw, id)) => self.routes.withdraw(engine, from, header, id),
+            Some((verb @ (Verb::Taken | Verb::Accept | Verb::Credit | Verb::Withdrawn), id)) => {
+                engine.with_channel(from, move |engine, channel| {
+                    channel.answer(engine, verb, id, header.context);
+                });
+            }
+            _ => engine.reject(from, format_args!("control word {:#x}", header.control)),
+        }
+        Flow::Continue
+    }
+
+    /// `None` for a rank that this process's own world does not have.
+    fn address_of(&mut self, name: ProcessName) -> Option<Address> {
+        let processes = &self.engine.processes;
+        processes.own_address(name).or_else(|| {
+            let known = self.routes.worlds.entry(name.world());
+            let world = *known.or_insert_with(|| processes.world_index(name.world()));
+            (world != 0).then_some(Address { world, rank: name.rank() })
+        })
+    }
+}
+
+impl Routes {
+    /// Cancels the send `id` of `sender`, unless it has matched: then its answer is on the way.
+    fn withdraw(&mut self, engine: &Engine, sender: Address, header: Header, id: usize) {
+        let context_id = ContextId::from_words(header.context);
+        let chosen = move |message: &Unexpected| message.is_open_send(sender, id);
+        if let Some(context) = self.contexts.get(context_id) {
+            engine.with(context, move |engine, context| {
+                let found = context.queues.cancel_unexpected(wire::envelope(&header), chosen);
+                found.inspect(|message| engine.confirm_withdrawal(message));
+            });
+        } else if let Some((_, message)) = self.contexts.withdraw(context_id, |it| chosen(&it.1)) {
+            engine.confirm_withdrawal(&message);
+        }
+    }
+}
+
+impl Engine {
+    /// Cuts off a peer that sent what no Twill process sends.
+    #[cold]
+    pub(super) fn reject(&self, peer: Address, what: std::fmt::Arguments<'_>) {
+        let name = self.processes.name_of(peer);
+        self.lose(
+            peer,
+            Error::new(ErrorClass::Intern, format!("{name} sent a damaged message: {what}")),
+        );
+    }
+}

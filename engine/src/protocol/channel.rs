@@ -1,0 +1,243 @@
+//! The send side of one peer: its link, its backlog, and every transfer in flight with it.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use slab::Slab;
+use twill_transport::{Header, Kind, Limits, Link, Registry, Sent};
+
+use super::{
+    credit,
+    fetch::Fetch,
+    send::{Send, Stream},
+};
+use crate::{
+    Error, Result,
+    process::Address,
+    request::{Completer, Outcome},
+    runtime::Engine,
+};
+
+/// A link, with what the protocols need to know about it.
+pub(crate) struct Connection {
+    pub(crate) link: Box<dyn Link>,
+    pub(crate) limits: Limits,
+    pub(crate) kind: Kind,
+    pub(crate) registry: Option<Arc<dyn Registry>>,
+}
+
+pub(super) enum State {
+    Unused,
+    Connecting,
+    Up(Connection),
+    Failed(Error),
+}
+
+/// What waits in the backlog for room on the link. Nothing waits there for credit.
+pub(super) enum Queued {
+    Send(Send),
+    Control(Header),
+    /// The first step of the entry in `fetches` with this index.
+    Fetch(usize),
+    /// A request to cancel the entry in `open_sends` with this index.
+    Withdraw(usize),
+}
+
+pub(crate) struct Channel {
+    pub(super) peer: Address,
+    /// Dropped first, because the link may be using the buffers of the fields below.
+    pub(super) state: State,
+    /// The bytes that may still be sent eagerly.
+    pub(super) credit: usize,
+    /// Nothing that is sent later passes this.
+    pub(super) backlog: VecDeque<Queued>,
+    /// Sends that wait for the receiver's answer, by id.
+    pub(super) open_sends: Slab<Send>,
+    /// Accepted sends that go in pieces, one after the other.
+    pub(super) streams: VecDeque<Stream>,
+    /// Matched offers from the peer whose data has yet to come, by id.
+    pub(super) fetches: Slab<Fetch>,
+    /// Sends that the link still holds. Completing them would let the caller leave them there.
+    unflushed: Vec<Completer>,
+    /// Whether progress calls [`Self::advance`].
+    on_agenda: bool,
+}
+
+impl Channel {
+    pub(crate) fn new(peer: Address) -> Self {
+        Self {
+            peer,
+            state: State::Unused,
+            credit: 0,
+            backlog: VecDeque::new(),
+            open_sends: Slab::new(),
+            streams: VecDeque::new(),
+            fetches: Slab::new(),
+            unflushed: Vec::new(),
+            on_agenda: false,
+        }
+    }
+
+    /// Sends `item` now if nothing is ahead of it and the link has room, and otherwise later.
+    pub(super) fn submit(&mut self, engine: &Engine, item: Queued) {
+        let left = if self.backlog.is_empty() { self.transmit(engine, item) } else { Some(item) };
+        if let Some(item) = left {
+            self.backlog.push_back(item);
+            self.schedule(engine);
+            if self.backlog.len() == 1 {
+                // A thread that armed the transports before the link filled up must arm again.
+                engine.rouse();
+            }
+        }
+    }
+
+    /// Gives `item` back if it has to wait.
+    fn transmit(&mut self, engine: &Engine, item: Queued) -> Option<Queued> {
+        match (&mut self.state, item) {
+            (State::Unused | State::Connecting, item) => Some(item),
+            (State::Failed(error), item) => {
+                match item {
+                    Queued::Send(send) => send.fail(error),
+                    Queued::Fetch(id) => self.fetches.remove(id).fail(error),
+                    Queued::Control(_) | Queued::Withdraw(_) => {}
+                }
+                None
+            }
+            (State::Up(connection), Queued::Control(header)) => {
+                let sent = connection.link.send(&header, &[]);
+                (!self.note(engine, sent)).then_some(Queued::Control(header))
+            }
+            (State::Up(_), Queued::Send(send)) => {
+                self.transmit_send(engine, send).map(Queued::Send)
+            }
+            (State::Up(_), Queued::Fetch(id)) => self.begin_fetch(engine, id),
+            (State::Up(_), Queued::Withdraw(id)) => self.withdraw(engine, id),
+        }
+    }
+
+    /// Whether the link took a message.
+    pub(super) fn note(&mut self, engine: &Engine, sent: Sent) -> bool {
+        if sent != Sent::Gone {
+            self.schedule(engine);
+        }
+        sent != Sent::Full
+    }
+
+    /// Completes a send whose last byte the link has taken.
+    pub(super) fn finish_send(&mut self, engine: &Engine, sent: Sent, completer: Completer) {
+        if sent == Sent::Gone {
+            return completer.complete(Outcome::SUCCESS);
+        }
+        self.unflushed.push(completer);
+        self.schedule(engine);
+    }
+
+    /// Makes progress look after this channel, connecting it first if need be.
+    pub(crate) fn schedule(&mut self, engine: &Engine) {
+        match self.state {
+            State::Unused => {
+                self.state = State::Connecting;
+                engine.connect(self.peer);
+            }
+            State::Up(_) if !self.on_agenda => {
+                self.on_agenda = true;
+                engine.busy_channels.add(engine, self.peer);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the link that [`Engine::connect`] made, and the receiver's window of credit.
+    pub(crate) fn connected(&mut self, engine: &Engine, connection: Connection, window: usize) {
+        if let State::Connecting = self.state {
+            self.credit = credit::window_with(self.peer, window);
+            self.state = State::Up(connection);
+            self.flush(engine);
+            self.schedule(engine);
+        }
+    }
+
+    /// The transport in use, once that is settled.
+    pub(crate) fn transport(&self) -> Option<Result<Kind>> {
+        match &self.state {
+            State::Unused | State::Connecting => None,
+            State::Up(connection) => Some(Ok(connection.kind)),
+            State::Failed(error) => Some(Err(error.clone())),
+        }
+    }
+
+    /// Moves everything along, and says whether anything moved and whether to call again.
+    pub(crate) fn advance(&mut self, engine: &Engine) -> (bool, bool) {
+        let mut moved = self.flush(engine) | self.pump_streams(engine);
+        let mut link_busy = false;
+        if let State::Up(connection) = &mut self.state {
+            let mut ended = smallvec::SmallVec::<[_; 4]>::new();
+            let activity = connection.link.advance(&mut |id, result| ended.push((id, result)));
+            // Ending a get sends an answer, which the link may need another call for.
+            link_busy = !ended.is_empty();
+            moved |= link_busy;
+            ended.into_iter().for_each(|(ticket, result)| self.end_get(engine, ticket, result));
+            match activity {
+                Ok(activity) => {
+                    (moved, link_busy) = (moved | activity.moved, link_busy | activity.unfinished)
+                }
+                Err(error) => {
+                    let error = Error::from(error);
+                    self.fail(&error);
+                    engine.lose(self.peer, error);
+                    moved = true;
+                }
+            }
+        }
+        if !link_busy {
+            moved |= !self.unflushed.is_empty();
+            self.unflushed.drain(..).for_each(|send| send.complete(Outcome::SUCCESS));
+        }
+        self.on_agenda = link_busy || !self.backlog.is_empty() || !self.streams.is_empty();
+        (moved, self.on_agenda)
+    }
+
+    fn flush(&mut self, engine: &Engine) -> bool {
+        let mut moved = false;
+        while let Some(item) = self.backlog.pop_front() {
+            if let Some(item) = self.transmit(engine, item) {
+                self.backlog.push_front(item);
+                break;
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    /// Drops the link, and ends everything in flight with `error`.
+    pub(crate) fn fail(&mut self, error: &Error) {
+        if let State::Failed(_) = self.state {
+            return;
+        }
+        self.state = State::Failed(error.clone());
+        for item in std::mem::take(&mut self.backlog) {
+            if let Queued::Send(send) = item {
+                send.fail(error);
+            }
+        }
+        self.open_sends.drain().for_each(|send| send.fail(error));
+        self.fetches.drain().for_each(|fetch| fetch.fail(error));
+        let streams = self.streams.drain(..).map(|stream| stream.completer);
+        streams.chain(self.unflushed.drain(..)).for_each(|send| send.complete(error.clone()));
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn with_channel(
+        &self,
+        peer: Address,
+        operation: impl FnOnce(&Self, &mut Channel) + std::marker::Send + 'static,
+    ) {
+        self.with(&self.processes.peer(peer).channel, operation);
+    }
+
+    /// Sends a message that needs no credit and no match.
+    pub(super) fn send_control(&self, peer: Address, header: Header) {
+        self.with_channel(peer, move |engine, it| it.submit(engine, Queued::Control(header)));
+    }
+}

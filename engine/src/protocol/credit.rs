@@ -1,0 +1,48 @@
+//! Credit: a receiver's budget for unexpected and pending messages, held by its senders.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::wire::Verb;
+use crate::{process::Address, runtime::Engine};
+
+/// What a queued message takes beside its payload, with the queues' and the allocator's slack.
+const OVERHEAD: usize = 256;
+
+/// The credit of a sender in another world, which no share of the budget was set aside for.
+const FOREIGN_WINDOW: usize = 128 << 10;
+
+/// The credit that an eager message of `len` bytes uses.
+#[inline(always)]
+pub(super) fn cost(len: usize) -> usize {
+    len + OVERHEAD
+}
+
+/// The credit that starts out between this process and `peer`, given the receiver's `window`.
+#[inline(always)]
+pub(super) fn window_with(peer: Address, window: usize) -> usize {
+    if peer.world == 0 { window } else { FOREIGN_WINDOW }
+}
+
+impl Engine {
+    /// Notes that an eager message of `len` bytes no longer takes memory here.
+    #[inline(always)]
+    pub(super) fn refund(&self, sender: Address, len: usize) {
+        let owed = &self.processes.peer(sender).owed;
+        let total = if self.sharing().is_concurrent() {
+            owed.fetch_add(cost(len), Relaxed) + cost(len)
+        } else {
+            let total = owed.load(Relaxed) + cost(len);
+            owed.store(total, Relaxed);
+            total
+        };
+        if total >= window_with(sender, self.window) / 4 {
+            self.return_credit(sender);
+        }
+    }
+
+    #[cold]
+    fn return_credit(&self, sender: Address) {
+        let owed = self.processes.peer(sender).owed.swap(0, Relaxed);
+        self.send_control(sender, Verb::Credit.control(0, [owed as u64, 0]));
+    }
+}

@@ -1,0 +1,18 @@
+//! The point-to-point protocols, between matching above and the transports below.
+//!
+//! A small message goes eagerly, if the sender has credit. Any other send offers its envelope, and
+//! the receiver, once it has matched that, gets the data from the sender's memory or asks for it in
+//! pieces. [`wire::Verb`] lists the messages.
+
+mod arrival;
+mod channel;
+mod context;
+mod credit;
+mod fetch;
+mod message;
+mod send;
+pub(crate) mod wire;
+
+pub(crate) use channel::{Channel, Connection};
+pub(crate) use context::Context;
+pub(crate) use message::{Early, Receive, Unexpected};

@@ -1,0 +1,252 @@
+//! The sender's half of the protocols.
+
+use twill_transport::{Access, Exposure, Header, Link, Sent};
+
+use super::{
+    channel::{Channel, Connection, Queued, State},
+    credit,
+    wire::{MAX_OPEN_SENDS, Offer, Verb},
+};
+use crate::{
+    Buffer, Error, ErrorClass,
+    process::Address,
+    request::{Completer, Origin, Outcome, Request},
+    runtime::Engine,
+};
+
+/// A send that could not end at once.
+pub(crate) struct Send {
+    header: Header,
+    buffer: Buffer,
+    synchronous: bool,
+    /// Dropped before the send completes, so that no peer can read a buffer that was given back.
+    exposure: Option<Exposure>,
+    completer: Completer,
+}
+
+/// An accepted send, going in pieces.
+pub(super) struct Stream {
+    buffer: Buffer,
+    /// The receiver's id for it.
+    receive: u64,
+    offset: usize,
+    end: usize,
+    pub(super) completer: Completer,
+}
+
+impl Send {
+    fn end(self, outcome: impl Into<Outcome>) {
+        drop(self.exposure);
+        self.completer.complete(outcome);
+    }
+
+    pub(super) fn fail(self, error: &Error) {
+        self.end(error.clone());
+    }
+
+    fn offer(&mut self, connection: &Connection) -> Offer {
+        if self.exposure.is_none()
+            && self.buffer.len() >= connection.limits.min_get
+            && let (Some(registry), Some(region)) = (&connection.registry, self.buffer.region())
+        {
+            // SAFETY: the buffer is lent until the send completes, and the exposure ends before.
+            self.exposure = unsafe { registry.expose(region, Access::Read) }.ok();
+        }
+        Offer::new(self.buffer.len(), self.exposure.as_ref().map(|it| (connection.kind, it.key)))
+    }
+}
+
+/// Sends `len` bytes of `buffer` from `offset` as one message.
+#[inline(always)]
+fn send_part(
+    link: &mut dyn Link,
+    header: &Header,
+    buffer: &Buffer,
+    offset: usize,
+    len: usize,
+) -> Sent {
+    match buffer.bytes() {
+        Some(bytes) => link.send(header, &bytes[offset..][..len]),
+        None => link.send_with(header, len, &mut |out| buffer.read(offset, out)),
+    }
+}
+
+impl Engine {
+    /// Starts a send. The common one, small and with nothing in its way, ends here.
+    #[inline(always)]
+    pub(crate) fn start_send(
+        &self,
+        peer: Address,
+        header: &Header,
+        buffer: Buffer,
+        synchronous: bool,
+    ) -> Request {
+        let mut sent = Sent::Full;
+        if !synchronous
+            && let Some(bytes) = buffer.bytes()
+            && let Some(mut channel) = self.processes.peer(peer).channel.enter(self.sharing())
+        {
+            sent = channel.send_eagerly(header, bytes);
+            if sent == Sent::Gone {
+                return Request::succeeded();
+            }
+        }
+        self.continue_send(peer, *header, buffer, synchronous, sent)
+    }
+
+    #[inline(never)]
+    fn continue_send(
+        &self,
+        peer: Address,
+        header: Header,
+        buffer: Buffer,
+        synchronous: bool,
+        sent: Sent,
+    ) -> Request {
+        let (request, completer) = Request::start(Origin::Send { peer });
+        self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
+            (Sent::Full, _) => {
+                let send = Send { header, buffer, synchronous, exposure: None, completer };
+                channel.submit(engine, Queued::Send(send));
+            }
+            (_, State::Failed(error)) => completer.complete(error.clone()),
+            _ => channel.finish_send(engine, sent, completer),
+        });
+        request
+    }
+}
+
+impl Channel {
+    /// [`Sent::Full`] also stands for any other reason why the message cannot go eagerly now.
+    #[inline(always)]
+    fn send_eagerly(&mut self, header: &Header, bytes: &[u8]) -> Sent {
+        let State::Up(connection) = &mut self.state else { return Sent::Full };
+        let cost = credit::cost(bytes.len());
+        if bytes.len() > connection.limits.eager || cost > self.credit || !self.backlog.is_empty() {
+            return Sent::Full;
+        }
+        let sent = connection.link.send(header, bytes);
+        if sent != Sent::Full {
+            self.credit -= cost;
+        }
+        sent
+    }
+
+    /// Gives `send` back if the link has no room.
+    pub(super) fn transmit_send(&mut self, engine: &Engine, mut send: Send) -> Option<Send> {
+        let State::Up(connection) = &mut self.state else { return Some(send) };
+        let (len, id) = (send.buffer.len(), self.open_sends.vacant_key());
+        let eager = len <= connection.limits.eager && credit::cost(len) <= self.credit;
+        let stays_open = send.synchronous || !eager;
+        if stays_open && id >= MAX_OPEN_SENDS {
+            let reason =
+                format!("{MAX_OPEN_SENDS} sends to one rank are unreceived, which is the limit");
+            send.end(Error::new(ErrorClass::NoMem, reason));
+            return None;
+        }
+        let sent = if eager {
+            let control = if stays_open { Verb::Synchronous.with(id) } else { Verb::Eager.with(0) };
+            send_part(
+                &mut *connection.link,
+                &Header { control, ..send.header },
+                &send.buffer,
+                0,
+                len,
+            )
+        } else {
+            let offer = send.offer(connection);
+            let header = Header { control: Verb::Offer.with(id), ..send.header };
+            connection.link.send(&header, bytemuck::bytes_of(&offer))
+        };
+        if !self.note(engine, sent) {
+            return Some(send);
+        }
+        if eager {
+            self.credit -= credit::cost(len);
+        }
+        if stays_open {
+            self.open_sends.insert(send);
+        } else {
+            drop(send.exposure);
+            self.finish_send(engine, sent, send.completer);
+        }
+        None
+    }
+
+    /// Acts on what the receiver says about send `id`, or about credit.
+    pub(super) fn answer(&mut self, engine: &Engine, verb: Verb, id: usize, words: [u64; 2]) {
+        if verb == Verb::Credit {
+            self.credit = self.credit.saturating_add(words[0] as usize);
+            return;
+        }
+        let Some(send) = self.open_sends.try_remove(id) else {
+            return engine.reject(self.peer, format_args!("{verb:?} for no send"));
+        };
+        match verb {
+            Verb::Accept => {
+                let Send { buffer, completer, .. } = send;
+                let end = buffer.len().min(words[1] as usize);
+                self.streams.push_back(Stream {
+                    buffer,
+                    receive: words[0],
+                    offset: 0,
+                    end,
+                    completer,
+                });
+                self.schedule(engine);
+            }
+            Verb::Withdrawn => send.end(Outcome::CANCELLED),
+            _ => send.end(Outcome::SUCCESS),
+        }
+    }
+
+    /// Sends a bounded number of pieces, so that arrivals get their turn, and says if any went.
+    pub(super) fn pump_streams(&mut self, engine: &Engine) -> bool {
+        const BURST: usize = 8;
+        for pieces in 0..BURST {
+            let (State::Up(connection), Some(stream)) = (&mut self.state, self.streams.front_mut())
+            else {
+                return pieces > 0;
+            };
+            let len = connection.limits.max_payload.min(stream.end - stream.offset);
+            let header = Verb::Piece.control(0, [stream.receive, stream.offset as u64]);
+            let sent =
+                send_part(&mut *connection.link, &header, &stream.buffer, stream.offset, len);
+            if sent == Sent::Full {
+                return pieces > 0;
+            }
+            stream.offset += len;
+            if stream.offset == stream.end
+                && let Some(stream) = self.streams.pop_front()
+            {
+                self.finish_send(engine, sent, stream.completer);
+            }
+        }
+        true
+    }
+
+    /// Cancels the sends that are marked as unwanted and have not left, and asks the receiver
+    /// about those that have.
+    pub(crate) fn cancel(&mut self, engine: &Engine) {
+        let unwanted =
+            |item: &Queued| matches!(item, Queued::Send(it) if it.completer.is_unwanted());
+        while let Some(at) = self.backlog.iter().position(unwanted) {
+            if let Some(Queued::Send(send)) = self.backlog.remove(at) {
+                send.end(Outcome::CANCELLED);
+            }
+        }
+        let open = self.open_sends.iter().filter(|(_, send)| send.completer.is_unwanted());
+        let ids: Vec<_> = open.map(|(id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.submit(engine, Queued::Withdraw(id)));
+    }
+
+    /// Gives the request back if the link has no room.
+    pub(super) fn withdraw(&mut self, engine: &Engine, id: usize) -> Option<Queued> {
+        // The id may have passed to another send while the request waited.
+        let send = self.open_sends.get(id).filter(|send| send.completer.is_unwanted())?;
+        let State::Up(connection) = &mut self.state else { return None };
+        let sent =
+            connection.link.send(&Header { control: Verb::Withdraw.with(id), ..send.header }, &[]);
+        (!self.note(engine, sent)).then_some(Queued::Withdraw(id))
+    }
+}

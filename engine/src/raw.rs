@@ -1,0 +1,14 @@
+//! The untyped layer under the safe API, for language bindings and the simulator.
+//!
+//! Memory comes as a [`Buffer`](crate::Buffer), whose constructors carry the safety terms.
+//! Operations of several steps are futures: [`Engine::block_on`] gives their blocking form and
+//! [`Engine::spawn`] their nonblocking one. Once polled, such a future must be run to its end.
+
+pub use twill_matching::ContextId;
+
+pub use crate::{
+    comm::{ANY_SOURCE, ANY_TAG, Comm, MAX_TAG, Message, Mode, NO_PROCESS, Persistent, SendBuffer},
+    process::{Address, Group},
+    request::{Completer, Outcome, Request, Status},
+    runtime::{Clock, Engine, Parts, Threads},
+};

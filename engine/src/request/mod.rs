@@ -1,0 +1,128 @@
+//! Requests: how the end of an operation reaches whoever started it.
+
+mod pool;
+mod slot;
+mod status;
+
+use std::{
+    future::Future,
+    mem::ManuallyDrop,
+    pin::Pin,
+    ptr::NonNull,
+    task::{Context, Poll},
+};
+
+pub use slot::Completer;
+pub(crate) use slot::{Origin, Slot};
+pub use status::{Outcome, Status};
+
+/// An operation in flight, or its outcome. It is one pointer wide.
+///
+/// Only the engine's progress completes it. As a future it registers no waker, so it is awaited
+/// under [`Engine::block_on`](crate::raw::Engine::block_on) or in a spawned task. Dropping it lets
+/// the operation run on, and its buffer stays lent until then.
+#[must_use]
+#[repr(transparent)]
+pub struct Request(NonNull<Slot>);
+
+// SAFETY: a slot is shared only with its completer, and its `done` flag orders the two.
+unsafe impl Send for Request {}
+// SAFETY: through a shared reference, only atomics and fields that no longer change are read.
+unsafe impl Sync for Request {}
+
+impl Request {
+    /// A request that the caller completes, with [`Engine::complete`](crate::raw::Engine::complete).
+    pub fn pending() -> (Self, Completer) {
+        Self::start(Origin::Other)
+    }
+
+    /// A request that is complete already.
+    pub fn ready(outcome: Outcome) -> Self {
+        let (request, completer) = Self::pending();
+        completer.complete(outcome);
+        request
+    }
+
+    /// A request that succeeded with an empty status. All such share one slot.
+    #[inline(always)]
+    pub fn succeeded() -> Self {
+        Self(NonNull::from(&slot::SUCCEEDED))
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(origin: Origin) -> (Self, Completer) {
+        let mut slot = pool::take();
+        slot.reset(origin);
+        let slot = NonNull::from(Box::leak(slot));
+        // SAFETY: the slot is pending, and a request frees it only once it is done.
+        (Self(slot), unsafe { Completer::new(slot) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> &Slot {
+        // SAFETY: the slot lives as long as its request.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shared(&self) -> bool {
+        std::ptr::eq(self.0.as_ptr(), &slot::SUCCEEDED)
+    }
+
+    /// Whether the operation has ended. It makes no progress.
+    #[inline(always)]
+    pub fn is_complete(&self) -> bool {
+        self.slot().is_done()
+    }
+
+    /// How the operation ended, if it has.
+    #[inline(always)]
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.slot().outcome()
+    }
+
+    /// The id of the context on which a receive was posted.
+    pub fn context(&self) -> Option<twill_matching::ContextId> {
+        match self.slot().origin {
+            Origin::Receive { context, .. } => Some(context),
+            _ => None,
+        }
+    }
+
+    /// The request as a pointer, aligned to at least 8, for [`Self::from_raw`].
+    #[inline(always)]
+    pub fn into_raw(self) -> NonNull<()> {
+        ManuallyDrop::new(self).0.cast()
+    }
+
+    /// # Safety
+    /// `raw` came from [`Self::into_raw`], and no other request is made of it.
+    #[inline(always)]
+    pub unsafe fn from_raw(raw: NonNull<()>) -> Self {
+        Self(raw.cast())
+    }
+}
+
+impl Drop for Request {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.is_shared() {
+            return;
+        }
+        if self.is_complete() {
+            // SAFETY: the slot came from a box, and its completer has let go of it.
+            pool::give(unsafe { Box::from_raw(self.0.as_ptr()) });
+        } else {
+            pool::adopt(Self(self.0));
+        }
+    }
+}
+
+impl Future for Request {
+    type Output = crate::Result<Status>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
+        self.outcome().map_or(Poll::Pending, |outcome| Poll::Ready(outcome.to_result()))
+    }
+}

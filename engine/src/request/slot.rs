@@ -1,0 +1,132 @@
+//! The memory that a request shares with the operation that will complete it.
+
+use std::{
+    cell::UnsafeCell,
+    mem::ManuallyDrop,
+    ptr::NonNull,
+    sync::atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use twill_matching::{ContextId, Pattern};
+
+use super::Outcome;
+use crate::{Error, ErrorClass, process::Address};
+
+/// Where an operation waits, so that a cancel can find it.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Receive { context: ContextId, pattern: Pattern },
+    Send { peer: Address },
+    Other,
+}
+
+pub(crate) struct Slot {
+    done: AtomicBool,
+    /// Marks the operation for a cancel that is on its way. A pointer would not do, because the
+    /// slot may serve another operation by the time that the cancel runs.
+    unwanted: AtomicBool,
+    /// Written by the completer before `done` is set, and read only after. Has no error until then.
+    outcome: UnsafeCell<Outcome>,
+    pub(crate) origin: Origin,
+}
+
+// SAFETY: `done` orders the one write of `outcome` before every read.
+unsafe impl Sync for Slot {}
+
+pub(super) static SUCCEEDED: Slot = Slot::with(true);
+
+impl Slot {
+    #[inline(always)]
+    pub(crate) const fn pending() -> Self {
+        Self::with(false)
+    }
+
+    #[inline(always)]
+    const fn with(done: bool) -> Self {
+        Self {
+            done: AtomicBool::new(done),
+            unwanted: AtomicBool::new(false),
+            outcome: UnsafeCell::new(Outcome::SUCCESS),
+            origin: Origin::Other,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn reset(&mut self, origin: Origin) {
+        *self.done.get_mut() = false;
+        *self.unwanted.get_mut() = false;
+        self.outcome.get_mut().error = None;
+        self.origin = origin;
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_done(&self) -> bool {
+        // Pairs with the release in `Completer::finish`.
+        self.done.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(super) fn outcome(&self) -> Option<&Outcome> {
+        // SAFETY: once it is done, nothing writes the outcome through a shared reference.
+        self.is_done().then(|| unsafe { &*self.outcome.get() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_outcome(self) -> Outcome {
+        self.outcome.into_inner()
+    }
+
+    pub(crate) fn mark_unwanted(&self) {
+        self.unwanted.store(true, Relaxed);
+    }
+}
+
+/// The right and the duty to complete one request. Dropping it completes it with an error.
+pub struct Completer(NonNull<Slot>);
+
+// SAFETY: the slot is `Sync`, and stays alive until the completer is used up.
+unsafe impl Send for Completer {}
+// SAFETY: a shared completer only reads an atomic.
+unsafe impl Sync for Completer {}
+
+impl Completer {
+    /// # Safety
+    /// `slot` is pending, has no other completer, and stays in place until it is done.
+    #[inline(always)]
+    pub(crate) unsafe fn new(slot: NonNull<Slot>) -> Self {
+        Self(slot)
+    }
+
+    #[inline(always)]
+    pub(crate) fn complete(self, outcome: impl Into<Outcome>) {
+        ManuallyDrop::new(self).finish(outcome.into());
+    }
+
+    pub(crate) fn is_unwanted(&self) -> bool {
+        // SAFETY: the slot is alive until this completer finishes.
+        unsafe { self.0.as_ref() }.unwanted.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, outcome: Outcome) {
+        let slot = self.0.as_ptr();
+        // SAFETY: this runs once, while the slot is alive and nobody reads its outcome. The slot
+        // may be freed as soon as `done` is set, so no reference to it is held over the store.
+        unsafe {
+            (*slot).outcome.get().write(outcome);
+            // Pairs with the acquire in `Slot::is_done`.
+            (*slot).done.store(true, Release);
+        }
+    }
+}
+
+impl Drop for Completer {
+    #[cold]
+    fn drop(&mut self) {
+        let reason = "the engine was finalized before this operation ended";
+        self.finish(Error::new(ErrorClass::Request, reason).into());
+    }
+}

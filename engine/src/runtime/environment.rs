@@ -1,0 +1,96 @@
+//! The engine of a real process: its launcher, the node's transports and the system's clock.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use twill_bootstrap::Job;
+use twill_transport::{
+    Error as TransportError, Kind, Transport,
+    settings::{self, Settings},
+};
+
+use super::{Clock, Engine, Parts, Threads};
+use crate::{Result, process::Address};
+
+struct SystemClock(Instant);
+
+impl Clock for SystemClock {
+    fn now(&self) -> Duration {
+        self.0.elapsed()
+    }
+}
+
+impl Engine {
+    /// Joins the job that this process was launched in, or makes a world of one.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn from_environment(threads: Threads) -> Result<Arc<Self>> {
+        let settings = Settings::from_env()?;
+        let bootstrap = twill_bootstrap::join()?;
+        let transports = open_transports(bootstrap.job(), &settings)?;
+        let clock = Box::new(SystemClock(Instant::now()));
+        // SAFETY: the caller's promise.
+        let engine =
+            unsafe { Self::new(Parts { bootstrap, transports, clock, settings }, threads)? };
+        engine.sleep.prepare()?;
+        if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
+            engine.block_on(engine.show_transports())?;
+        }
+        Ok(engine)
+    }
+
+    /// The first rank of each node prints how it reaches its own node and each later one.
+    async fn show_transports(&self) -> Result<()> {
+        let Job { identity, size, nodes, .. } = self.job();
+        let (me, mut seen) = (identity.name.rank(), std::collections::HashSet::new());
+        let here = nodes.node_of(me);
+        if (0..me).any(|rank| nodes.node_of(rank) == here) {
+            return Ok(());
+        }
+        seen.extend((0..me).map(|rank| nodes.node_of(rank)));
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        for rank in (me + 1..*size).filter(|&rank| seen.insert(nodes.node_of(rank))) {
+            let (there, kind) = (nodes.node_of(rank), self.transport_to(Address::own(rank)).await?);
+            eprintln!(
+                "twill: node {here} ({host}, rank {me}) to node {there} (rank {rank}): {kind}"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Opens the transports that are allowed. One that fails is an error only if the job needs it.
+fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transport>>> {
+    let chosen = settings.get(&settings::TRANSPORTS);
+    let allows = |kind| chosen.as_ref().is_none_or(|chosen| chosen.contains(&kind));
+    let spans_nodes = job.nodes.spans_nodes(job.size);
+    let mut opened = Vec::new();
+    if allows(Kind::Shm) {
+        match twill_transport_shm::open(job.identity, settings) {
+            Ok(shm) => opened.push(shm),
+            Err(error) if !allows(Kind::Tcp) && !allows(Kind::Verbs) => return Err(error.into()),
+            Err(error) => warn_once_a_node(job, &error, "ranks on this node will use the network"),
+        }
+    }
+    if allows(Kind::Tcp) {
+        let has = |kind| opened.iter().any(|transport| transport.kind() == kind);
+        let needed = !has(Kind::Verbs) && (spans_nodes || !has(Kind::Shm));
+        match twill_transport_tcp::open(job.identity, settings) {
+            Ok(tcp) => opened.push(tcp),
+            Err(error) if needed => return Err(error.into()),
+            Err(_) => {}
+        }
+    }
+    Ok(opened)
+}
+
+fn warn_once_a_node(job: &Job, error: &TransportError, consequence: &str) {
+    let me = job.identity.name.rank();
+    if (0..me).all(|rank| job.nodes.node_of(rank) != job.nodes.node_of(me)) {
+        let host = rustix::system::uname();
+        eprintln!("twill: warning: {}: {error}; {consequence}", host.nodename().to_string_lossy());
+    }
+}

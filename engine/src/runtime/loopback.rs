@@ -1,0 +1,129 @@
+//! The transport from a process to itself, so that such messages need no protocol of their own.
+
+use std::sync::Arc;
+
+use crossbeam_queue::SegQueue;
+use smallvec::SmallVec;
+use twill_transport::{
+    Access, Activity, Contact, Error, Exposure, Flow, Header, Kind, Limits, Link, Operation,
+    ProcessName, Region, Registry, RemoteKey, Rest, Sent, Sink, Ticket, Transfer, Transport,
+};
+
+const EAGER: usize = 16 << 10;
+const BATCH: usize = 64;
+
+type Messages = Arc<SegQueue<(Header, SmallVec<[u8; 32]>)>>;
+
+pub(super) struct Loopback {
+    me: ProcessName,
+    messages: Messages,
+}
+
+struct SelfLink {
+    messages: Messages,
+    ended: Vec<Ticket>,
+}
+
+struct OwnMemory;
+
+impl Loopback {
+    pub(super) fn new(me: ProcessName) -> Self {
+        Self { me, messages: Messages::default() }
+    }
+}
+
+impl Transport for Loopback {
+    fn kind(&self) -> Kind {
+        Kind::Loopback
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&mut self, peer: &Contact<'_>) -> Result<Box<dyn Link>, Error> {
+        let peer = peer.identity.name;
+        if peer != self.me {
+            let reason = "it is another process".into();
+            return Err(Error::Unreachable { kind: Kind::Loopback, peer, reason });
+        }
+        Ok(Box::new(SelfLink { messages: Arc::clone(&self.messages), ended: Vec::new() }))
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        // Finding a queue empty by popping it would cost a fence.
+        if self.messages.is_empty() {
+            return false;
+        }
+        for (header, payload) in std::iter::from_fn(|| self.messages.pop()).take(BATCH) {
+            if sink.deliver(self.me, &header, &payload) == Flow::Pause {
+                break;
+            }
+        }
+        true
+    }
+
+    fn tend(&mut self, _: &mut dyn Sink) -> bool {
+        false
+    }
+
+    fn arm(&mut self) -> Rest {
+        Rest::default()
+    }
+
+    fn disarm(&mut self) {}
+
+    fn forget(&mut self, _: ProcessName) {}
+
+    fn registry(&self) -> Option<Arc<dyn Registry>> {
+        Some(Arc::new(OwnMemory))
+    }
+}
+
+impl Link for SelfLink {
+    fn limits(&self) -> Limits {
+        Limits { max_payload: EAGER, eager: EAGER, min_get: 0 }
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
+        self.send_with(header, payload.len(), &mut |room| room.copy_from_slice(payload))
+    }
+
+    fn send_with(&mut self, header: &Header, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Sent {
+        let mut payload = SmallVec::from_elem(0, len);
+        fill(&mut payload);
+        self.messages.push((*header, payload));
+        // Putting the channel on the agenda is what wakes another thread that waits for this.
+        Sent::Buffered
+    }
+
+    unsafe fn start(&mut self, transfer: Transfer, ticket: Ticket) -> Result<(), Error> {
+        let Transfer { operation, local, remote } = transfer;
+        let remote = std::ptr::with_exposed_provenance_mut::<u8>(remote.address as usize);
+        let (from, to) = match operation {
+            Operation::Get => (remote, local.start),
+            Operation::Put => (local.start, remote),
+            _ => return Err(Error::Refused("a process has its own atomics".into())),
+        };
+        // SAFETY: the local region is valid by this function's terms, and the remote one is this
+        // process's own exposure.
+        unsafe { from.copy_to(to, local.len) };
+        self.ended.push(ticket);
+        Ok(())
+    }
+
+    fn advance(
+        &mut self,
+        ended: &mut dyn FnMut(Ticket, Result<(), Error>),
+    ) -> Result<Activity, Error> {
+        self.ended.drain(..).for_each(|ticket| ended(ticket, Ok(())));
+        Ok(Activity { moved: true, unfinished: false })
+    }
+}
+
+impl Registry for OwnMemory {
+    unsafe fn expose(&self, region: Region, _: Access) -> Result<Exposure, Error> {
+        let key = RemoteKey { address: region.start.expose_provenance() as u64, secrets: [0; 4] };
+        Ok(Exposure { key, guard: None })
+    }
+}

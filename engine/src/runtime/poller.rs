@@ -1,0 +1,148 @@
+//! The receiving side of an engine: its transports and its launcher. One thread uses it at a time.
+
+use std::{sync::Arc, time::Duration};
+
+use slab::Slab;
+use smallvec::SmallVec;
+use twill_bootstrap::{Answer, Bootstrap, Question};
+use twill_transport::{Registry, Rest, Transport};
+
+use super::{
+    Engine, Router, Routes,
+    loopback::Loopback,
+    reply::{self, Replier},
+};
+use crate::{Error, Result, process::Card};
+
+pub(crate) struct Poller {
+    pub(super) routes: Routes,
+    /// In order of preference.
+    pub(super) fabrics: Vec<Fabric>,
+    pub(super) bootstrap: Box<dyn Bootstrap>,
+    /// The launcher's open questions, by ticket.
+    questions: Slab<Replier<Result<Answer>>>,
+    /// Why the launcher cannot be asked any more.
+    launcher_gone: Option<Error>,
+    /// Counts polls, so that the clock is seldom read.
+    pub(super) polls: u8,
+    pub(super) last_tended: Duration,
+}
+
+pub(super) struct Fabric {
+    pub(super) transport: Box<dyn Transport>,
+    pub(super) registry: Option<Arc<dyn Registry>>,
+    /// Whether it has ever had work. Until then only tending polls it.
+    pub(super) live: bool,
+}
+
+impl Fabric {
+    fn new(transport: Box<dyn Transport>) -> Self {
+        Self { registry: transport.registry(), transport, live: false }
+    }
+}
+
+impl Poller {
+    pub(super) fn new(bootstrap: Box<dyn Bootstrap>, transports: Vec<Box<dyn Transport>>) -> Self {
+        let loopback: Box<dyn Transport> = Box::new(Loopback::new(bootstrap.job().identity.name));
+        Self {
+            routes: Routes::default(),
+            fabrics: [loopback].into_iter().chain(transports).map(Fabric::new).collect(),
+            bootstrap,
+            questions: Slab::new(),
+            launcher_gone: None,
+            polls: 0,
+            last_tended: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn card(&self, window: usize) -> Card {
+        let address = |it: &Fabric| (it.transport.kind(), it.transport.address());
+        let addresses = self.fabrics.iter().map(address).collect();
+        Card { identity: self.bootstrap.job().identity, window, addresses }
+    }
+
+    pub(super) fn publish(&mut self, window: usize) -> Result<()> {
+        let card = self.card(window).encode();
+        Ok(self.bootstrap.publish(&card)?)
+    }
+
+    /// Delivers arrivals, and says whether anything happened.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, engine: &Engine) -> bool {
+        let mut router = Router { engine, routes: &mut self.routes };
+        let mut happened = false;
+        for fabric in self.fabrics.iter_mut().filter(|fabric| fabric.live) {
+            happened |= fabric.transport.poll(&mut router);
+        }
+        happened | (!self.questions.is_empty() && self.hear_launcher())
+    }
+
+    /// Does what is too dear for every poll, and says whether anything happened.
+    #[cold]
+    pub(super) fn tend(&mut self, engine: &Engine, now: Duration) -> bool {
+        self.last_tended = now;
+        let mut router = Router { engine, routes: &mut self.routes };
+        let mut happened = false;
+        for Fabric { transport, live, .. } in &mut self.fabrics {
+            let worked = transport.tend(&mut router) | (!*live && transport.poll(&mut router));
+            *live |= worked;
+            happened |= worked;
+        }
+        happened
+    }
+
+    #[cold]
+    pub(super) fn hear_launcher(&mut self) -> bool {
+        let mut heard = false;
+        while self.launcher_gone.is_none() {
+            match self.bootstrap.poll() {
+                Ok(None) => break,
+                Ok(Some((ticket, answer))) => {
+                    self.questions.try_remove(ticket as usize).inspect(|it| it.send(Ok(answer)));
+                }
+                Err(error) => {
+                    let error = self.launcher_gone.insert(error.into());
+                    self.questions.drain().for_each(|asker| asker.send(Err(error.clone())));
+                }
+            }
+            heard = true;
+        }
+        heard
+    }
+
+    /// Why the job cannot go on, if the launcher has died.
+    pub(super) fn orphaned(&self) -> Option<&Error> {
+        self.launcher_gone.as_ref().filter(|_| !self.fabrics.is_empty())
+    }
+
+    /// Prepares everything to sleep, and lists what to wait for.
+    pub(super) fn arm(&mut self) -> SmallVec<[Rest; 6]> {
+        let launcher = self.bootstrap.descriptor().filter(|_| self.launcher_gone.is_none());
+        let transports = self.fabrics.iter_mut().map(|fabric| fabric.transport.arm());
+        transports.chain([Rest { descriptor: launcher, limit: None }]).collect()
+    }
+
+    pub(super) fn disarm(&mut self) {
+        self.fabrics.iter_mut().for_each(|fabric| fabric.transport.disarm());
+    }
+
+    pub(super) fn close(engine: &Engine, poller: &mut Self) {
+        poller.fabrics.clear();
+        for context in poller.routes.contexts.active() {
+            engine.with(context, |_, context| drop(context.queues.drain_posted(|_| true)));
+        }
+    }
+}
+
+impl Engine {
+    /// Asks the launcher. The question leaves now, not when the answer is first awaited.
+    pub fn ask(&self, question: Question) -> impl Future<Output = Result<Answer>> + Send + use<> {
+        let (replier, answer) = reply::channel();
+        self.with(&self.poller, |_, poller| match &poller.launcher_gone {
+            Some(error) => replier.send(Err(error.clone())),
+            None => poller.bootstrap.ask(poller.questions.insert(replier) as u64, question),
+        });
+        self.rouse();
+        answer
+    }
+}

@@ -1,0 +1,87 @@
+//! Where arrivals go: the directory of contexts, and what must stay in step with it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use twill_matching::{ContextId, Directory, Handover};
+use twill_transport::WorldName;
+
+use super::Engine;
+use crate::{
+    Error,
+    process::{Address, Group},
+    protocol::{Context, Early},
+};
+
+pub(crate) type SharedContext = Arc<Handover<Context>>;
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    pub(crate) contexts: Directory<SharedContext, Early>,
+    /// The indices of the worlds that messages have come from, without the process table's lock.
+    pub(crate) worlds: FxHashMap<WorldName, u32>,
+    failed: Vec<(Address, Error)>,
+}
+
+/// The [`Sink`](twill_transport::Sink) that transports deliver to.
+pub(crate) struct Router<'a> {
+    pub(crate) engine: &'a Engine,
+    pub(crate) routes: &'a mut Routes,
+}
+
+impl Routes {
+    /// Fails everything that waits for `peer`, now and later.
+    pub(crate) fn lose(&mut self, engine: &Engine, peer: Address, error: Error) {
+        if self.failed.iter().any(|(known, _)| *known == peer) {
+            return;
+        }
+        self.failed.push((peer, error.clone()));
+        self.contexts.active().for_each(|context| tell(engine, context, peer, &error));
+        engine.with_channel(peer, move |_, channel| channel.fail(&error));
+        engine.rouse();
+    }
+
+    fn activate(&mut self, engine: &Engine, id: ContextId, context: SharedContext) {
+        self.contexts.activate(id, context, |context, (envelope, message)| {
+            engine.with(context, move |engine, it| it.replay(engine, envelope, &message));
+        });
+        if !self.failed.is_empty()
+            && let Some(context) = self.contexts.get(id)
+        {
+            self.failed.iter().for_each(|(peer, error)| tell(engine, context, *peer, error));
+        }
+    }
+}
+
+fn tell(engine: &Engine, context: &SharedContext, peer: Address, error: &Error) {
+    let error = error.clone();
+    engine.with(context, move |engine, context| context.lose(engine, peer, &error));
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn with_routes(&self, operation: impl FnOnce(&Self, &mut Routes) + Send + 'static) {
+        self.with(&self.poller, |engine, poller| operation(engine, &mut poller.routes));
+    }
+
+    /// Makes the context `id`, on which `senders` can send, and replays its pending messages.
+    pub(crate) fn activate(&self, id: ContextId, senders: Group) -> SharedContext {
+        let context = Arc::new(Handover::new(Context::new(id, senders)));
+        let listed = Arc::clone(&context);
+        self.with_routes(move |engine, routes| routes.activate(engine, id, listed));
+        context
+    }
+
+    /// Ends the context `id`, or passes over a child id that this process has no use for.
+    pub(crate) fn retire(&self, id: ContextId) {
+        self.with_routes(move |engine, routes| engine.discard_all(routes.contexts.retire(id)));
+    }
+
+    pub(crate) fn discard_all(&self, messages: Vec<Early>) {
+        messages.iter().for_each(|(_, message)| self.discard(message));
+    }
+
+    pub(crate) fn lose(&self, peer: Address, error: Error) {
+        self.with_routes(move |engine, routes| routes.lose(engine, peer, error));
+    }
+}

@@ -1,0 +1,160 @@
+//! Sleeping on all transports at once, and waking sleepers for what other threads do.
+//!
+//! One sleeper, the watcher, waits on the descriptors. Any others wait for the watcher to wake.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Condvar, Mutex, PoisonError,
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+            fence,
+        },
+    },
+    time::Duration,
+};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use smallvec::SmallVec;
+use twill_transport::Rest;
+
+use super::{Engine, lock};
+use crate::{Result, error::fail};
+
+pub(super) struct Sleep {
+    /// Something changed after the watcher began its last look.
+    stirred: AtomicBool,
+    /// There is a watcher. Changed only under `watches`.
+    watched: AtomicBool,
+    /// Counts the watches that have ended.
+    watches: Mutex<u64>,
+    watch_ended: Condvar,
+    /// Wakes the watcher. It is made for the first sleep, which a simulated engine never has.
+    alarm: std::sync::OnceLock<OwnedFd>,
+}
+
+impl Sleep {
+    pub(super) fn new() -> Self {
+        Self {
+            stirred: AtomicBool::new(false),
+            watched: AtomicBool::new(false),
+            watches: Mutex::new(0),
+            watch_ended: Condvar::new(),
+            alarm: std::sync::OnceLock::new(),
+        }
+    }
+
+    /// Keeps this thread's current look from ending in sleep, because it did not see everything.
+    #[inline(always)]
+    pub(super) fn stay_awake(&self) {
+        self.stirred.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn rouse_from_any_thread(&self) {
+        // Pairs with the fence in `Engine::rest`: either the sleeper's last look sees what this
+        // thread did, or this thread sees that there is a watcher.
+        fence(SeqCst);
+        if self.watched.load(SeqCst)
+            && let Some(alarm) = self.alarm.get()
+        {
+            // It can fail only if the alarm is ringing already.
+            let _ = rustix::io::write(alarm, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub(super) fn prepare(&self) -> Result<&OwnedFd> {
+        if let Some(alarm) = self.alarm.get() {
+            return Ok(alarm);
+        }
+        match eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) {
+            Ok(alarm) => Ok(self.alarm.get_or_init(|| alarm)),
+            Err(error) => fail!(NoMem, "cannot make an event descriptor: {error}; raise ulimit -n"),
+        }
+    }
+}
+
+/// Ends a watch when dropped, so that a panic leaves nobody waiting for it.
+struct Watch<'a>(&'a Sleep);
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let mut watches = lock(&self.0.watches);
+        self.0.watched.store(false, SeqCst);
+        *watches += 1;
+        self.0.watch_ended.notify_all();
+    }
+}
+
+impl Engine {
+    /// Notes a change that a sleeping thread, or one about to sleep, may be waiting for.
+    #[inline(always)]
+    pub(crate) fn rouse(&self) {
+        if self.sharing().is_concurrent() {
+            self.sleep.rouse_from_any_thread();
+        } else {
+            self.sleep.stay_awake();
+        }
+    }
+
+    /// Sleeps unless there is a reason not to. Says whether `done`, or whether anything happened.
+    pub(super) fn rest(&self, done: &mut dyn FnMut() -> bool) -> bool {
+        let Ok(alarm) = self.sleep.prepare() else { return false };
+        let watches = lock(&self.sleep.watches);
+        let (watch, follower) = (*watches, self.sleep.watched.swap(true, SeqCst));
+        drop(watches);
+        fence(SeqCst);
+        if !follower {
+            let _watch = Watch(&self.sleep);
+            return self.watch_descriptors(alarm, done);
+        }
+        if done() {
+            return true;
+        }
+        let ended =
+            self.sleep.watch_ended.wait_while(lock(&self.sleep.watches), |now| *now == watch);
+        drop(ended.unwrap_or_else(PoisonError::into_inner));
+        false
+    }
+
+    fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
+        self.sleep.stirred.store(false, Relaxed);
+        let Some(rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm()) else {
+            return false;
+        };
+        let happened = done() || self.advance() || self.check_launcher();
+        if !happened && !self.sleep.stirred.load(Relaxed) {
+            block(alarm, &rests);
+        }
+        // Followers look again after this watch, so nothing that rang the alarm is missed.
+        let _ = rustix::io::read(alarm, &mut [0; 8]);
+        self.with(&self.poller, |_, poller| poller.disarm());
+        happened || self.tend_every(Duration::ZERO)
+    }
+
+    /// Ends this process if its launcher has died, since nobody else would.
+    fn check_launcher(&self) -> bool {
+        let Some(mut poller) = self.poller.enter(self.sharing()) else {
+            self.sleep.stay_awake();
+            return false;
+        };
+        let heard = poller.hear_launcher();
+        if let Some(error) = poller.orphaned().filter(|_| !heard) {
+            eprintln!("twill: rank {}: {error}", self.job().identity.name.rank());
+            std::process::exit(1);
+        }
+        heard
+    }
+}
+
+fn block(alarm: &OwnedFd, rests: &[Rest]) {
+    // SAFETY: transports keep their descriptors open, and are closed only when no thread waits.
+    let borrow = |raw| unsafe { BorrowedFd::borrow_raw(raw) };
+    let descriptors = rests.iter().filter_map(|rest| rest.descriptor.map(borrow));
+    let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
+    let mut watched: SmallVec<[_; 8]> = descriptors.chain([alarm.as_fd()]).map(readable).collect();
+    let limit = rests.iter().filter_map(|rest| rest.limit).min();
+    // A signal ends the sleep early, and the caller sleeps again.
+    let _ = poll(&mut watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref());
+}

@@ -1,0 +1,123 @@
+//! Waiting: spin briefly, then yield, then sleep.
+
+use std::{
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::{Engine, progress::BUSY_TENDING};
+use crate::request::{Outcome, Request};
+
+/// The idle rounds, some tens of microseconds' worth, before the first yield.
+const SPINS: u32 = 4096;
+/// The idle rounds before the processor is told that this is a spin, which costs latency.
+const TIGHT_SPINS: u32 = 256;
+/// How long a thread yields before it sleeps. Waking takes about a hundredth of this.
+const YIELDING: Duration = Duration::from_millis(1);
+/// How long a yielding process may go without accepting connections.
+const IDLE_TENDING: Duration = Duration::from_micros(100);
+
+/// Whether another thread wants this core, as the cost of recent yields tells.
+#[derive(Default)]
+pub(super) struct Crowding {
+    /// The quick yields that are still needed before spinning resumes.
+    doubt: AtomicU8,
+    /// Counts calls of [`Engine::progress`] that found nothing to do.
+    idle_calls: AtomicU8,
+}
+
+impl Crowding {
+    /// A yield that takes longer than this ran somebody else.
+    const SWITCH: Duration = Duration::from_nanos(1500);
+    const MOST_DOUBT: u8 = 32;
+
+    #[inline(always)]
+    fn is_crowded(&self) -> bool {
+        self.doubt.load(Relaxed) > 0
+    }
+
+    fn record(&self, yield_took: Duration) {
+        let doubt = self.doubt.load(Relaxed);
+        let doubt = match yield_took > Self::SWITCH {
+            true => (doubt + 4).min(Self::MOST_DOUBT),
+            false => doubt.saturating_sub(1),
+        };
+        self.doubt.store(doubt, Relaxed);
+    }
+}
+
+impl Engine {
+    /// Makes progress for a caller that tests instead of waiting. If there is nothing to do and
+    /// the core is wanted, it yields.
+    pub fn progress(&self) {
+        if self.round() || self.tend_every(BUSY_TENDING) {
+            return;
+        }
+        let calls = self.crowding.idle_calls.load(Relaxed).wrapping_add(1);
+        self.crowding.idle_calls.store(calls, Relaxed);
+        if calls == 0 || self.crowding.is_crowded() {
+            self.yield_core();
+        }
+    }
+
+    /// Waits for `request`, and tells how it ended.
+    #[inline]
+    pub fn wait<'r>(&self, request: &'r Request) -> &'r Outcome {
+        self.wait_for(|| request.outcome())
+    }
+
+    /// Makes progress until `check` gives something. Only progress, or [`Self::complete`], may
+    /// change its answer, since the thread sleeps when nothing happens.
+    #[inline(always)]
+    pub fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        let mut idle_rounds = 0;
+        loop {
+            if let Some(found) = check() {
+                return found;
+            }
+            if self.round() {
+                idle_rounds = 0;
+            } else if idle_rounds < SPINS && !self.crowding.is_crowded() {
+                idle_rounds += 1;
+                if idle_rounds > TIGHT_SPINS {
+                    std::hint::spin_loop();
+                }
+            } else {
+                let mut found = None;
+                self.idle(&mut || {
+                    found = check();
+                    found.is_some()
+                });
+                if let Some(found) = found {
+                    return found;
+                }
+                idle_rounds = 0;
+            }
+        }
+    }
+
+    /// Yields, then sleeps, until `done` or until something happens.
+    #[inline(never)]
+    fn idle(&self, done: &mut dyn FnMut() -> bool) {
+        let mut since = None;
+        loop {
+            let now = self.yield_core();
+            if done() || self.round() {
+                return;
+            }
+            let waited = now - *since.get_or_insert(now);
+            if self.tend_every(IDLE_TENDING) || waited > YIELDING && self.rest(done) {
+                return;
+            }
+        }
+    }
+
+    /// Gives the core to whoever wants it, and tells the time afterwards.
+    fn yield_core(&self) -> Duration {
+        let before = self.clock.now();
+        std::thread::yield_now();
+        let after = self.clock.now();
+        self.crowding.record(after - before);
+        after
+    }
+}
