@@ -2,7 +2,7 @@
 
 pub mod attribute;
 mod buffer;
-mod collective;
+pub mod collective;
 mod comm;
 pub mod datatype;
 mod error;

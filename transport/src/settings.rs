@@ -60,6 +60,10 @@ settings! {
     TCP_INTERFACE: Vec<InterfaceChoice> = |value| value.split(',').map(str::parse).collect();
     /// Whether a job prints the transport that each pair of nodes uses.
     SHOW_TRANSPORTS: bool = switch;
+    /// Algorithms that collectives must use, as pairs of names. The engine checks the names.
+    COLLECTIVES: Vec<(String, String)> = assignments;
+    /// Whether a reduction's bits depend only on its operands, and not on the layout or the length.
+    REPRODUCIBLE: bool = switch;
     /// The directory of published service names.
     NAME_DIR: std::path::PathBuf = absolute_path;
     /// The PMIx client library.
@@ -153,6 +157,13 @@ fn on_or_off(value: &str) -> Result<bool, String> {
         "off" | "0" | "no" | "false" => Ok(false),
         _ => Err("expected on or off".into()),
     }
+}
+
+fn assignments(value: &str) -> Result<Vec<(String, String)>, String> {
+    let word = |word: &str| word.trim().to_ascii_lowercase();
+    let pair = |item: &str| item.split_once('=').map(|(left, right)| (word(left), word(right)));
+    let pairs: Option<_> = value.split(',').map(pair).collect();
+    pairs.ok_or_else(|| "expected pairs such as allreduce=ring,bcast=tree".into())
 }
 
 /// Reads a number of bytes such as `4096`, `64K`, `16MiB` or `1 GB`. Units are powers of 1,024.

@@ -1,45 +1,52 @@
-//! Collectives. Each algorithm is one `async fn`, whose steps are [`Round`]s.
+//! Collectives.
+//!
+//! A [`Collective`] is a value that describes one operation. A communicator runs it blocking,
+//! nonblocking or persistent, and all three poll the same `async fn`. From the top down:
+//!
+//! - `operations` checks the arguments, and brings the data into packed form.
+//! - `dispatch` asks the table in `select`, which goes by the group's `layout`.
+//! - `flat`, `shared`, `levels` and `inter` are the algorithms.
+//! - `team` and `call` carry their messages and errors.
 
-mod round;
+mod call;
+mod commons;
+mod dispatch;
+mod flat;
+mod fold;
+mod inter;
+mod layout;
+mod levels;
+mod memory;
+mod operations;
+mod select;
+mod shared;
+mod start;
+mod team;
 
-use bytemuck::Pod;
-use round::Round;
+use std::sync::Arc;
 
-use crate::{Buffer, Result, comm::Comm};
+pub(crate) use call::State;
+use commons::Commons;
+pub use layout::Layout;
+pub use operations::{
+    Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Collective, Exchange,
+    Exscan, Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan, Scatter,
+    Scatterv,
+};
+pub use select::{Algorithm, Choice, Kind};
+pub use start::Lane;
+use twill_transport::settings::Settings;
 
-impl Comm {
-    /// Waits until every member has entered.
-    pub async fn barrier(&self) -> Result<()> {
-        let (tag, rank, size) = (self.next_collective_tag(), self.rank(), self.size());
-        for distance in (0..).map(|step| 1 << step).take_while(|&distance| distance < size) {
-            let mut round = Round::new(self, tag);
-            round.receive(Buffer::EMPTY, (rank + size - distance) % size);
-            round.send(Buffer::EMPTY, (rank + distance) % size);
-            round.finish().await?;
-        }
-        Ok(())
-    }
+use crate::Result;
 
-    /// Every member's `value`, by rank, through Bruck's algorithm. Nobody has it before all have
-    /// entered, which creation relies on.
-    pub(crate) async fn allgather_values<T: Pod + Send>(&self, value: T) -> Result<Vec<T>> {
-        let (tag, rank, size) = (self.next_collective_tag(), self.rank(), self.size());
-        let mut values = vec![value; size as usize];
-        for distance in (0..).map(|step| 1 << step).take_while(|&distance| distance < size) {
-            let bytes = distance.min(size - distance) as usize * size_of::<T>();
-            // SAFETY: the two ranges are apart and inside `values`, and the round ends before
-            // `values` is touched again.
-            let (known, room) = unsafe {
-                let first = values.as_mut_ptr();
-                let room = first.add(distance as usize);
-                (Buffer::contiguous(first.cast(), bytes), Buffer::contiguous(room.cast(), bytes))
-            };
-            let mut round = Round::new(self, tag);
-            round.receive(room, (rank + distance) % size);
-            round.send(known, (rank + size - distance) % size);
-            round.finish().await?;
-        }
-        values.rotate_right(rank as usize);
-        Ok(values)
+/// What an engine keeps for all its collectives.
+pub(crate) struct Resources {
+    tuning: select::Tuning,
+    pool: shared::Pool,
+}
+
+impl Resources {
+    pub(crate) fn new(settings: &Settings, commons: Option<Arc<dyn Commons>>) -> Result<Self> {
+        Ok(Self { tuning: select::Tuning::new(settings)?, pool: shared::Pool::new(commons) })
     }
 }

@@ -18,7 +18,7 @@ pub use probe::Message;
 use twill_matching::{ContextId, Pattern};
 
 use crate::{
-    Result,
+    Result, collective,
     process::Group,
     runtime::{Engine, SharedContext},
 };
@@ -43,6 +43,7 @@ struct Shared {
     /// Members call creations, and collectives, in one order, so these agree without a message.
     children: AtomicU64,
     collectives: AtomicU32,
+    collective_state: collective::State,
 }
 
 impl Comm {
@@ -78,6 +79,7 @@ impl Comm {
             local,
             children: AtomicU64::new(0),
             collectives: AtomicU32::new(0),
+            collective_state: collective::State::default(),
         }))
     }
 
@@ -129,7 +131,13 @@ impl Comm {
         self.0.local.as_ref()
     }
 
+    #[inline(always)]
+    pub(crate) fn collective_state(&self) -> &collective::State {
+        &self.0.collective_state
+    }
+
     /// The tag of the next collective. It is negative, so no user's receive matches it.
+    /// Persistent collectives and wake-ups have the next 2^29 tags below these.
     #[inline]
     pub(crate) fn next_collective_tag(&self) -> i32 {
         const TAGS: u32 = 1 << 30;

@@ -69,6 +69,16 @@ impl Reduction {
         self.unit
     }
 
+    /// Whether `len` bytes are whole units. It avoids a division where it can.
+    #[inline]
+    pub fn divides(&self, len: usize) -> bool {
+        if self.unit.is_power_of_two() {
+            len & (self.unit - 1) == 0
+        } else {
+            len.is_multiple_of(self.unit)
+        }
+    }
+
     /// Whether the order of the operands is of no account.
     #[inline]
     pub fn commutes(&self) -> bool {
@@ -105,7 +115,7 @@ impl Reduction {
     /// # Panics
     /// If the lengths differ, or are no multiple of the unit.
     pub fn apply(&self, input: &[u8], inout: &mut [u8]) {
-        assert!(input.len() == inout.len() && input.len().is_multiple_of(self.unit));
+        assert!(input.len() == inout.len() && self.divides(input.len()));
         let out = inout.as_mut_ptr();
         // SAFETY: the lengths were checked, and the borrows keep the two apart.
         unsafe { self.combine(out, input.as_ptr(), out, input.len()) };

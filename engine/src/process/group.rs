@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxHashMap;
 
 use super::Address;
+use crate::{collective::Layout, runtime::Engine};
 
 /// An ordered set of processes. It is immutable, and cloning shares it.
 #[derive(Clone)]
@@ -16,6 +17,7 @@ struct Shared {
     /// This process, whether or not it is a member.
     me: Address,
     rank: Option<u32>,
+    layout: OnceLock<Box<Layout>>,
 }
 
 enum Members {
@@ -35,7 +37,7 @@ impl Group {
     pub(crate) fn strided(me: Address, first: Address, step: i32, size: u32) -> Self {
         let members = Members::Stride { first, step };
         let rank = members.rank_of(me, size);
-        Self(Arc::new(Shared { members, size, me, rank }))
+        Self(Arc::new(Shared { members, size, me, rank, layout: OnceLock::new() }))
     }
 
     /// The distinct processes at `addresses`. It takes constant memory if they form a stride.
@@ -52,7 +54,7 @@ impl Group {
         }
         let rank = addresses.iter().position(|&address| address == me).map(|rank| rank as u32);
         let members = Members::Table { addresses: addresses.into(), ranks: OnceLock::new() };
-        Self(Arc::new(Shared { members, size, me, rank }))
+        Self(Arc::new(Shared { members, size, me, rank, layout: OnceLock::new() }))
     }
 
     /// The number of members.
@@ -87,6 +89,12 @@ impl Group {
     /// The rank of the process at `address`, if it is a member.
     pub fn rank_of(&self, address: Address) -> Option<u32> {
         self.0.members.rank_of(address, self.0.size)
+    }
+
+    /// How the members, among which this process is, lie on nodes. It is worked out once.
+    #[inline(always)]
+    pub(crate) fn layout(&self, engine: &Engine) -> &Layout {
+        self.0.layout.get_or_init(|| Box::new(Layout::of(self, engine)))
     }
 
     /// This process's address.

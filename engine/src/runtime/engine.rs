@@ -17,7 +17,7 @@ use twill_transport::{
 
 use super::{agenda::Agenda, poller::Poller, sleep::Sleep, task::Task, wait::Crowding};
 use crate::{
-    Error, ErrorClass, Result,
+    Error, ErrorClass, Result, collective,
     error::fail,
     process::{Address, Group, ProcessTable},
     request::{Completer, Origin, Outcome, Request},
@@ -64,11 +64,14 @@ pub struct Engine {
     /// The channels that have a backlog, a transfer or unflushed bytes.
     pub(crate) busy_channels: Agenda<Address>,
     pub(super) tasks: Agenda<Task>,
+    /// A future has moved on in a way that no transport shows.
+    pub(super) stepped: AtomicBool,
     /// The credit that each sender of this world has with this process.
     pub(crate) window: usize,
     pub(super) sleep: Sleep,
     pub(super) crowding: Crowding,
     pub(super) clock: Box<dyn Clock>,
+    pub(crate) collectives: collective::Resources,
     job: Job,
     settings: Settings,
     world: Group,
@@ -90,6 +93,7 @@ impl Engine {
         let budget = settings.get(&settings::UNEXPECTED_BUDGET).unwrap_or(DEFAULT_BUDGET);
         let window = (budget / u64::from(job.size)) as usize;
         let name = job.identity.name;
+        let collectives = collective::Resources::new(&settings, None)?;
         let mut poller = Poller::new(bootstrap, transports);
         poller.publish(window)?;
         poller.routes.contexts.reserve(world_context(name));
@@ -100,11 +104,13 @@ impl Engine {
             processes: ProcessTable::new(name.world(), job.size),
             busy_channels: Agenda::default(),
             tasks: Agenda::default(),
+            stepped: AtomicBool::new(false),
             window,
             sleep: Sleep::new(),
             crowding: Crowding::default(),
             clock,
             world: Group::strided(Address::own(name.rank()), Address::own(0), 1, job.size),
+            collectives,
             job,
             settings,
             world_taken: AtomicBool::new(false),

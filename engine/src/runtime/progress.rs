@@ -67,6 +67,7 @@ impl Engine {
                 happened |= ended;
                 !ended
             });
+            happened |= self.take_step();
         }
         happened
     }

@@ -98,6 +98,13 @@ impl Engine {
         }
     }
 
+    /// Whether this look may be the last until something arrives: a thread is about to sleep, or
+    /// the engine has no alarm because a simulator drives it.
+    #[inline(always)]
+    pub(crate) fn may_sleep(&self) -> bool {
+        self.sleep.watched.load(Relaxed) || self.sleep.alarm.get().is_none()
+    }
+
     /// Sleeps unless there is a reason not to. Says whether `done`, or whether anything happened.
     pub(super) fn rest(&self, done: &mut dyn FnMut() -> bool) -> bool {
         let Ok(alarm) = self.sleep.prepare() else { return false };

@@ -2,6 +2,7 @@
 
 use std::{
     pin::{Pin, pin},
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll, Waker},
 };
 
@@ -50,6 +51,22 @@ impl Engine {
         let (request, completer) = Request::pending();
         self.spawn_detached(async move { completer.complete(future.await) });
         request
+    }
+
+    /// Notes that a future has moved on through shared memory, which counts as progress.
+    #[inline(always)]
+    pub(crate) fn note_step(&self) {
+        self.stepped.store(true, Relaxed);
+    }
+
+    /// Whether a step was noted since the last call.
+    #[inline(always)]
+    pub(crate) fn take_step(&self) -> bool {
+        let stepped = self.stepped.load(Relaxed);
+        if stepped {
+            self.stepped.store(false, Relaxed);
+        }
+        stepped
     }
 
     pub(crate) fn spawn_detached(&self, future: impl Future<Output = ()> + Send + 'static) {

@@ -60,6 +60,12 @@ impl Engine {
         }
     }
 
+    /// Whether another thread seems to want this core.
+    #[inline(always)]
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowding.is_crowded()
+    }
+
     /// Waits for `request`, and tells how it ended.
     #[inline]
     pub fn wait<'r>(&self, request: &'r Request) -> &'r Outcome {

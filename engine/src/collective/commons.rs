@@ -1,0 +1,36 @@
+//! Memory that several processes of a node map at once, for their collectives.
+
+use twill_transport::Region;
+
+/// Makes and joins shared memory. A refusal is no error, since collectives can use messages.
+pub trait Commons: Send + Sync {
+    /// Makes `len` bytes of zeros, aligned to at least 16, and the invitation to them.
+    fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)>;
+
+    /// Maps the `len` bytes that another process has made, if this process can reach them.
+    fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>>;
+
+    /// Whether this process both can [`Self::interrupt`] others and can be interrupted.
+    fn can_interrupt(&self) -> bool {
+        false
+    }
+
+    /// Has the effect of a full fence in every process that can be interrupted.
+    fn interrupt(&self) {}
+}
+
+/// One process's view of shared memory, which ends when the last view is dropped.
+///
+/// # Safety
+/// The region can be read and written, and stays where it is, until the mapping is dropped.
+pub unsafe trait Mapping: Send + Sync {
+    /// The memory.
+    fn region(&self) -> Region;
+
+    /// Releases whatever the maker held so that others could join.
+    fn stop_inviting(&mut self) {}
+}
+
+/// What a process needs to join shared memory. All zeros is no invitation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Invitation(pub [u8; 24]);

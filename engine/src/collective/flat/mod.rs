@@ -1,0 +1,23 @@
+//! Algorithms that know nothing of the layout. Each works for any number of ranks.
+
+pub(super) mod allgather;
+pub(super) mod alltoall;
+pub(super) mod bcast;
+pub(super) mod gather;
+pub(super) mod reduce;
+
+use super::team::Team;
+use crate::Buffer;
+
+/// 1, 2, 4 and so on, below `size`.
+#[inline(always)]
+fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..size.next_power_of_two().ilog2()).map(|round| 1 << round)
+}
+
+pub(super) async fn dissemination(team: Team<'_>) {
+    for distance in doublings(team.size()) {
+        team.exchange(team.after(distance), Buffer::EMPTY, team.before(distance), Buffer::EMPTY)
+            .await;
+    }
+}

@@ -1,0 +1,230 @@
+//! Reductions over two or more ranks. All but the ring and the scan follow [`Fold`].
+
+use std::ops::Range;
+
+use super::{allgather, alltoall, doublings};
+use crate::{
+    Buffer,
+    collective::{
+        fold::Fold,
+        memory::{Blocks, Scratch, Span, Way},
+        team::{Batch, Team},
+    },
+    op::Reduction,
+};
+
+/// One rank's part in a reduction.
+#[derive(Clone, Copy)]
+pub struct Vectors<'a> {
+    pub input: Span,
+    /// The same span as `input` when in place, and empty at a rank that gets no result.
+    pub output: Span,
+    pub reduction: &'a Reduction,
+}
+
+impl Vectors<'_> {
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.input.len()
+    }
+
+    /// Whether this rank gets the result.
+    #[inline(always)]
+    pub fn has_output(self) -> bool {
+        self.output.len() == self.len()
+    }
+
+    /// Where to keep partial results.
+    pub fn accumulator(self) -> Scratch {
+        if self.has_output() { Scratch::borrowing(self.output) } else { Scratch::new(self.len()) }
+    }
+
+    pub fn part(self, range: Range<usize>) -> Self {
+        let output = if self.has_output() { self.output.part(range.clone()) } else { Span::EMPTY };
+        Self { input: self.input.part(range), output, ..self }
+    }
+
+    /// Combines this rank's operand with that of `other`, the lower rank's on the left.
+    #[inline(always)]
+    fn merge(self, team: Team<'_>, out: Span, mine: Span, other: usize, theirs: Span) {
+        let (left, right) = if team.rank() < other { (mine, theirs) } else { (theirs, mine) };
+        out.combine(self.reduction, left, right);
+    }
+}
+
+/// Brings a pair of ranks down to one. Gives this rank's operand, unless it has handed it over.
+async fn pair_up(team: Team<'_>, vectors: Vectors<'_>, sum: Span, spare: Span) -> Option<Span> {
+    match Fold::new(team.size()).mate(team.rank()) {
+        None => Some(vectors.input),
+        Some(mate) if mate < team.rank() => {
+            team.send(mate, vectors.input.buffer()).await;
+            None
+        }
+        Some(mate) => {
+            team.receive(mate, spare.buffer()).await;
+            sum.combine(vectors.reduction, vectors.input, spare);
+            Some(sum)
+        }
+    }
+}
+
+/// Gives the result to the rank that sat out.
+async fn tell_mate(team: Team<'_>, result: Span) {
+    if let Some(mate) = Fold::new(team.size()).mate(team.rank()) {
+        let way = if mate < team.rank() { Way::In } else { Way::Out };
+        team.transfer(way, mate, result.buffer()).await;
+    }
+}
+
+/// Allreduce by recursive doubling.
+pub async fn doubling(team: Team<'_>, vectors: Vectors<'_>) {
+    let (fold, spare) = (Fold::new(team.size()), Scratch::new(vectors.len()));
+    if let Some(mut mine) = pair_up(team, vectors, vectors.output, *spare).await {
+        for distance in fold.distances() {
+            let partner = fold.first(fold.place_of(team.rank()) ^ distance);
+            team.exchange(partner, mine.buffer(), partner, spare.buffer()).await;
+            vectors.merge(team, vectors.output, mine, partner, *spare);
+            mine = vectors.output;
+        }
+    }
+    tell_mate(team, vectors.output).await;
+}
+
+/// Reduce up the tree of [`Fold`]. A subtree's result goes to the root if that is in it, and
+/// otherwise to its lowest rank.
+pub async fn tree(team: Team<'_>, vectors: Vectors<'_>, root: usize) {
+    let (fold, me) = (Fold::new(team.size()), team.rank());
+    let place = fold.place_of(me);
+    let holder = |ranks: Range<usize>| if ranks.contains(&root) { root } else { ranks.start };
+    let mate = fold.mate(me).map(|mate| (mate, 1));
+    let siblings =
+        fold.distances().map(|width| (holder(fold.subtree(place ^ width, width)), 2 * width));
+    let (mut mine, mut memory) = (vectors.input, None);
+    for (other, width) in mate.into_iter().chain(siblings) {
+        if holder(fold.subtree(place, width)) != me {
+            return team.send(other, mine.buffer()).await;
+        }
+        let (sum, spare) =
+            memory.get_or_insert_with(|| (vectors.accumulator(), Scratch::new(vectors.len())));
+        team.receive(other, spare.buffer()).await;
+        vectors.merge(team, **sum, mine, other, **spare);
+        mine = **sum;
+    }
+}
+
+/// The bytes that `place` is left with once it has halved its way to subtrees of `width`.
+fn slice(vectors: Vectors<'_>, place: usize, width: usize) -> Range<usize> {
+    let unit = vectors.reduction.unit();
+    doublings(width).fold(0..vectors.len(), |range, bit| {
+        let middle = range.start + range.len() / unit / 2 * unit;
+        if place & bit == 0 { range.start..middle } else { middle..range.end }
+    })
+}
+
+/// Leaves each place with its slice of the result in `sum`, and says if this rank acts for one.
+async fn halve(team: Team<'_>, vectors: Vectors<'_>, sum: Span) -> bool {
+    let (fold, spare) = (Fold::new(team.size()), Scratch::new(vectors.len()));
+    let Some(mut mine) = pair_up(team, vectors, sum, *spare).await else { return false };
+    let place = fold.place_of(team.rank());
+    for distance in fold.distances() {
+        let partner = fold.first(place ^ distance);
+        let [keep, give] =
+            [place, place ^ distance].map(|place| slice(vectors, place, 2 * distance));
+        let theirs = spare.part(0..keep.len());
+        team.exchange(partner, mine.part(give).buffer(), partner, theirs.buffer()).await;
+        vectors.merge(team, sum.part(keep.clone()), mine.part(keep), partner, theirs);
+        mine = sum;
+    }
+    true
+}
+
+/// Rabenseifner's allreduce: recursive halving, and then the same exchanges backwards.
+pub async fn rabenseifner(team: Team<'_>, vectors: Vectors<'_>) {
+    let fold = Fold::new(team.size());
+    if halve(team, vectors, vectors.output).await {
+        let place = fold.place_of(team.rank());
+        for distance in fold.distances().rev() {
+            let partner = fold.first(place ^ distance);
+            let half = |place| vectors.output.part(slice(vectors, place, 2 * distance)).buffer();
+            team.exchange(partner, half(place), partner, half(place ^ distance)).await;
+        }
+    }
+    tell_mate(team, vectors.output).await;
+}
+
+/// Rabenseifner's reduce: recursive halving, and then each slice goes to the root.
+pub async fn rabenseifner_to(team: Team<'_>, vectors: Vectors<'_>, root: usize) {
+    let (fold, sum) = (Fold::new(team.size()), vectors.accumulator());
+    let acts = halve(team, vectors, *sum).await;
+    let result = |place| sum.part(slice(vectors, place, fold.places)).buffer();
+    let mut batch = Batch::new(team);
+    if team.rank() == root {
+        for place in (0..fold.places).filter(|&place| fold.first(place) != root) {
+            batch.add_data(Way::In, fold.first(place), result(place)).await;
+        }
+    } else if acts {
+        batch.add_data(Way::Out, root, result(fold.place_of(team.rank()))).await;
+    }
+    batch.finish().await;
+}
+
+/// Allreduce round a ring, for operations that commute.
+pub async fn ring(team: Team<'_>, vectors: Vectors<'_>) {
+    let whole = vectors.output.buffer();
+    let blocks = Blocks::shares(&whole, team.size(), vectors.reduction.unit());
+    let share = |span: Span, rank| {
+        let start = blocks.locate(rank).1;
+        span.part(start..start + blocks.len(rank))
+    };
+    let spare = Scratch::new(blocks.len(0));
+    for step in 1..team.size() {
+        let (leaving, coming) = (team.before(step), team.before(step + 1));
+        let out = share(if step == 1 { vectors.input } else { vectors.output }, leaving);
+        let theirs = spare.part(0..blocks.len(coming));
+        team.exchange(team.after(1), out.buffer(), team.before(1), theirs.buffer()).await;
+        share(vectors.output, coming).combine(
+            vectors.reduction,
+            theirs,
+            share(vectors.input, coming),
+        );
+    }
+    allgather::ring(team, blocks, None).await;
+}
+
+/// Reduce-scatter: each rank gets its block from every other, and reduces them.
+pub async fn pairwise(team: Team<'_>, input: Blocks<'_>, output: &Buffer, reduction: &Reduction) {
+    let (fold, each) = (Fold::new(team.size()), output.len());
+    let operands = Scratch::new(team.size() * each);
+    alltoall::pairwise(team, Some(input), Blocks::Even(&operands.buffer(), each)).await;
+    let (result, scratch) =
+        (Scratch::writing(output), Scratch::new(fold.scratch_len(reduction.unit(), each)));
+    fold.reduce(reduction, *result, *scratch, |rank| operands.block(rank, each));
+    result.write_back(output);
+}
+
+/// A prefix reduction, in which the stretch of ranks that each has covered doubles every round.
+pub async fn scan(team: Team<'_>, vectors: Vectors<'_>, inclusive: bool) {
+    let Vectors { input, output, reduction } = vectors;
+    let covered = if inclusive { Scratch::borrowing(output) } else { Scratch::new(input.len()) };
+    let spare = Scratch::new(input.len());
+    covered.copy_from(input);
+    let mut batch = Batch::new(team);
+    for distance in doublings(team.size()) {
+        let receives = distance <= team.rank();
+        if receives {
+            batch.add(Way::In, team.rank() - distance, spare.buffer()).await;
+        }
+        if team.rank() + distance < team.size() {
+            batch.add(Way::Out, team.rank() + distance, covered.buffer()).await;
+        }
+        batch.finish().await;
+        if receives {
+            covered.combine(reduction, *spare, *covered);
+            match distance {
+                _ if inclusive => {}
+                1 => output.copy_from(*spare),
+                _ => output.combine(reduction, *spare, output),
+            }
+        }
+    }
+}

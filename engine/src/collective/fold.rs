@@ -1,0 +1,123 @@
+//! The one order in which flat and shared-memory reductions combine their operands.
+//!
+//! The first few ranks pair up, so that a power of two of *places* remain. Those are the leaves of
+//! a perfect binary tree, in rank order. Whichever of these algorithms runs, the bits are the same.
+
+use std::ops::Range;
+
+use super::memory::{Span, pieces};
+use crate::op::Reduction;
+
+/// Operands are combined in pieces of about this size, so that partial results stay in cache.
+const PIECE: usize = 2 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) struct Fold {
+    pub places: usize,
+    /// The number of places that hold two ranks.
+    pairs: usize,
+}
+
+impl Fold {
+    #[inline(always)]
+    pub fn new(ranks: usize) -> Self {
+        let places = 1 << ranks.ilog2();
+        Self { places, pairs: ranks - places }
+    }
+
+    #[inline(always)]
+    pub fn place_of(self, rank: usize) -> usize {
+        if rank < 2 * self.pairs { rank / 2 } else { rank - self.pairs }
+    }
+
+    /// The lowest rank in `place`, which acts for it.
+    #[inline(always)]
+    pub fn first(self, place: usize) -> usize {
+        place + place.min(self.pairs)
+    }
+
+    /// The rank that shares a place with `rank`.
+    #[inline(always)]
+    pub fn mate(self, rank: usize) -> Option<usize> {
+        (rank < 2 * self.pairs).then_some(rank ^ 1)
+    }
+
+    /// The ranks under the subtree of `width` places that holds `place`.
+    pub fn subtree(self, place: usize, width: usize) -> Range<usize> {
+        let start = place & !(width - 1);
+        self.first(start)..self.first(start + width)
+    }
+
+    /// The distance between the places that meet at each height, from the leaves up.
+    #[inline(always)]
+    pub fn distances(self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.places.ilog2()).map(|height| 1 << height)
+    }
+
+    /// The scratch space that [`Self::reduce`] needs for operands of `len` bytes.
+    #[inline(always)]
+    pub fn scratch_len(self, unit: usize, len: usize) -> usize {
+        if self.places + self.pairs == 2 {
+            0
+        } else {
+            2 * self.places.ilog2() as usize * len.min(PIECE + unit)
+        }
+    }
+
+    /// Sets `out`, which may be one of them, to the reduction of every rank's operand.
+    #[inline(always)]
+    pub fn reduce(
+        self,
+        reduction: &Reduction,
+        out: Span,
+        scratch: Span,
+        operand: impl Fn(usize) -> Span,
+    ) {
+        if self.places + self.pairs == 2 {
+            return out.combine(reduction, operand(0), operand(1));
+        }
+        for piece in pieces(out.len(), PIECE.next_multiple_of(reduction.unit())) {
+            let (out, operand) =
+                (out.part(piece.clone()), |rank| operand(rank).part(piece.clone()));
+            out.copy_from(self.evaluate(reduction, 0..self.places, out, scratch, &operand));
+        }
+    }
+
+    /// Gives the reduction over `places`, which is in `out` unless it is a lone operand.
+    fn evaluate(
+        self,
+        reduction: &Reduction,
+        places: Range<usize>,
+        out: Span,
+        scratch: Span,
+        operand: &impl Fn(usize) -> Span,
+    ) -> Span {
+        let (first, len) = (self.first(places.start), out.len());
+        let (left, right) = match self.first(places.end) - first {
+            1 => return operand(first),
+            2 => (operand(first), operand(first + 1)),
+            _ => {
+                let (middle, rest) =
+                    (places.start + places.len() / 2, scratch.part(2 * len..scratch.len()));
+                (
+                    self.evaluate(
+                        reduction,
+                        places.start..middle,
+                        scratch.block(0, len),
+                        rest,
+                        operand,
+                    ),
+                    self.evaluate(
+                        reduction,
+                        middle..places.end,
+                        scratch.block(1, len),
+                        rest,
+                        operand,
+                    ),
+                )
+            }
+        };
+        out.combine(reduction, left, right);
+        out
+    }
+}

@@ -1,0 +1,111 @@
+//! Collectives between two groups.
+//!
+//! Where a side has to combine or share data, it does so on its own, and rank 0 deals with the
+//! other side. Blocks go straight to their receivers.
+
+use super::{
+    dispatch,
+    flat::{self, reduce::Vectors},
+    memory::{Blocks, Scratch, Span, Way},
+    team::{Batch, Team},
+};
+use crate::{Buffer, op::Reduction};
+
+#[derive(Clone, Copy)]
+pub struct Sides<'a> {
+    /// This process's own group.
+    pub(super) local: Team<'a>,
+    /// The other group. This process has no rank in it.
+    pub(super) remote: Team<'a>,
+}
+
+impl Sides<'_> {
+    fn leads(self) -> bool {
+        self.local.rank() == 0
+    }
+
+    pub(super) async fn barrier(self) {
+        dispatch::barrier(self.local).await;
+        if self.leads() {
+            self.remote.exchange(0, Buffer::EMPTY, 0, Buffer::EMPTY).await;
+        }
+        dispatch::barrier(self.local).await;
+    }
+
+    /// The receiving side of a broadcast.
+    pub(super) async fn bcast_from(self, buffer: &Buffer, root: usize) {
+        if self.leads() {
+            self.remote.receive(root, buffer.clone()).await;
+        }
+        dispatch::bcast(self.local, buffer, 0).await;
+    }
+
+    /// The root of a gather or scatter.
+    pub(super) async fn with_each(self, way: Way, blocks: Blocks<'_>) {
+        let mut batch = Batch::new(self.remote);
+        for rank in 0..self.remote.size() {
+            batch.add_data(way, rank, blocks.get(rank)).await;
+        }
+        batch.finish().await;
+    }
+
+    /// Sends `out(rank)` to each rank of the other side, and receives a block from each.
+    pub(super) async fn exchange(self, out: impl Fn(usize) -> Buffer, into: Blocks<'_>) {
+        let (me, ring) = (self.local.rank(), self.local.size().max(self.remote.size()));
+        let mut batch = Batch::new(self.remote);
+        for distance in 0..ring {
+            let (to, from) = ((me + distance) % ring, (me + ring - distance) % ring);
+            if from < self.remote.size() {
+                batch.add_data(Way::In, from, into.get(from)).await;
+            }
+            if to < self.remote.size() {
+                batch.add_data(Way::Out, to, out(to)).await;
+            }
+        }
+        batch.finish().await;
+    }
+
+    /// This side's reduction, at its rank 0.
+    async fn reduce_locally(self, input: &Buffer, reduction: &Reduction) -> Scratch {
+        let (input, sum) =
+            (Scratch::reading(input), Scratch::new(if self.leads() { input.len() } else { 0 }));
+        let output = if self.leads() { *sum } else { Span::EMPTY };
+        dispatch::reduce(self.local, Vectors { input: *input, output, reduction }, 0).await;
+        sum
+    }
+
+    /// The sending side of a reduce.
+    pub(super) async fn reduce_to(self, input: &Buffer, reduction: &Reduction, root: usize) {
+        let sum = self.reduce_locally(input, reduction).await;
+        if self.leads() {
+            self.remote.send(root, sum.buffer()).await;
+        }
+    }
+
+    /// Gives rank 0 the other side's reduction in `output`.
+    async fn trade(self, input: &Buffer, output: Buffer, reduction: &Reduction) {
+        let sum = self.reduce_locally(input, reduction).await;
+        if self.leads() {
+            self.remote.exchange(0, sum.buffer(), 0, output).await;
+        }
+    }
+
+    pub(super) async fn allreduce(self, input: &Buffer, output: &Buffer, reduction: &Reduction) {
+        self.trade(input, output.clone(), reduction).await;
+        dispatch::bcast(self.local, output, 0).await;
+    }
+
+    /// `lengths` says how the other side's reduction is dealt out on this side.
+    pub(super) async fn reduce_scatter(
+        self,
+        input: &Buffer,
+        output: &Buffer,
+        lengths: &[usize],
+        reduction: &Reduction,
+    ) {
+        let theirs = Scratch::new(if self.leads() { input.len() } else { 0 });
+        self.trade(input, theirs.buffer(), reduction).await;
+        let blocks = super::memory::cut(&theirs.buffer(), lengths.iter().copied());
+        flat::gather::linear(self.local, Way::Out, Some(output), Blocks::Listed(&blocks), 0).await;
+    }
+}

@@ -1,0 +1,260 @@
+//! How a group's members lie on nodes, and the tiers that algorithms by levels run on.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    process::{Address, Group},
+    runtime::Engine,
+};
+
+/// Beyond this many members, a node is split by its domains.
+const LARGEST_UNSPLIT: usize = 16;
+
+/// Where a process runs. Every process must see the same place for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub node: u64,
+    /// The last-level cache or NUMA domain within the node.
+    pub domain: u32,
+}
+
+impl Engine {
+    /// The place of the process at `address`, unless nothing tells it.
+    fn place_of(&self, address: Address) -> Option<Place> {
+        let node = (address.world == 0).then(|| self.job().nodes.node_of(address.rank))?;
+        Some(Place { node: node.into(), domain: 0 })
+    }
+}
+
+/// How ranks are spread, as far as the choice of an algorithm cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spread {
+    /// One on each node.
+    Disjoint,
+    /// All on one node.
+    Node,
+    /// Many on one node, in several domains.
+    Domains,
+    /// On several nodes, some of which hold more than one.
+    Nodes,
+}
+
+/// How the members of an intracommunicator lie on nodes. Each works out the same, with no message.
+pub struct Layout {
+    nodes: usize,
+    most_on_a_node: usize,
+    pub(super) top: Tier,
+}
+
+impl Layout {
+    /// The layout of `group`. If a member's place is unknown, each counts as a node of its own.
+    pub(crate) fn of(group: &Group, engine: &Engine) -> Self {
+        let rank = group.rank().expect("only a communicator's group has a layout");
+        let all_known = group.addresses().all(|address| engine.place_of(address).is_some());
+        Self::new(rank, group.size(), |rank| {
+            let known =
+                group.address(rank).filter(|_| all_known).and_then(|it| engine.place_of(it));
+            known.unwrap_or(Place { node: rank.into(), domain: 0 })
+        })
+    }
+
+    /// The layout of `size` members as member `rank` sees it.
+    fn new(rank: u32, size: u32, place: impl Fn(u32) -> Place) -> Self {
+        let top = Tier::new(0, rank as usize, size as usize, None, &place);
+        let (nodes, most_on_a_node) = match (top.spread, &top.split) {
+            (Spread::Disjoint, _) => (top.size, 1),
+            (Spread::Nodes, Some(split)) => {
+                let sizes = (0..split.parts()).map(|part| split.members(part).len());
+                (split.parts(), sizes.max().unwrap_or(0))
+            }
+            _ => (1, top.size),
+        };
+        Self { nodes, most_on_a_node, top }
+    }
+
+    /// The number of nodes that hold a member.
+    pub fn nodes(&self) -> usize {
+        self.nodes
+    }
+
+    /// The most members that share a node.
+    pub fn most_on_a_node(&self) -> usize {
+        self.most_on_a_node
+    }
+
+    /// Whether no two members share a node.
+    pub fn is_disjoint(&self) -> bool {
+        self.most_on_a_node == 1
+    }
+
+    /// The number of levels at which this member takes part in a collective: domain, node, network.
+    pub fn levels(&self) -> usize {
+        std::iter::successors(Some(&self.top), |tier| Some(&tier.split.as_ref()?.local)).count()
+    }
+
+    /// The ranks on this member's node, in order.
+    pub fn ranks_on_my_node(&self) -> Vec<u32> {
+        match (self.top.spread, &self.top.split) {
+            (Spread::Disjoint, _) => vec![self.top.rank as u32],
+            (Spread::Nodes, Some(split)) => split.members(split.part_of(self.top.rank)).to_vec(),
+            _ => (0..self.top.size as u32).collect(),
+        }
+    }
+}
+
+/// Some members of a communicator, this process among them, numbered from 0.
+pub(super) struct Tier {
+    /// Tells the tiers of one layout apart. It is below [`Self::IDS`].
+    pub id: usize,
+    pub rank: usize,
+    pub size: usize,
+    pub spread: Spread,
+    pub split: Option<Box<Split>>,
+    /// Their ranks in the communicator, unless they are all of it.
+    members: Option<Box<[u32]>>,
+}
+
+/// A tier in parts, which are nodes or domains. The lowest rank of a part leads it.
+pub(super) struct Split {
+    /// This process's part.
+    pub local: Tier,
+    /// The leaders, if this process is one.
+    pub leaders: Option<Tier>,
+    /// The tier's ranks, part by part.
+    pub order: Box<[u32]>,
+    /// Where each part begins in `order`, and where the last ends.
+    pub starts: Box<[u32]>,
+    part_of: Box<[u32]>,
+}
+
+impl Tier {
+    pub const IDS: usize = 5;
+
+    /// A tier on which only flat algorithms run.
+    pub fn flat(rank: usize, size: usize) -> Self {
+        Self { id: 0, rank, size, spread: Spread::Disjoint, split: None, members: None }
+    }
+
+    fn new(
+        id: usize,
+        rank: usize,
+        size: usize,
+        members: Option<Box<[u32]>>,
+        place: &dyn Fn(u32) -> Place,
+    ) -> Self {
+        let mut tier = Self { id, members, ..Self::flat(rank, size) };
+        let places = (0..size).map(|rank| place(tier.global(rank)));
+        let node = place(tier.global(0)).node;
+        let (split, spread) = if places.clone().any(|place| place.node != node) {
+            let split = tier.split_by(places.map(|place| place.node), place);
+            let spread = if split.is_some() { Spread::Nodes } else { Spread::Disjoint };
+            (split, spread)
+        } else if size > LARGEST_UNSPLIT {
+            let split = tier.split_by(places.map(|place| place.domain), place);
+            let spread = if split.is_some() { Spread::Domains } else { Spread::Node };
+            (split, spread)
+        } else {
+            (None, Spread::Node)
+        };
+        (tier.split, tier.spread) = (split, spread);
+        tier
+    }
+
+    /// Splits by a key for each rank, unless all are alike or all differ.
+    fn split_by<K: Hash + Eq>(
+        &self,
+        keys: impl Iterator<Item = K>,
+        place: &dyn Fn(u32) -> Place,
+    ) -> Option<Box<Split>> {
+        let mut parts = FxHashMap::default();
+        let number = |key| {
+            let next = parts.len() as u32;
+            *parts.entry(key).or_insert(next)
+        };
+        let part_of: Box<[u32]> = keys.map(number).collect();
+        if parts.len() == 1 || parts.len() == self.size {
+            return None;
+        }
+        let mut order: Box<[u32]> = (0..self.size as u32).collect();
+        order.sort_by_key(|&rank| part_of[rank as usize]);
+        let start = |part| order.partition_point(|&rank| part_of[rank as usize] < part) as u32;
+        let starts: Box<[u32]> = (0..=parts.len() as u32).map(start).collect();
+        let tier = |id, ranks: &[u32]| {
+            let rank = ranks.iter().position(|&rank| rank as usize == self.rank)?;
+            let members = ranks.iter().map(|&rank| self.global(rank as usize)).collect();
+            Some(Self::new(id, rank, ranks.len(), Some(members), place))
+        };
+        let mine = part_of[self.rank] as usize;
+        let local =
+            tier(2 * self.id + 1, &order[starts[mine] as usize..starts[mine + 1] as usize])?;
+        let firsts: Vec<u32> = starts[..parts.len()].iter().map(|&at| order[at as usize]).collect();
+        let leaders = tier(2 * self.id + 2, &firsts);
+        Some(Box::new(Split { local, leaders, order, starts, part_of }))
+    }
+
+    /// The rank in the communicator of member `rank`.
+    #[inline(always)]
+    pub fn global(&self, rank: usize) -> u32 {
+        self.members.as_ref().map_or(rank as u32, |members| members[rank])
+    }
+}
+
+impl Split {
+    pub fn parts(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn part_of(&self, rank: usize) -> usize {
+        self.part_of[rank] as usize
+    }
+
+    pub fn members(&self, part: usize) -> &[u32] {
+        &self.order[self.starts[part] as usize..self.starts[part + 1] as usize]
+    }
+
+    /// The tier's ranks, part by part.
+    pub fn ranks(&self) -> impl Iterator<Item = usize> + Clone {
+        self.order.iter().map(|&rank| rank as usize)
+    }
+
+    /// The number that `rank` has in this process's part, if it is there.
+    pub fn local_rank(&self, me: usize, rank: usize) -> Option<usize> {
+        self.members(self.part_of(me)).binary_search(&(rank as u32)).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_member_sees_the_same_layout_however_ranks_are_dealt() {
+        let cases: [(&[u64], _); 4] = [
+            (&[7, 7, 7], (1, 3, false)),
+            (&[3, 1, 2], (3, 1, true)),
+            (&[0, 1, 0, 1, 0], (2, 3, false)),
+            (&[5, 9, 9, 9, 2], (3, 3, false)),
+        ];
+        for (nodes, expected) in cases {
+            for rank in 0..nodes.len() as u32 {
+                let place = |rank| Place { node: nodes[rank as usize], domain: 0 };
+                let layout = Layout::new(rank, nodes.len() as u32, place);
+                assert_eq!(
+                    (layout.nodes(), layout.most_on_a_node(), layout.is_disjoint()),
+                    expected
+                );
+                let neighbours =
+                    (0..nodes.len() as u32).filter(|&other| place(other) == place(rank));
+                assert_eq!(layout.ranks_on_my_node(), neighbours.collect::<Vec<_>>());
+            }
+        }
+    }
+
+    #[test]
+    fn a_large_node_has_a_level_for_its_domains() {
+        let place = |rank| Place { node: u64::from(rank / 32), domain: rank % 4 };
+        assert_eq!([8, 32, 64].map(|size| Layout::new(5, size, place).levels()), [1, 2, 3]);
+    }
+}

@@ -1,0 +1,314 @@
+//! Algorithms by levels: within each part, among the parts' leaders, and within each part again.
+//!
+//! A part is a node, or a domain of one. Each level is a collective of its own, chosen by the table.
+
+use std::{
+    future::{Future, poll_fn},
+    ops::Range,
+    pin::{Pin, pin},
+    task::Poll,
+};
+
+use super::{
+    dispatch,
+    flat::{self, reduce::Vectors},
+    layout::Split,
+    memory::{Blocks, Scratch, Span, Way, cut, part, pieces},
+    team::{Batch, Team},
+};
+use crate::{Buffer, op::Reduction};
+
+/// A long vector goes in segments, so that the network and the nodes work at the same time.
+/// Each leader's share of a segment is about this long.
+const SHARE: usize = 128 << 10;
+
+type Boxed<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+
+#[derive(Clone, Copy)]
+struct Levels<'a> {
+    split: &'a Split,
+    local: Team<'a>,
+    /// Only a leader has this team.
+    leaders: Option<Team<'a>>,
+}
+
+impl<'a> Levels<'a> {
+    fn of(team: Team<'a>) -> Self {
+        let split =
+            team.tier.split.as_deref().expect("the table chooses levels only for a split tier");
+        let on = |tier| Team { tier, ..team };
+        Self { split, local: on(&split.local), leaders: split.leaders.as_ref().map(on) }
+    }
+
+    fn segments(self, len: usize, unit: usize) -> Vec<Range<usize>> {
+        pieces(len, (SHARE * self.split.parts()).next_multiple_of(unit)).collect()
+    }
+
+    /// The blocks of each part's members, where `packed` holds all in the order of the split.
+    fn by_part(self, packed: &Buffer, len: impl Fn(usize) -> usize) -> Vec<Buffer> {
+        let total = |part| self.split.members(part).iter().map(|&rank| len(rank as usize)).sum();
+        cut(packed, (0..self.split.parts()).map(total))
+    }
+
+    /// The same for each member of part `index`, where `packed` holds only theirs.
+    fn by_member(self, index: usize, packed: &Buffer, len: impl Fn(usize) -> usize) -> Vec<Buffer> {
+        cut(packed, self.split.members(index).iter().map(|&rank| len(rank as usize)))
+    }
+}
+
+/// Runs two futures side by side.
+async fn both(one: impl Future<Output = ()>, other: impl Future<Output = ()>) {
+    let (mut one, mut other) = (pin!(one), pin!(other));
+    let mut done = [false; 2];
+    poll_fn(|context| {
+        done[0] = done[0] || one.as_mut().poll(context).is_ready();
+        done[1] = done[1] || other.as_mut().poll(context).is_ready();
+        if done == [true; 2] { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+/// Takes each segment through a local step, the leaders' step and another local step. While the
+/// leaders have one segment, the part finishes the one before it and prepares the one after it.
+async fn pipeline<A, B, C>(
+    segments: Vec<Range<usize>>,
+    first: impl Fn(Range<usize>) -> A,
+    middle: impl Fn(Range<usize>) -> B,
+    last: impl Fn(Range<usize>) -> C,
+) where
+    A: Future<Output = ()>,
+    B: Future<Output = ()>,
+    C: Future<Output = ()>,
+{
+    for step in 0..segments.len() + 2 {
+        let segment = |lag| segments.get(step.checked_sub(lag)?).cloned();
+        let across = async {
+            if let Some(segment) = segment(1) {
+                middle(segment).await;
+            }
+        };
+        let within = async {
+            if let Some(segment) = segment(2) {
+                last(segment).await;
+            }
+            if let Some(segment) = segment(0) {
+                first(segment).await;
+            }
+        };
+        both(across, within).await;
+    }
+}
+
+pub(super) fn barrier(team: Team<'_>) -> Boxed<'_> {
+    Box::pin(async move {
+        let Levels { local, leaders, .. } = Levels::of(team);
+        dispatch::barrier(local).await;
+        if let Some(leaders) = leaders {
+            dispatch::barrier(leaders).await;
+        }
+        let signal = Scratch::new(1);
+        dispatch::bcast(local, &signal.buffer(), 0).await;
+    })
+}
+
+pub(super) fn bcast<'a>(team: Team<'a>, buffer: &'a Buffer, root: usize) -> Boxed<'a> {
+    let levels @ Levels { split, local, leaders } = Levels::of(team);
+    let local_root = split.local_rank(team.rank(), root);
+    let step = move |team: Option<(Team<'a>, usize)>| {
+        move |segment| async move {
+            if let Some((team, root)) = team {
+                dispatch::bcast(team, &part(buffer, segment), root).await;
+            }
+        }
+    };
+    Box::pin(pipeline(
+        levels.segments(buffer.len(), 1),
+        step(local_root.map(|root| (local, root))),
+        step(leaders.map(|leaders| (leaders, split.part_of(root)))),
+        step(local_root.is_none().then_some((local, 0))),
+    ))
+}
+
+pub(super) fn allreduce<'a>(team: Team<'a>, vectors: Vectors<'a>) -> Boxed<'a> {
+    let levels @ Levels { local, leaders, .. } = Levels::of(team);
+    let output = if leaders.is_some() { vectors.output } else { Span::EMPTY };
+    Box::pin(pipeline(
+        levels.segments(vectors.len(), vectors.reduction.unit()),
+        move |segment| dispatch::reduce(local, Vectors { output, ..vectors }.part(segment), 0),
+        move |segment| async move {
+            if let Some(leaders) = leaders {
+                dispatch::allreduce(leaders, Vectors { input: output, ..vectors }.part(segment))
+                    .await;
+            }
+        },
+        move |segment| async move {
+            dispatch::bcast(local, &vectors.output.part(segment).buffer(), 0).await;
+        },
+    ))
+}
+
+/// The root's part goes last, and its leader brings in the other parts with its own operand.
+pub(super) fn reduce<'a>(team: Team<'a>, vectors: Vectors<'a>, root: usize) -> Boxed<'a> {
+    Box::pin(async move {
+        let levels @ Levels { split, local, leaders } = Levels::of(team);
+        let local_root = split.local_rank(team.rank(), root);
+        let sum = if leaders.is_some() { vectors.accumulator() } else { Scratch::new(0) };
+        let (input, sum) = (vectors.input, *sum);
+        let step = |work: Option<(Team<'a>, Span, Span, usize)>| {
+            move |segment| async move {
+                if let Some((team, input, output, root)) = work {
+                    dispatch::reduce(
+                        team,
+                        Vectors { input, output, ..vectors }.part(segment),
+                        root,
+                    )
+                    .await;
+                }
+            }
+        };
+        let (mine, all) = if local_root.is_some() { (input, sum) } else { (sum, Span::EMPTY) };
+        let operand = if leaders.is_some() { sum } else { input };
+        pipeline(
+            levels.segments(vectors.len(), vectors.reduction.unit()),
+            step(local_root.is_none().then_some((local, input, sum, 0))),
+            step(leaders.map(|leaders| (leaders, mine, all, split.part_of(root)))),
+            step(local_root.map(|root| (local, operand, vectors.output, root))),
+        )
+        .await;
+    })
+}
+
+pub(super) fn reduce_scatter<'a>(
+    team: Team<'a>,
+    input: Blocks<'a>,
+    output: &'a Buffer,
+    reduction: &'a Reduction,
+) -> Boxed<'a> {
+    Box::pin(async move {
+        let levels @ Levels { split, local, leaders } = Levels::of(team);
+        let (all, mine) = (Scratch::new(input.total()), split.part_of(team.rank()));
+        input.shuttle(Way::Out, split.ranks(), *all);
+        let sum = if leaders.is_some() { *all } else { Span::EMPTY };
+        dispatch::reduce(local, Vectors { input: *all, output: sum, reduction }, 0).await;
+        let parts = levels.by_part(&all.buffer(), |rank| input.len(rank));
+        if let Some(leaders) = leaders {
+            dispatch::reduce_scatter(leaders, Blocks::Listed(&parts), &parts[mine], reduction)
+                .await;
+        }
+        let blocks = levels.by_member(mine, &parts[mine], |rank| input.len(rank));
+        flat::gather::linear(local, Way::Out, Some(output), Blocks::Listed(&blocks), 0).await;
+    })
+}
+
+/// A gather or scatter of blocks of one length, in which the root deals with each leader.
+pub(super) fn gather<'a>(
+    team: Team<'a>,
+    way: Way,
+    own: &'a Buffer,
+    blocks: Blocks<'a>,
+    root: usize,
+) -> Boxed<'a> {
+    Box::pin(async move {
+        let levels @ Levels { split, local, .. } = Levels::of(team);
+        let (each, is_root) = (own.len(), team.rank() == root);
+        // The root stands in for the leader of its own part.
+        let leader = split.local_rank(team.rank(), root).unwrap_or(0);
+        let held = if is_root {
+            team.size()
+        } else if local.rank() == leader {
+            local.size()
+        } else {
+            0
+        };
+        let held = Scratch::new(held * each);
+        let parts = if is_root { levels.by_part(&held.buffer(), |_| each) } else { Vec::new() };
+        let ours = parts.get(split.part_of(root)).cloned().unwrap_or(held.buffer());
+        if way == Way::In {
+            dispatch::gather(local, way, Some(own), &ours, leader).await;
+        } else if is_root {
+            blocks.shuttle(way, split.ranks(), *held);
+        }
+        let mut batch = Batch::new(team);
+        for (index, data) in
+            parts.into_iter().enumerate().filter(|(index, _)| *index != split.part_of(root))
+        {
+            batch.add(way, split.members(index)[0] as usize, data).await;
+        }
+        if !is_root {
+            batch.add_data(way.reversed(), root, held.buffer()).await;
+        }
+        batch.finish().await;
+        if way == Way::Out {
+            dispatch::gather(local, way, Some(own), &ours, leader).await;
+        } else if is_root {
+            blocks.shuttle(way, split.ranks(), *held);
+        }
+    })
+}
+
+pub(super) fn allgather<'a>(team: Team<'a>, blocks: Blocks<'a>) -> Boxed<'a> {
+    Box::pin(async move {
+        let levels @ Levels { split, local, leaders } = Levels::of(team);
+        let in_order = match blocks {
+            Blocks::Even(whole, _) if split.order.is_sorted() => Some(whole),
+            _ => None,
+        };
+        let staged = Scratch::new(if in_order.is_some() { 0 } else { blocks.total() });
+        let all = in_order.cloned().unwrap_or(staged.buffer());
+        let (parts, mine) =
+            (levels.by_part(&all, |rank| blocks.len(rank)), split.part_of(team.rank()));
+        let members = levels.by_member(mine, &parts[mine], |rank| blocks.len(rank));
+        let own = (leaders.is_none() || in_order.is_none()).then(|| blocks.get(team.rank()));
+        flat::gather::linear(local, Way::In, own.as_ref(), Blocks::Listed(&members), 0).await;
+        if let Some(leaders) = leaders {
+            dispatch::allgather(leaders, Blocks::Listed(&parts)).await;
+        }
+        dispatch::bcast(local, &all, 0).await;
+        if in_order.is_none() {
+            blocks.shuttle(Way::In, split.ranks(), *staged);
+        }
+    })
+}
+
+/// Leaders collect their members' blocks, so that two parts exchange one message.
+pub(super) fn alltoall<'a>(team: Team<'a>, send: Blocks<'a>, receive: Blocks<'a>) -> Boxed<'a> {
+    Box::pin(async move {
+        let levels @ Levels { split, local, leaders } = Levels::of(team);
+        let (size, members, each) = (team.size(), local.size(), receive.len(0));
+        let row = Scratch::new(size * each);
+        send.shuttle(Way::Out, split.ranks(), *row);
+        let [rows, columns] =
+            [(); 2].map(|()| Scratch::new(leaders.map_or(0, |_| members * row.len())));
+        let (own, by_member) = (row.buffer(), rows.buffer());
+        flat::gather::linear(local, Way::In, Some(&own), Blocks::Even(&by_member, own.len()), 0)
+            .await;
+        if let Some(leaders) = leaders {
+            // What leaves is ordered by receiver and then sender.
+            let matrix = Blocks::Even(&by_member, each);
+            let transposed = (0..size * members).map(|at| at % members * size + at / members);
+            matrix.shuttle(Way::Out, transposed, *columns);
+            let [out, into] =
+                [&columns, &rows].map(|data| levels.by_part(&data.buffer(), |_| members * each));
+            flat::alltoall::pairwise(leaders, Some(Blocks::Listed(&out)), Blocks::Listed(&into))
+                .await;
+            for (index, data) in into.iter().enumerate() {
+                let (start, len) = (split.starts[index] as usize * each, data.len() / members);
+                for member in 0..members {
+                    columns
+                        .block(member, row.len())
+                        .part(start..start + len)
+                        .load(data, member * len);
+                }
+            }
+        }
+        flat::gather::linear(
+            local,
+            Way::Out,
+            Some(&own),
+            Blocks::Even(&columns.buffer(), own.len()),
+            0,
+        )
+        .await;
+        receive.shuttle(Way::In, split.ranks(), *row);
+    })
+}

@@ -1,0 +1,274 @@
+//! The collectives that only move data.
+
+use super::{Root, Schedule, Shape};
+use crate::{
+    Buffer, Result,
+    collective::{
+        dispatch, flat,
+        inter::Sides,
+        memory::{Blocks, Way},
+        team::Team,
+    },
+    error::fail,
+};
+
+/// Nobody leaves before all have entered.
+#[derive(Clone, Copy)]
+pub struct Barrier;
+
+impl Schedule for Barrier {
+    #[inline(always)]
+    fn check(&self, _: Shape) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn within<'a>(&'a self, team: Team<'a>) -> impl Future<Output = ()> + Send + 'a {
+        dispatch::barrier(team)
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        sides.barrier().await;
+    }
+}
+
+/// The root's data goes to all.
+#[derive(Clone)]
+pub struct Bcast {
+    /// What the root sends, and where the others receive.
+    pub buffer: Buffer,
+    /// Who sends.
+    pub root: Root,
+}
+
+impl Schedule for Bcast {
+    #[inline(always)]
+    fn check(&self, shape: Shape) -> Result<()> {
+        shape.is_root(self.root).map(drop)
+    }
+
+    #[inline(always)]
+    fn within<'a>(&'a self, team: Team<'a>) -> impl Future<Output = ()> + Send + 'a {
+        dispatch::bcast(team, &self.buffer, self.root.rank())
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        match self.root {
+            Root::Rank(root) => sides.bcast_from(&self.buffer, root as usize).await,
+            Root::Here => sides.remote.send(0, self.buffer.clone()).await,
+            Root::Elsewhere => {}
+        }
+    }
+}
+
+/// The root's side of a gather or scatter: one buffer of equal blocks, or a buffer for each rank.
+trait Many: Sync {
+    const IS_EVEN: bool;
+
+    fn check(&self, shape: Shape) -> Result<()>;
+
+    fn blocks(&self, count: usize) -> Blocks<'_>;
+}
+
+impl Many for Buffer {
+    const IS_EVEN: bool = true;
+
+    fn check(&self, shape: Shape) -> Result<()> {
+        shape.check_even(self)
+    }
+
+    fn blocks(&self, count: usize) -> Blocks<'_> {
+        Blocks::Even(self, self.len() / count)
+    }
+}
+
+impl Many for Vec<Buffer> {
+    const IS_EVEN: bool = false;
+
+    fn check(&self, shape: Shape) -> Result<()> {
+        shape.check_list(self)
+    }
+
+    fn blocks(&self, _: usize) -> Blocks<'_> {
+        Blocks::Listed(self)
+    }
+}
+
+macro_rules! rooted {
+    ($($(#[$doc:meta])* $name:ident { $own:ident, $many:ident: $type:ty } $way:ident)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            /// This rank's block.
+            pub $own: Option<Buffer>,
+            /// At the root, every rank's block.
+            pub $many: $type,
+            /// Who has all the blocks.
+            pub root: Root,
+        }
+
+        impl Schedule for $name {
+            const TAKES_TURN: bool = false;
+
+            fn check(&self, shape: Shape) -> Result<()> {
+                if shape.check_rooted(self.root, &self.$own)? { self.$many.check(shape) } else { Ok(()) }
+            }
+
+            async fn within<'a>(&'a self, team: Team<'a>) {
+                let (own, root) = (self.$own.as_ref(), self.root.rank());
+                match self.$many.blocks(team.size()) {
+                    Blocks::Even(whole, _) => dispatch::gather(team, Way::$way, own, whole, root).await,
+                    blocks => flat::gather::linear(team, Way::$way, own, blocks, root).await,
+                }
+            }
+
+            async fn between<'a>(&'a self, sides: Sides<'a>) {
+                match (self.root, &self.$own) {
+                    (Root::Here, _) => sides.with_each(Way::$way, self.$many.blocks(sides.remote.size())).await,
+                    (Root::Rank(root), Some(own)) if !own.is_empty() => {
+                        sides.remote.transfer(Way::$way.reversed(), root as usize, own.clone()).await;
+                    }
+                    _ => {}
+                }
+            }
+        }
+    )*};
+}
+
+rooted! {
+    /// Equal blocks go from all to the root.
+    Gather { send, receive: Buffer } In
+    /// Blocks of any lengths go from all to the root.
+    Gatherv { send, receive: Vec<Buffer> } In
+    /// Equal blocks go from the root to all.
+    Scatter { receive, send: Buffer } Out
+    /// Blocks of any lengths go from the root to all.
+    Scatterv { receive, send: Vec<Buffer> } Out
+}
+
+macro_rules! allgathers {
+    ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            /// This rank's block.
+            pub send: Option<Buffer>,
+            /// Every rank's block.
+            pub receive: $type,
+        }
+
+        impl Schedule for $name {
+            fn check(&self, shape: Shape) -> Result<()> {
+                shape.check_in_place(&self.send)?;
+                self.receive.check(shape)
+            }
+
+            async fn within<'a>(&'a self, team: Team<'a>) {
+                let blocks = self.receive.blocks(team.size());
+                if let Some(own) = &self.send {
+                    team.copy(&blocks.get(team.rank()), own);
+                }
+                dispatch::allgather(team, blocks).await;
+            }
+
+            async fn between<'a>(&'a self, sides: Sides<'a>) {
+                let own = |_| self.send.clone().unwrap_or(Buffer::EMPTY);
+                sides.exchange(own, self.receive.blocks(sides.remote.size())).await;
+            }
+        }
+    )*};
+}
+
+allgathers! {
+    /// Equal blocks go from all to all, the same one to each.
+    Allgather: Buffer;
+    /// Blocks of any lengths go from all to all, the same one to each.
+    Allgatherv: Vec<Buffer>;
+}
+
+macro_rules! alltoalls {
+    ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            /// A block for each rank.
+            pub send: Option<$type>,
+            /// A block from each rank.
+            pub receive: $type,
+        }
+
+        impl Schedule for $name {
+            const TAKES_TURN: bool = <$type>::IS_EVEN;
+
+            #[inline]
+            fn check(&self, shape: Shape) -> Result<()> {
+                shape.check_in_place(&self.send)?;
+                self.send.iter().chain([&self.receive]).try_for_each(|blocks| blocks.check(shape))
+            }
+
+            #[inline(always)]
+            fn within<'a>(&'a self, team: Team<'a>) -> impl Future<Output = ()> + Send + 'a {
+                let send = self.send.as_ref().map(|send| send.blocks(team.size()));
+                dispatch::alltoall(team, send, self.receive.blocks(team.size()))
+            }
+
+            async fn between<'a>(&'a self, sides: Sides<'a>) {
+                let [send, receive] = [self.send.as_ref().unwrap_or(&self.receive), &self.receive]
+                    .map(|blocks| blocks.blocks(sides.remote.size()));
+                sides.exchange(|rank| send.get(rank), receive).await;
+            }
+        }
+    )*};
+}
+
+alltoalls! {
+    /// Equal blocks go from all to all, another to each.
+    Alltoall: Buffer;
+    /// Blocks of any lengths and types go from all to all: `MPI_Alltoallv` and `MPI_Alltoallw`.
+    Alltoallv: Vec<Buffer>;
+}
+
+/// Each rank sends to and receives from the ranks that it lists, as in a neighbourhood collective.
+/// Several blocks between the same two ranks match in the order of the lists.
+#[derive(Clone)]
+pub struct Exchange {
+    /// What goes to which rank.
+    pub sends: Vec<(u32, Buffer)>,
+    /// What comes from which rank.
+    pub receives: Vec<(u32, Buffer)>,
+}
+
+impl Schedule for Exchange {
+    const TAKES_TURN: bool = false;
+
+    fn check(&self, shape: Shape) -> Result<()> {
+        match self
+            .sends
+            .iter()
+            .chain(&self.receives)
+            .find(|(rank, _)| *rank as usize >= shape.peers)
+        {
+            Some((rank, _)) => {
+                fail!(Rank, "rank {rank} is not among the {} of the group", shape.peers)
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn within<'a>(&'a self, team: Team<'a>) {
+        let mut transfers = Vec::new();
+        for (way, list) in [(Way::In, &self.receives), (Way::Out, &self.sends)] {
+            let with_data = list.iter().filter(|(_, buffer)| !buffer.is_empty());
+            transfers.extend(
+                with_data.map(|(rank, buffer)| team.start(way, *rank as usize, buffer.clone())),
+            );
+        }
+        for transfer in transfers {
+            team.finish(transfer.or_shorter()).await;
+        }
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        self.within(sides.remote).await;
+    }
+}

@@ -1,0 +1,266 @@
+//! The collectives that combine data.
+
+use super::{Root, Schedule, Shape};
+use crate::{
+    Buffer, Result,
+    collective::{
+        dispatch,
+        flat::{self, reduce::Vectors},
+        inter::Sides,
+        memory::{Blocks, Scratch, Span, cut, part},
+        team::Team,
+    },
+    error::fail,
+    op::{Predefined, Reduction},
+};
+
+/// Checks that `reduction` may be used, and that a vector of `len` bytes holds whole items.
+#[inline(always)]
+fn check_vector(reduction: &Reduction, len: usize) -> Result<()> {
+    if let Some((operation @ (Predefined::Replace | Predefined::NoOp), _)) = reduction.predefined()
+    {
+        fail!(Op, "{operation:?} serves only one-sided accumulation, not a collective");
+    }
+    if !reduction.divides(len) {
+        fail!(Count, "{len} bytes are no whole number of items of {} bytes", reduction.unit());
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn check_vectors(send: &Option<Buffer>, receive: &Buffer, reduction: &Reduction) -> Result<()> {
+    match send {
+        Some(send) if send.len() != receive.len() => {
+            fail!(Count, "a reduction of {} bytes has {} for its result", send.len(), receive.len())
+        }
+        _ => check_vector(reduction, receive.len()),
+    }
+}
+
+/// A reduction's input and output in packed form.
+struct Packed<'a> {
+    input: Option<Scratch>,
+    output: Scratch,
+    receive: &'a Buffer,
+}
+
+impl<'a> Packed<'a> {
+    #[inline(always)]
+    fn new(send: &Option<Buffer>, receive: &'a Buffer) -> Self {
+        let output =
+            if send.is_some() { Scratch::writing(receive) } else { Scratch::reading(receive) };
+        Self { input: send.as_ref().map(Scratch::reading), output, receive }
+    }
+
+    #[inline(always)]
+    fn vectors(&self, reduction: &'a Reduction) -> Vectors<'a> {
+        Vectors {
+            input: **self.input.as_ref().unwrap_or(&self.output),
+            output: *self.output,
+            reduction,
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&self) {
+        self.output.write_back(self.receive);
+    }
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            /// This rank's operand.
+            pub send: Option<Buffer>,
+            /// Where the result goes.
+            pub receive: Buffer,
+            /// The operation.
+            pub reduction: Reduction,
+            $($(#[$about])* pub $field: $type,)*
+        }
+    )*};
+}
+
+reductions! {
+    /// The root gets the reduction of all operands.
+    Reduce {
+        /// Who gets the result.
+        root: Root
+    }
+    /// All get the reduction of all operands, with the same bits.
+    Allreduce {}
+    /// Each rank gets an equal block of the reduction. In place, `receive` holds the whole
+    /// operand, and the block lands at its start.
+    ReduceScatterBlock {}
+    /// As [`ReduceScatterBlock`], with blocks of any lengths.
+    ReduceScatter {
+        /// The length of each rank's block, in packed bytes.
+        lengths: Vec<usize>
+    }
+    /// Each rank gets the reduction of the operands up to its own.
+    Scan {}
+    /// Each rank gets the reduction of the operands before its own. Rank 0 gets nothing.
+    Exscan {}
+}
+
+impl Schedule for Reduce {
+    #[inline(always)]
+    fn check(&self, shape: Shape) -> Result<()> {
+        match (shape.check_rooted(self.root, &self.send)?, &self.send) {
+            _ if self.root == Root::Elsewhere => Ok(()),
+            (true, _) if !shape.is_inter => {
+                check_vectors(&self.send, &self.receive, &self.reduction)
+            }
+            (false, Some(send)) => check_vector(&self.reduction, send.len()),
+            _ => check_vector(&self.reduction, self.receive.len()),
+        }
+    }
+
+    async fn within<'a>(&'a self, team: Team<'a>) {
+        let (root, nothing) = (self.root.rank(), Buffer::EMPTY);
+        let packed =
+            Packed::new(&self.send, if team.rank() == root { &self.receive } else { &nothing });
+        dispatch::reduce(team, packed.vectors(&self.reduction), root).await;
+        packed.finish();
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        match (self.root, &self.send) {
+            (Root::Here, _) => sides.remote.receive(0, self.receive.clone()).await,
+            (Root::Rank(root), Some(send)) => {
+                sides.reduce_to(send, &self.reduction, root as usize).await
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Schedule for Allreduce {
+    #[inline(always)]
+    fn check(&self, shape: Shape) -> Result<()> {
+        shape.check_in_place(&self.send)?;
+        check_vectors(&self.send, &self.receive, &self.reduction)
+    }
+
+    #[inline(always)]
+    async fn within<'a>(&'a self, team: Team<'a>) {
+        let packed = Packed::new(&self.send, &self.receive);
+        dispatch::allreduce(team, packed.vectors(&self.reduction)).await;
+        packed.finish();
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        let send = self.send.as_ref().unwrap_or(&self.receive);
+        sides.allreduce(send, &self.receive, &self.reduction).await;
+    }
+}
+
+/// Checks a reduce-scatter whose blocks have `total` bytes, of which this rank gets `own`.
+fn check_scattered(
+    shape: Shape,
+    send: &Option<Buffer>,
+    receive: &Buffer,
+    total: Option<usize>,
+    own: usize,
+) -> Result<()> {
+    shape.check_in_place(send)?;
+    let operand = send.as_ref().unwrap_or(receive).len();
+    if total != Some(operand) {
+        fail!(
+            Count,
+            "the blocks of a reduce-scatter do not add up to its operand's {operand} bytes"
+        );
+    }
+    if receive.len() < own {
+        fail!(Count, "a block of {own} bytes does not fit in {}", receive.len());
+    }
+    Ok(())
+}
+
+impl ReduceScatterBlock {
+    fn operand(&self) -> &Buffer {
+        self.send.as_ref().unwrap_or(&self.receive)
+    }
+}
+
+impl Schedule for ReduceScatterBlock {
+    fn check(&self, shape: Shape) -> Result<()> {
+        let each = self.operand().len() / shape.size;
+        check_scattered(shape, &self.send, &self.receive, Some(each * shape.size), each)?;
+        check_vector(&self.reduction, each)
+    }
+
+    async fn within<'a>(&'a self, team: Team<'a>) {
+        let each = self.operand().len() / team.size();
+        let (input, output) = (Blocks::Even(self.operand(), each), part(&self.receive, 0..each));
+        dispatch::reduce_scatter(team, input, &output, &self.reduction).await;
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        let lengths = vec![self.operand().len() / sides.local.size(); sides.local.size()];
+        sides.reduce_scatter(self.operand(), &self.receive, &lengths, &self.reduction).await;
+    }
+}
+
+impl Schedule for ReduceScatter {
+    fn check(&self, shape: Shape) -> Result<()> {
+        if self.lengths.len() != shape.size {
+            fail!(
+                Count,
+                "{} block lengths were given for {} ranks",
+                self.lengths.len(),
+                shape.size
+            );
+        }
+        let total = self.lengths.iter().try_fold(0usize, |total, &len| total.checked_add(len));
+        check_scattered(shape, &self.send, &self.receive, total, self.lengths[shape.rank])?;
+        self.lengths.iter().try_for_each(|&len| check_vector(&self.reduction, len))
+    }
+
+    async fn within<'a>(&'a self, team: Team<'a>) {
+        let input = cut(self.send.as_ref().unwrap_or(&self.receive), self.lengths.iter().copied());
+        let output = part(&self.receive, 0..self.lengths[team.rank()]);
+        dispatch::reduce_scatter(team, Blocks::Listed(&input), &output, &self.reduction).await;
+    }
+
+    async fn between<'a>(&'a self, sides: Sides<'a>) {
+        let send = self.send.as_ref().unwrap_or(&self.receive);
+        sides.reduce_scatter(send, &self.receive, &self.lengths, &self.reduction).await;
+    }
+}
+
+macro_rules! scans {
+    ($($name:ident $inclusive:literal),*) => {$(
+        impl Schedule for $name {
+            const TAKES_TURN: bool = false;
+
+            fn check(&self, shape: Shape) -> Result<()> {
+                match &self.send {
+                    _ if shape.is_inter => fail!(Comm, "a scan needs an intracommunicator"),
+                    Some(send) if !$inclusive && shape.rank == 0 => check_vector(&self.reduction, send.len()),
+                    _ => check_vectors(&self.send, &self.receive, &self.reduction),
+                }
+            }
+
+            async fn within<'a>(&'a self, team: Team<'a>) {
+                if $inclusive || team.rank() != 0 {
+                    let packed = Packed::new(&self.send, &self.receive);
+                    flat::reduce::scan(team, packed.vectors(&self.reduction), $inclusive).await;
+                    packed.finish();
+                } else {
+                    let input = Scratch::reading(self.send.as_ref().unwrap_or(&self.receive));
+                    let vectors = Vectors { input: *input, output: Span::EMPTY, reduction: &self.reduction };
+                    flat::reduce::scan(team, vectors, false).await;
+                }
+            }
+
+            async fn between<'a>(&'a self, _: Sides<'a>) {
+                unreachable!("the check refuses an intercommunicator")
+            }
+        }
+    )*};
+}
+
+scans!(Scan true, Exscan false);

@@ -1,0 +1,156 @@
+//! Collectives among the ranks of one node, through memory that they share.
+//!
+//! No rank forwards for another, so a short collective is one round. On a crowded node each rank
+//! then has to run only once for it.
+
+mod board;
+mod desk;
+mod pool;
+mod sleeper;
+
+use board::CHUNK;
+pub(super) use desk::Desk;
+pub(crate) use pool::Pool;
+pub(super) use pool::Seat;
+
+use super::{
+    flat::reduce::Vectors,
+    fold::Fold,
+    memory::{Blocks, Scratch, copy, part, pieces},
+};
+use crate::Buffer;
+
+/// A reduction whose unit is longer than this goes by messages.
+pub(super) const LARGEST_UNIT: usize = 4 << 10;
+
+/// A broadcast's readers start when this much of a chunk is written.
+const PIECE: usize = 8 << 10;
+
+/// While a rank would read no more than this beyond what slices need, it reduces the whole
+/// vector itself, which saves a round.
+const MOST_REDUNDANT: usize = 32 << 10;
+
+pub(super) async fn barrier(desk: Desk<'_>) {
+    let (step, _) = desk.begin(0).await;
+    desk.post(step, 0, true);
+    desk.read_all(step, 0).await;
+}
+
+pub(super) async fn bcast(desk: Desk<'_>, buffer: &Buffer, root: usize) {
+    for chunk in pieces(buffer.len(), CHUNK) {
+        let len = chunk.len();
+        if desk.team.rank() == root {
+            let (step, room) = desk.begin(len).await;
+            for piece in pieces(len, PIECE) {
+                room.part(piece.clone()).load(buffer, chunk.start + piece.start);
+                desk.post(step, piece.end, piece.end == len);
+            }
+        } else {
+            let (step, _) = desk.begin(0).await;
+            desk.post(step, 0, true);
+            for piece in pieces(len, PIECE) {
+                let data = desk.read(root, step, piece.end, len).await;
+                data.part(piece.clone()).store(buffer, chunk.start + piece.start);
+            }
+        }
+    }
+}
+
+pub(super) async fn allgather(desk: Desk<'_>, blocks: Blocks<'_>) {
+    let longest = (0..desk.team.size()).map(|rank| blocks.len(rank)).max().unwrap_or(0);
+    for chunk in pieces(longest, CHUNK) {
+        let of = |rank| {
+            let ((buffer, start), len) = (blocks.locate(rank), blocks.len(rank));
+            (buffer, start + chunk.start.min(len), chunk.end.min(len).saturating_sub(chunk.start))
+        };
+        let (buffer, start, len) = of(desk.team.rank());
+        let (step, room) = desk.begin(len).await;
+        room.load(buffer, start);
+        desk.post(step, len, true);
+        for rank in desk.others() {
+            let (buffer, start, len) = of(rank);
+            desk.read(rank, step, len, len).await.store(buffer, start);
+        }
+        desk.all_posted(step);
+    }
+}
+
+/// Each step carries a piece of the block for every other rank, the nearest first.
+pub(super) async fn alltoall(desk: Desk<'_>, send: Option<Blocks<'_>>, receive: Blocks<'_>) {
+    let (team, each) = (desk.team, receive.len(0));
+    let (source, target) = (send.unwrap_or(receive).locate(0).0, receive.locate(0).0);
+    let others = team.size() - 1;
+    for piece in pieces(each, CHUNK / others) {
+        let (len, at) = (piece.len(), |rank| rank * each + piece.start);
+        let (step, room) = desk.begin(others * len).await;
+        for (index, rank) in desk.others().enumerate() {
+            room.block(index, len).load(source, at(rank));
+        }
+        desk.post(step, room.len(), true);
+        if send.is_some() {
+            let own = at(team.rank())..at(team.rank()) + len;
+            copy(&part(target, own.clone()), &part(source, own));
+        }
+        for index in 0..others {
+            let rank = team.before(index + 1);
+            let data = desk.read(rank, step, room.len(), room.len()).await;
+            data.block(index, len).store(target, at(rank));
+        }
+        desk.all_posted(step);
+    }
+}
+
+/// Reduce or allreduce: the ranks that have an output get the result.
+#[inline(always)]
+pub(super) async fn reduce(desk: Desk<'_>, vectors: Vectors<'_>) {
+    let (size, unit) = (desk.team.size(), vectors.reduction.unit());
+    let (fold, len) = (Fold::new(size), vectors.len());
+    let scratch = Scratch::new(fold.scratch_len(unit, len));
+    if len > CHUNK || len * (size - 2) > MOST_REDUNDANT {
+        return Box::pin(reduce_in_slices(desk, vectors, &scratch)).await;
+    }
+    let (step, room) = desk.begin(len).await;
+    room.copy_from(vectors.input);
+    desk.post(step, len, true);
+    if vectors.has_output() {
+        desk.read_all(step, len).await;
+        let me = desk.team.rank();
+        let operand = |rank| if rank == me { vectors.input } else { desk.data(rank, step, len) };
+        fold.reduce(vectors.reduction, vectors.output, *scratch, operand);
+    }
+}
+
+/// For each chunk, a rank posts what others will reduce, and then its own slice of the result.
+async fn reduce_in_slices(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratch) {
+    let (me, size, unit) = (desk.team.rank(), desk.team.size(), vectors.reduction.unit());
+    for chunk in pieces(vectors.len(), CHUNK / unit * unit) {
+        let (len, vectors) = (chunk.len(), vectors.part(chunk));
+        let share = (len / unit).div_ceil(size) * unit;
+        let slice = |rank: usize| len.min(rank * share)..len.min((rank + 1) * share);
+
+        let (operands, room) = desk.begin(len).await;
+        for theirs in [0..slice(me).start, slice(me).end..len] {
+            room.part(theirs.clone()).copy_from(vectors.input.part(theirs));
+        }
+        desk.post(operands, len, true);
+        desk.read_all(operands, len).await;
+
+        let (results, room) = desk.begin(slice(me).len()).await;
+        let operand =
+            |rank| if rank == me { vectors.input } else { desk.data(rank, operands, len) };
+        Fold::new(size)
+            .reduce(vectors.reduction, room, **scratch, |rank| operand(rank).part(slice(me)));
+        desk.post(results, room.len(), true);
+        if vectors.has_output() {
+            vectors.output.part(slice(me)).copy_from(room);
+            for rank in desk.others() {
+                let len = slice(rank).len();
+                vectors
+                    .output
+                    .part(slice(rank))
+                    .copy_from(desk.read(rank, results, len, len).await);
+            }
+            desk.all_posted(results);
+        }
+    }
+}

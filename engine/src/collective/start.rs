@@ -1,0 +1,180 @@
+//! The ways to run a collective on a communicator.
+
+use std::{
+    pin::pin,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, Waker},
+};
+
+use bytemuck::Pod;
+
+use super::{
+    Allgather, Barrier, Choice, Collective, Kind, Layout,
+    call::Call,
+    inter::Sides,
+    layout::{Spread, Tier},
+    operations::Shape,
+    select::Case,
+    team::Team,
+};
+use crate::{
+    Buffer, Result,
+    comm::{Comm, Persistent},
+    op::Op,
+    request::Request,
+};
+
+/// A place in a communicator's order of collectives, taken ahead of time. Any number of
+/// collectives may run on it, one after another, whatever else the communicator does meanwhile.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    tag: i32,
+    /// For an intercommunicator, the tag within the local group.
+    local_tag: i32,
+}
+
+impl Comm {
+    /// Runs a collective and waits for its end.
+    #[inline(always)]
+    pub fn run<C: Collective>(&self, collective: &C) -> Result<()> {
+        collective.check(self.shape())?;
+        let Some(layout) = self.layout() else { return self.run_between(collective) };
+        let error = OnceLock::new();
+        let call = self.call::<C>(layout, &error);
+        self.engine().block_on(call.await_turn());
+        self.drive(collective.within(Team { call: &call, tier: &layout.top }));
+        call.end()
+    }
+
+    #[inline(never)]
+    fn run_between<C: Collective>(&self, collective: &C) -> Result<()> {
+        self.engine().block_on(self.on_lane(self.lane(), collective))
+    }
+
+    /// As [`Engine::block_on`](crate::raw::Engine::block_on), but a step on a board counts as
+    /// progress, so that a long collective does not put the thread to sleep.
+    #[inline(always)]
+    fn drive(&self, future: impl Future<Output = ()>) {
+        let (engine, mut future) = (self.engine(), pin!(future));
+        let mut poll = || match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(()) => Some(true),
+            Poll::Pending => engine.take_step().then_some(false),
+        };
+        while !engine.wait_for(&mut poll) {}
+    }
+
+    /// Starts a collective.
+    pub fn start<C: Collective>(&self, collective: C) -> Result<Request> {
+        collective.check(self.shape())?;
+        let comm = self.clone();
+        Ok(self.engine().spawn(async move { comm.collective(&collective).await }))
+    }
+
+    /// A persistent collective. Members may start theirs in any order, so it uses no board.
+    pub fn collective_init<C: Collective>(&self, collective: C) -> Result<Persistent> {
+        collective.check(self.shape())?;
+        let lane = self.lane_of(|comm| comm.collective_state().persistent_tag());
+        let work = Arc::new((self.clone(), collective));
+        Ok(Persistent::new(move || {
+            let (engine, work) = (work.0.engine(), Arc::clone(&work));
+            Ok(engine.spawn(async move { work.0.on_lane(lane, &work.1).await }))
+        }))
+    }
+
+    /// A collective as a future. It takes its place in the communicator's order when first polled.
+    pub async fn collective<C: Collective>(&self, collective: &C) -> Result<()> {
+        collective.check(self.shape())?;
+        let Some(layout) = self.layout() else {
+            return Box::pin(self.on_lane(self.lane(), collective)).await;
+        };
+        let error = OnceLock::new();
+        let call = self.call::<C>(layout, &error);
+        call.await_turn().await;
+        collective.within(Team { call: &call, tier: &layout.top }).await;
+        call.end()
+    }
+
+    /// Takes the next place in the order of collectives, for an operation of several steps.
+    pub fn lane(&self) -> Lane {
+        self.lane_of(Self::next_collective_tag)
+    }
+
+    fn lane_of(&self, tag: impl Fn(&Self) -> i32) -> Lane {
+        Lane { tag: tag(self), local_tag: self.local().map_or(0, tag) }
+    }
+
+    /// Runs a collective on a lane of this communicator.
+    pub async fn on_lane<C: Collective>(&self, lane: Lane, collective: &C) -> Result<()> {
+        collective.check(self.shape())?;
+        let error = OnceLock::new();
+        let call = Call::new(self, lane.tag, &error);
+        let tier = &self.group().layout(self.engine()).top;
+        match self.local() {
+            None => collective.within(Team { call: &call, tier }).await,
+            Some(local) => {
+                let local = Team { call: &Call::new(local, lane.local_tag, &error), tier };
+                let remote =
+                    Team { call: &call, tier: &Tier::flat(0, self.targets().size() as usize) };
+                collective.between(Sides { local, remote }).await;
+            }
+        }
+        call.end()
+    }
+
+    /// How the members lie on nodes. An intercommunicator has no layout.
+    #[inline(always)]
+    pub fn layout(&self) -> Option<&Layout> {
+        self.local().is_none().then(|| self.group().layout(self.engine()))
+    }
+
+    /// The algorithm that a collective of `kind` settles on, and why, on an intracommunicator.
+    ///
+    /// `bytes` is the length of one block for a gather, scatter or alltoall, and otherwise of all
+    /// the data. A communicator uses messages until it has its shared buffers.
+    pub fn choice(&self, kind: Kind, bytes: usize, op: Option<&Op>) -> Option<Choice> {
+        let (tier, error) = (&self.layout()?.top, OnceLock::new());
+        let call = Call::new(self, 0, &error);
+        let may_share = call.pool().is_open() && !call.seat(tier.id).was_refused();
+        let commutes = op.is_none_or(Op::commutes);
+        Some(call.tuning().choose(kind, Case { tier, bytes, commutes, may_share }))
+    }
+
+    /// Waits until every member has entered.
+    pub async fn barrier(&self) -> Result<()> {
+        self.collective(&Barrier).await
+    }
+
+    /// Every member's `value`, by rank. Nobody has it before all have entered, which creation
+    /// relies on.
+    pub(crate) async fn allgather_values<T: Pod + Send>(&self, value: T) -> Result<Vec<T>> {
+        let mut values = vec![value; self.size() as usize];
+        let len = size_of_val(&values[..]);
+        // SAFETY: the collective ends before `values` is touched again.
+        let receive = unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), len) };
+        self.collective(&Allgather { send: None, receive }).await?;
+        Ok(values)
+    }
+
+    #[inline(always)]
+    fn call<'a, C: Collective>(
+        &'a self,
+        layout: &Layout,
+        error: &'a OnceLock<crate::Error>,
+    ) -> Call<'a> {
+        let mut call = Call::new(self, self.next_collective_tag(), error);
+        if C::TAKES_TURN && layout.top.spread != Spread::Disjoint {
+            call.queue();
+        }
+        call
+    }
+
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        Shape {
+            rank: self.rank() as usize,
+            size: self.size() as usize,
+            peers: self.targets().size() as usize,
+            is_inter: self.local().is_some(),
+        }
+    }
+}
