@@ -24,12 +24,12 @@ pub fn join() -> Result<Box<dyn Bootstrap>, Error> {
             Dialect::Slurm => Supplement::around(client, Spawner::Library),
         };
     }
-    if env::var_os("PMIX_NAMESPACE").is_some() && env::var_os("PMIX_RANK").is_some() {
+    if pmix::is_rank() {
         let client = pmix::Client::join()?;
         let spawner = if client.is_slurms() { Spawner::Library } else { Spawner::Launcher };
         return Supplement::around(client, spawner);
     }
-    if env::var_os("PMI_FD").is_none() {
+    if env::var_os("PMI_FD").is_none() && env::var_os("PMIX_RANK").is_none() {
         check_that_none_is_meant()?;
     }
     Supplement::around(Solo::new()?, Spawner::Library)

@@ -1,12 +1,10 @@
 //! Finding and loading `libpmix`.
 
-use std::{
-    ffi::{CStr, c_char, c_int, c_void},
-    fs,
-};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use twill_transport::settings::{PMIX_LIBRARY, Settings};
 
+use super::ancestry;
 use super::ffi::{App, Done, Found, Got, Handler, Info, Proc, SUCCESS, Spawned, Status, Value};
 use crate::Error;
 
@@ -56,7 +54,7 @@ impl Library {
         let settings = Settings::from_env().map_err(|error| Error(error.to_string()))?;
         let loaded = match settings.get(&PMIX_LIBRARY) {
             Some(chosen) => Self::open(&chosen),
-            None => launchers_copy()
+            None => ancestry::launchers_library()
                 .and_then(|path| Self::open(&path).ok())
                 .map_or_else(|| Self::open("libpmix.so.2"), Ok),
         };
@@ -80,18 +78,4 @@ impl Library {
             _ => Err(Error(format!("cannot {doing}: {}", self.describe(status)))),
         }
     }
-}
-
-/// The copy that the launcher itself has loaded, which is sure to understand it and is often
-/// installed where the loader does not look. Wrapper scripts may stand in between.
-fn launchers_copy() -> Option<String> {
-    let parent = |process: &String| {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
-    };
-    std::iter::successors(parent(&"self".into()), parent).take(8).find_map(|process| {
-        let maps = fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
-        let line = maps.lines().find(|line| line.contains("/libpmix.so"))?;
-        Some(line[line.find('/')?..].to_owned())
-    })
 }

@@ -52,6 +52,8 @@ impl Launcher {
         assert_eq!(self.run(size, "exchange").succeeds().lines("rank "), expected);
         assert_eq!(self.run(size, "names:ocean").succeeds().lines("named ").len(), nodes.len());
         self.shares_names_with_other_jobs();
+        let subprocesses = self.run(size, "subprocess").succeeds();
+        assert_eq!(subprocesses.lines("rank "), vec!["0/1 program 0 node 0"; nodes.len()]);
         let aborted = self.run(size, "abort:42");
         assert!(
             aborted.status != Some(0) && aborted.stderr.contains("the mesh is torn"),
@@ -138,12 +140,6 @@ fn spawned_processes_die_with_a_parent_that_has_no_launcher() {
     let child = parent.expect("pid ");
     parent.signal(rustix::process::Signal::KILL);
     await_death(&[child]);
-}
-
-#[test]
-fn a_ranks_own_child_is_a_world_of_one() {
-    let outcome = twill_run().run(2, "subprocess").succeeds();
-    assert_eq!(outcome.lines("rank "), ["0/1 program 0 node 0"; 2]);
 }
 
 #[test]

@@ -38,6 +38,8 @@ fn open_mpi_launches_and_spawns() {
     let launcher = launcher("OPEN_MPI", "--allow-run-as-root --oversubscribe");
     launcher.keeps_the_contract(&[0; 3]);
     launcher.spawns(2, "");
+    let unloadable = run(launcher.command(1, "exchange").env("TWILL_PMIX_LIBRARY", "/no/such.so"));
+    assert!(unloadable.stderr.contains("/no/such.so"), "{unloadable:?}");
 }
 
 #[test]
