@@ -13,6 +13,7 @@ mod pipe;
 mod plan;
 mod poller;
 mod process;
+mod redirect;
 
 pub(crate) use coordinator::abort_message;
 pub use coordinator::{Action, Coordinator};

@@ -68,6 +68,7 @@ impl Process {
         let inherited = inherited.filter(|(name, _)| !is_launchers(name));
         command.env_clear().envs(inherited).env("PWD", &launch.directory);
         command.envs(launch.environment.iter().cloned());
+        super::redirect::use_twill(&file, &mut command).map_err(|reason| (126, reason))?;
         command.args(&launch.arguments).current_dir(&launch.directory);
         command.stdin(match input {
             Input::Nothing => Stdio::null(),

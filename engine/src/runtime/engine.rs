@@ -145,6 +145,11 @@ impl Engine {
         Group::listed(self.world.me(), &[self.world.me()])
     }
 
+    /// No process.
+    pub fn empty_group(&self) -> Group {
+        Group::listed(self.world.me(), &[])
+    }
+
     /// How many messages were dropped because their communicator had been freed.
     pub fn dropped_messages(&self) -> u64 {
         self.dropped.load(Relaxed)

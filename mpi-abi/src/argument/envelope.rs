@@ -1,0 +1,61 @@
+//! Ranks and tags, whose constants differ between the ABIs and the engine.
+
+use twill::raw::{ANY_SOURCE, ANY_TAG, NO_PROCESS};
+
+use super::FromC;
+use crate::{
+    abi::ABI,
+    fault::{Fault, Result},
+};
+
+/// A rank or `MPI_PROC_NULL`.
+#[derive(Clone, Copy)]
+pub struct Destination(pub u32);
+
+/// A rank, `MPI_PROC_NULL` or `MPI_ANY_SOURCE`.
+#[derive(Clone, Copy)]
+pub struct Source(pub u32);
+
+/// A tag or `MPI_ANY_TAG`.
+#[derive(Clone, Copy)]
+pub struct AnyTag(pub i32);
+
+impl FromC<i32> for Destination {
+    #[inline(always)]
+    unsafe fn from_c(rank: i32, name: &'static str) -> Result<Self> {
+        match rank {
+            0.. => Ok(Self(rank as u32)),
+            _ if rank == ABI.PROC_NULL => Ok(Self(NO_PROCESS)),
+            _ => Err(negative(ABI.ERR_RANK, name, rank)),
+        }
+    }
+}
+
+impl FromC<i32> for Source {
+    #[inline(always)]
+    unsafe fn from_c(rank: i32, name: &'static str) -> Result<Self> {
+        match rank {
+            0.. => Ok(Self(rank as u32)),
+            _ if rank == ABI.ANY_SOURCE => Ok(Self(ANY_SOURCE)),
+            _ if rank == ABI.PROC_NULL => Ok(Self(NO_PROCESS)),
+            _ => Err(negative(ABI.ERR_RANK, name, rank)),
+        }
+    }
+}
+
+impl FromC<i32> for AnyTag {
+    #[inline(always)]
+    unsafe fn from_c(tag: i32, name: &'static str) -> Result<Self> {
+        match tag {
+            0.. => Ok(Self(tag)),
+            _ if tag == ABI.ANY_TAG => Ok(Self(ANY_TAG)),
+            _ => Err(negative(ABI.ERR_TAG, name, tag)),
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn negative(class: i32, name: &str, value: i32) -> Fault {
+    Fault::new(class, format_args!("{name} is {value}: negative, and no constant that it may be"))
+}

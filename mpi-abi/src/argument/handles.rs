@@ -1,0 +1,97 @@
+//! Handles in the caller's memory, where their width depends on the ABI.
+
+use super::{FromC, check_array, not_null};
+use crate::{abi::ABI, fault::Result, handle::Handle, objects::Object};
+
+/// A handle as C stores it.
+#[repr(transparent)]
+pub struct CHandle(u32);
+
+impl FromC<Handle> for Handle {
+    #[inline]
+    unsafe fn from_c(handle: Handle, _: &'static str) -> Result<Self> {
+        Ok(handle)
+    }
+}
+
+impl<T: Object> FromC<Handle> for &'static T {
+    #[inline]
+    unsafe fn from_c(handle: Handle, name: &'static str) -> Result<Self> {
+        T::get(handle, name)
+    }
+}
+
+/// The null handle is `None`.
+impl<T: Object> FromC<Handle> for Option<&'static T> {
+    unsafe fn from_c(handle: Handle, name: &'static str) -> Result<Self> {
+        (handle != T::null()).then(|| T::get(handle, name)).transpose()
+    }
+}
+
+/// One handle, to read or write.
+#[derive(Clone, Copy)]
+pub struct HandleCell {
+    at: *mut CHandle,
+    pub name: &'static str,
+}
+
+impl FromC<*mut CHandle> for HandleCell {
+    #[inline]
+    unsafe fn from_c(raw: *mut CHandle, name: &'static str) -> Result<Self> {
+        Ok(Self { at: not_null(raw, name)?.as_ptr(), name })
+    }
+}
+
+impl HandleCell {
+    #[inline]
+    pub fn get(self) -> Handle {
+        // SAFETY: the terms of `from_c`. A pointer's low half comes first.
+        Handle(unsafe { self.at.read() }.0)
+    }
+
+    #[inline]
+    pub fn set(self, handle: Handle) -> Result {
+        // SAFETY: the terms of `from_c`.
+        unsafe {
+            if ABI.is_mpich() {
+                self.at.write(CHandle(handle.0));
+            } else {
+                self.at.cast::<usize>().write(handle.widened());
+            }
+        }
+        Ok(())
+    }
+
+    /// The object that the handle names.
+    #[inline]
+    pub fn object<T: Object>(self) -> Result<&'static T> {
+        T::get(self.get(), self.name)
+    }
+}
+
+/// An array of handles.
+#[derive(Clone, Copy)]
+pub struct Handles(HandleCell);
+
+impl FromC<*mut CHandle> for Handles {
+    #[inline]
+    unsafe fn from_c(at: *mut CHandle, name: &'static str) -> Result<Self> {
+        Ok(Self(HandleCell { at, name }))
+    }
+}
+
+impl Handles {
+    /// The first `len`.
+    #[inline]
+    pub fn cells(self, len: usize) -> Result<impl ExactSizeIterator<Item = HandleCell> + Clone> {
+        let HandleCell { at, name } = self.0;
+        check_array(at, len, name)?;
+        let stride = if ABI.is_mpich() { 1 } else { 2 };
+        Ok((0..len).map(move |index| HandleCell { at: at.wrapping_add(index * stride), name }))
+    }
+
+    /// The objects that the first `len` name.
+    pub fn objects<T: Object>(self, len: usize) -> Result<Vec<&'static T>> {
+        self.cells(len)?.map(HandleCell::object).collect()
+    }
+}

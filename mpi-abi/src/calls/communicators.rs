@@ -1,0 +1,57 @@
+//! Asking about communicators, and freeing them.
+
+use twill::{Info, raw::Group};
+
+use crate::{
+    argument::{HandleCell, Out},
+    fault::{Result, fault},
+    lock,
+    objects::{Communicator, Hints, Members, Object},
+};
+
+#[inline]
+pub fn comm_rank(comm: &Communicator, rank: Out) -> Result {
+    rank.set(comm.raw()?.rank())
+}
+
+#[inline]
+pub fn comm_size(comm: &Communicator, size: Out) -> Result {
+    size.set(comm.raw()?.size())
+}
+
+pub fn comm_group(comm: &Communicator, group: HandleCell) -> Result {
+    group.set(Members::create(comm.raw()?.group().clone(), comm.session)?)
+}
+
+pub fn comm_test_inter(comm: &Communicator, flag: Out) -> Result {
+    flag.set(comm.raw()?.remote_group().is_some())
+}
+
+fn remote(comm: &Communicator) -> Result<&Group> {
+    let group = comm.raw()?.remote_group();
+    group.ok_or_else(|| fault!(ERR_COMM, "only an intercommunicator has a remote group"))
+}
+
+pub fn comm_remote_size(comm: &Communicator, size: Out) -> Result {
+    size.set(remote(comm)?.size())
+}
+
+pub fn comm_remote_group(comm: &Communicator, group: HandleCell) -> Result {
+    group.set(Members::create(remote(comm)?.clone(), comm.session)?)
+}
+
+pub fn comm_get_info(comm: &Communicator, info: HandleCell) -> Result {
+    let mut hints = lock(&comm.hints).clone();
+    hints.set("mpi_memory_alloc_kinds", "mpi,system")?;
+    info.set(Hints::create(hints)?)
+}
+
+pub fn comm_set_info(comm: &Communicator, info: Info) -> Result {
+    lock(&comm.hints).update(&info);
+    Ok(())
+}
+
+pub fn comm_free(comm: HandleCell) -> Result {
+    comm.object::<Communicator>()?.free().map_err(|fault| fault.on(comm.get()))?;
+    comm.set(Communicator::null())
+}

@@ -1,0 +1,111 @@
+//! Versions, time, memory and other questions about the library and the machine.
+
+use std::{
+    alloc::{self, Layout},
+    collections::BTreeMap,
+    sync::Mutex,
+};
+
+use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
+use twill::Info;
+
+use crate::{
+    abi::ABI,
+    argument::{Address, HandleCell, Out, TextOut},
+    fault::{Result, fail, fault},
+    lock,
+    objects::{Hints, Object},
+    process,
+};
+
+pub fn get_version(version: Out, subversion: Out) -> Result {
+    version.set(ABI.VERSION)?;
+    subversion.set(ABI.SUBVERSION)
+}
+
+pub fn get_library_version(text: TextOut, len: Out) -> Result {
+    let abi = if ABI.is_mpich() { "MPICH" } else { "standard" };
+    let version = format!("Twill {}, {abi} ABI", env!("CARGO_PKG_VERSION"));
+    text.set_with_len(&version, ABI.MAX_LIBRARY_VERSION_STRING, len)
+}
+
+pub fn get_processor_name(name: TextOut, len: Out) -> Result {
+    name.set_with_len(&process::host_name(), ABI.MAX_PROCESSOR_NAME, len)
+}
+
+pub fn get_hw_resource_info(info: HandleCell) -> Result {
+    info.set(Hints::of([("mpi_shared_memory", "true")])?)
+}
+
+pub fn wtime() -> f64 {
+    seconds(clock_gettime(ClockId::Monotonic))
+}
+
+pub fn wtick() -> f64 {
+    seconds(clock_getres(ClockId::Monotonic))
+}
+
+fn seconds(time: Timespec) -> f64 {
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+/// What `MPI_Alloc_mem` has given out, by address.
+static ALLOCATED: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+
+pub fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
+    const CACHE_LINE: usize = 64;
+    const PAGE: usize = 4096;
+    base.required()?;
+    let wanted = info.get("mpi_minimum_memory_alignment").unwrap_or("1");
+    let Some(alignment) = wanted.parse::<usize>().ok().filter(|n| n.is_power_of_two()) else {
+        fail!(ERR_INFO_VALUE, "mpi_minimum_memory_alignment is \"{wanted}\", not a power of two");
+    };
+    let alignment = alignment.max(if size < PAGE { CACHE_LINE } else { PAGE });
+    let no_memory = || fault!(ERR_NO_MEM, "cannot allocate {size} bytes aligned to {alignment}");
+    let layout = Layout::from_size_align(size.max(1), alignment).map_err(|_| no_memory())?;
+    // SAFETY: the size is not zero.
+    let address = unsafe { alloc::alloc(layout) }.expose_provenance();
+    if address == 0 {
+        return Err(no_memory());
+    }
+    lock(&ALLOCATED).insert(address, layout);
+    base.set_pointer(address)
+}
+
+pub fn free_mem(base: Address) -> Result {
+    match lock(&ALLOCATED).remove(&base.value()) {
+        // SAFETY: `alloc_mem` allocated it so.
+        Some(layout) => unsafe { alloc::dealloc(base.start, layout) },
+        None if base.start.is_null() => {}
+        None => fail!(ERR_BASE, "{:p} is not from MPI_Alloc_mem, or was freed", base.start),
+    }
+    Ok(())
+}
+
+/// `MPI_Pcontrol` is there for profilers to replace.
+pub fn nothing() -> Result {
+    Ok(())
+}
+
+pub fn abi_get_version(major: Out, minor: Out) -> Result {
+    let version = if ABI.is_mpich() { [-1, -1] } else { [1, 0] };
+    major.set(version[0])?;
+    minor.set(version[1])
+}
+
+pub fn abi_get_info(info: HandleCell) -> Result {
+    info.set(Hints::of([
+        ("mpi_aint_size", "8"),
+        ("mpi_count_size", "8"),
+        ("mpi_offset_size", "8"),
+    ])?)
+}
+
+/// Twill has no Fortran bindings, so it knows no compiler's types.
+pub fn abi_get_fortran_info(info: HandleCell) -> Result {
+    info.set(Hints::null())
+}
+
+pub fn abi_get_fortran_booleans(_size: usize, _true: Address, _false: Address, set: Out) -> Result {
+    set.set(false)
+}

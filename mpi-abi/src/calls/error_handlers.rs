@@ -1,0 +1,34 @@
+//! Error handlers, for every kind of object that has one.
+
+use crate::{
+    abi::ABI,
+    argument::{Address, HandleCell},
+    fault::Result,
+    handle::{Handle, Kind},
+    lock,
+    objects::{Handler, HasHandler, Route, UserHandler},
+};
+
+pub fn create(kind: Kind, function: Address, handler: HandleCell) -> Result {
+    handler.set(UserHandler::create(kind, function)?)
+}
+
+pub fn set<T: HasHandler>(owner: &T, handler: Handler) -> Result {
+    *lock(owner.handler()) = handler.suiting(T::KIND)?;
+    Ok(())
+}
+
+pub fn get<T: HasHandler>(owner: &T, handler: HandleCell) -> Result {
+    handler.set(lock(owner.handler()).hand_out())
+}
+
+pub fn call<T: HasHandler>(owner: Handle, code: i32) -> Result {
+    let handler = lock(T::get(owner, T::NOUN)?.handler()).clone();
+    Route { handler, owner }.follow(code, "the program called the error handler");
+    Ok(())
+}
+
+pub fn free(handler: HandleCell) -> Result {
+    Handler::free(handler.get(), handler.name)?;
+    handler.set(ABI.ERRHANDLER_NULL)
+}

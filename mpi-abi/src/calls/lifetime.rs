@@ -1,0 +1,83 @@
+//! The start and end of the world model.
+
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread::{self, ThreadId},
+};
+
+use super::buffered;
+use crate::{
+    abi::ABI,
+    argument::{Address, Out},
+    fault::{Result, fail},
+    handle::Handle,
+    objects::{Communicator, HasAttributes, Object},
+    process,
+};
+
+/// The thread that called `MPI_Init`, and the level that it got.
+static STARTED: OnceLock<(ThreadId, i32)> = OnceLock::new();
+static FINALIZED: AtomicBool = AtomicBool::new(false);
+
+/// Fails unless the call comes between `MPI_Init` and `MPI_Finalize`.
+pub fn started() -> Result<(ThreadId, i32)> {
+    match STARTED.get() {
+        None => fail!(ERR_OTHER, "it was called before MPI_Init"),
+        Some(_) if FINALIZED.load(SeqCst) => fail!(ERR_OTHER, "it was called after MPI_Finalize"),
+        Some(started) => Ok(*started),
+    }
+}
+
+fn start(level: i32) -> Result {
+    if STARTED.get().is_some() {
+        fail!(ERR_OTHER, "MPI has been initialized before, and can be only once");
+    }
+    Communicator::create_predefined(&process::open(level, false)?.engine)?;
+    STARTED.get_or_init(|| (thread::current().id(), level));
+    Ok(())
+}
+
+pub fn init(_argc: Address, _argv: Address) -> Result {
+    start(ABI.THREAD_SINGLE)
+}
+
+pub fn init_thread(_argc: Address, _argv: Address, required: i32, provided: Out) -> Result {
+    let mut levels = process::thread_levels().map(|(level, _)| level).into_iter();
+    let level = levels.find(|&level| level >= required).unwrap_or(ABI.THREAD_MULTIPLE);
+    start(level)?;
+    provided.set(level)
+}
+
+pub fn finalize() -> Result {
+    // Libraries clean up in these callbacks, so MPI is still whole.
+    for handle in [ABI.COMM_SELF, ABI.COMM_WORLD] {
+        Communicator::get(handle, "comm")?.attributes().clear(&handle)?;
+    }
+    buffered::PROCESS.detach()?;
+    Communicator::free_predefined()?;
+    FINALIZED.store(true, SeqCst);
+    process::close()
+}
+
+pub fn initialized(flag: Out) -> Result {
+    flag.set(STARTED.get().is_some())
+}
+
+pub fn finalized(flag: Out) -> Result {
+    flag.set(FINALIZED.load(SeqCst))
+}
+
+pub fn query_thread(provided: Out) -> Result {
+    provided.set(started()?.1)
+}
+
+pub fn is_thread_main(flag: Out) -> Result {
+    flag.set(started()?.0 == thread::current().id())
+}
+
+pub fn abort(_comm: Handle, code: i32) -> Result {
+    process::abort(code, &format!("MPI_Abort was called with code {code}"))
+}

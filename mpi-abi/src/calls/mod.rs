@@ -1,0 +1,28 @@
+//! What the functions of the table do, one module for each of its chapters.
+
+#![allow(clippy::too_many_arguments, reason = "the standard chooses the arguments")]
+
+pub mod attributes;
+pub mod buffered;
+pub mod collectives;
+pub mod communicators;
+pub mod completion;
+pub mod conversions;
+pub mod creation;
+pub mod environment;
+pub mod error_codes;
+pub mod error_handlers;
+pub mod groups;
+pub mod infos;
+pub mod lifetime;
+pub mod names;
+pub mod packing;
+pub mod point_to_point;
+pub mod probes;
+pub mod reductions;
+pub mod requests;
+pub mod sessions;
+pub mod statuses;
+pub mod tools;
+pub mod type_constructors;
+pub mod type_queries;

@@ -1,0 +1,72 @@
+//! Sessions and their process sets.
+
+use twill::{
+    Info,
+    raw::{Engine, Group},
+};
+
+use crate::{
+    argument::{HandleCell, Out, TextOut},
+    fault::{Result, fail},
+    handle::Kind,
+    objects::{Handler, Hints, Members, Object, Session},
+    process,
+};
+
+type ProcessSet = (&'static str, fn(&Engine) -> Group);
+
+const PROCESS_SETS: &[ProcessSet] =
+    &[("mpi://WORLD", Engine::world_group), ("mpi://SELF", Engine::self_group)];
+
+fn process_set(name: &str) -> Result<Group> {
+    match PROCESS_SETS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+        Some((_, group)) => Ok(group(&process::running()?.engine)),
+        None => {
+            let known: Vec<_> = PROCESS_SETS.iter().map(|(name, _)| *name).collect();
+            fail!(ERR_ARG, "there is no process set \"{name:.64}\"; there are {}", known.join(", "))
+        }
+    }
+}
+
+pub fn session_init(info: Info, handler: Handler, session: HandleCell) -> Result {
+    let handler = handler.suiting(Kind::Session)?;
+    let wanted = info.get("thread_level").unwrap_or("MPI_THREAD_MULTIPLE");
+    let begin = || match process::thread_levels().into_iter().find(|(_, name)| *name == wanted) {
+        Some(level) => session.set(Session::begin(level, handler.clone())?),
+        None => {
+            fail!(ERR_INFO_VALUE, "thread_level is \"{wanted}\", which names no MPI_THREAD_ level")
+        }
+    };
+    begin().map_err(|fault| fault.to(handler, Session::null()))
+}
+
+pub fn session_finalize(session: HandleCell) -> Result {
+    session.object::<Session>()?.end().map_err(|fault| fault.on(session.get()))?;
+    session.set(Session::null())
+}
+
+pub fn session_get_info(session: &Session, info: HandleCell) -> Result {
+    info.set(Hints::of([
+        ("thread_level", session.level),
+        ("mpi_memory_alloc_kinds", "mpi,system"),
+    ])?)
+}
+
+pub fn session_get_num_psets(_: &Session, _: Info, count: Out) -> Result {
+    count.set(PROCESS_SETS.len())
+}
+
+pub fn session_get_nth_pset(_: &Session, _: Info, n: usize, room: Out, name: TextOut) -> Result {
+    match PROCESS_SETS.get(n) {
+        Some((text, _)) => name.set_within(text, room),
+        None => fail!(ERR_ARG, "n is {n}, but there are {} process sets", PROCESS_SETS.len()),
+    }
+}
+
+pub fn session_get_pset_info(_: &Session, name: String, info: HandleCell) -> Result {
+    info.set(Hints::of([("mpi_size", &process_set(&name)?.size().to_string())])?)
+}
+
+pub fn group_from_session_pset(session: &Session, name: String, group: HandleCell) -> Result {
+    group.set(Members::create(process_set(&name)?, session.handle)?)
+}

@@ -1,0 +1,47 @@
+//! The tool interface, which has no variables, categories, events or sources. Its calls return
+//! their errors without a handler.
+
+use std::{
+    ffi::c_void,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use crate::abi::ABI;
+
+static INITIALIZED: AtomicUsize = AtomicUsize::new(0);
+
+pub fn init_thread(required: i32, provided: *mut i32) -> i32 {
+    INITIALIZED.fetch_add(1, Relaxed);
+    answer(provided, required)
+}
+
+pub fn finalize() -> i32 {
+    let was = INITIALIZED.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+    was.map_or(ABI.T_ERR_NOT_INITIALIZED, |_| ABI.SUCCESS)
+}
+
+pub fn none(count: *mut i32) -> i32 {
+    answer(count, 0)
+}
+
+pub fn pvar_session_create(session: *mut c_void) -> i32 {
+    answer(session.cast(), ptr::dangling_mut::<c_void>())
+}
+
+pub fn pvar_session_free(session: *mut c_void) -> i32 {
+    answer(session.cast(), ABI.T_PVAR_SESSION_NULL)
+}
+
+pub fn refuse(code: i32) -> i32 {
+    if INITIALIZED.load(Relaxed) == 0 { ABI.T_ERR_NOT_INITIALIZED } else { code }
+}
+
+fn answer<T>(place: *mut T, value: T) -> i32 {
+    let code = refuse(if place.is_null() { ABI.T_ERR_INVALID } else { ABI.SUCCESS });
+    if code == ABI.SUCCESS {
+        // SAFETY: the caller gave this place for the result.
+        unsafe { place.write(value) };
+    }
+    code
+}

@@ -1,0 +1,208 @@
+//! Making and freeing datatypes.
+
+use twill::datatype::{Constructor, Datatype, Distribution, Order};
+
+use crate::{
+    abi::ABI,
+    argument::{HandleCell, Handles, Numbers, Width},
+    fault::{Result, fail},
+    objects::{HasAttributes, Object, Origin, Type},
+};
+
+fn derive_from_all(width: Width, old: &[&Type], new: HandleCell, how: Constructor) -> Result {
+    let items = old.iter().map(|item| item.keep()).collect();
+    new.set(Type::create(Datatype::new(how)?, Origin::Derived { width, items })?)
+}
+
+fn derive(
+    width: Width,
+    old: &Type,
+    new: HandleCell,
+    how: impl FnOnce(Datatype) -> Constructor,
+) -> Result {
+    derive_from_all(width, &[old], new, how(old.datatype.clone()))
+}
+
+pub fn contiguous(width: Width, count: usize, old: &Type, new: HandleCell) -> Result {
+    derive(width, old, new, |item| Constructor::Contiguous { count, item })
+}
+
+pub fn vector(
+    width: Width,
+    count: usize,
+    length: usize,
+    stride: isize,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    derive(width, old, new, |item| Constructor::Vector { count, length, stride, item })
+}
+
+pub fn hvector(
+    width: Width,
+    count: usize,
+    length: usize,
+    stride: isize,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    derive(width, old, new, |item| Constructor::Hvector { count, length, stride, item })
+}
+
+pub fn indexed(
+    width: Width,
+    count: usize,
+    lengths: Numbers,
+    places: Numbers,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let (lengths, displacements) = (lengths.counts(count)?, places.signed(count)?);
+    derive(width, old, new, |item| Constructor::Indexed { lengths, displacements, item })
+}
+
+pub fn hindexed(
+    width: Width,
+    count: usize,
+    lengths: Numbers,
+    places: Numbers,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let (lengths, displacements) = (lengths.counts(count)?, places.signed(count)?);
+    derive(width, old, new, |item| Constructor::Hindexed { lengths, displacements, item })
+}
+
+pub fn indexed_block(
+    width: Width,
+    count: usize,
+    length: usize,
+    places: Numbers,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let displacements = places.signed(count)?;
+    derive(width, old, new, |item| Constructor::IndexedBlock { length, displacements, item })
+}
+
+pub fn hindexed_block(
+    width: Width,
+    count: usize,
+    length: usize,
+    places: Numbers,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let displacements = places.signed(count)?;
+    derive(width, old, new, |item| Constructor::HindexedBlock { length, displacements, item })
+}
+
+pub fn structure(
+    width: Width,
+    count: usize,
+    lengths: Numbers,
+    places: Numbers,
+    types: Handles,
+    new: HandleCell,
+) -> Result {
+    let old = types.objects::<Type>(count)?;
+    let (lengths, displacements) = (lengths.counts(count)?, places.signed(count)?);
+    let items = old.iter().map(|item| item.datatype.clone()).collect();
+    derive_from_all(width, &old, new, Constructor::Struct { lengths, displacements, items })
+}
+
+pub fn subarray(
+    width: Width,
+    dimensions: usize,
+    sizes: Numbers,
+    subsizes: Numbers,
+    starts: Numbers,
+    order: i32,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let (sizes, subsizes) = (sizes.counts(dimensions)?, subsizes.counts(dimensions)?);
+    let (starts, order) = (starts.counts(dimensions)?, order_of(order)?);
+    derive(width, old, new, |item| Constructor::Subarray { sizes, subsizes, starts, order, item })
+}
+
+pub fn darray(
+    width: Width,
+    size: usize,
+    rank: usize,
+    dimensions: usize,
+    sizes: Numbers,
+    kinds: Numbers,
+    arguments: Numbers,
+    grid: Numbers,
+    order: i32,
+    old: &Type,
+    new: HandleCell,
+) -> Result {
+    let pairs = kinds.ints(dimensions)?.into_iter().zip(arguments.ints(dimensions)?);
+    let distributions = pairs.map(distribution_of).collect::<Result<_>>()?;
+    let (sizes, grid) = (sizes.counts(dimensions)?, grid.counts(dimensions)?);
+    let order = order_of(order)?;
+    derive(width, old, new, |item| Constructor::Darray {
+        size,
+        rank,
+        sizes,
+        distributions,
+        grid,
+        order,
+        item,
+    })
+}
+
+fn order_of(order: i32) -> Result<Order> {
+    match order {
+        _ if order == ABI.ORDER_C => Ok(Order::C),
+        _ if order == ABI.ORDER_FORTRAN => Ok(Order::Fortran),
+        _ => fail!(ERR_ARG, "order is {order}; it must be MPI_ORDER_C or MPI_ORDER_FORTRAN"),
+    }
+}
+
+fn distribution_of((kind, argument): (i32, i32)) -> Result<Distribution> {
+    let length = match usize::try_from(argument) {
+        _ if kind == ABI.DISTRIBUTE_NONE => return Ok(Distribution::None),
+        _ if argument == ABI.DISTRIBUTE_DFLT_DARG => None,
+        Ok(length) => Some(length),
+        Err(_) => fail!(ERR_ARG, "a distribution's block length cannot be {argument}"),
+    };
+    match kind {
+        _ if kind == ABI.DISTRIBUTE_BLOCK => Ok(Distribution::Block(length)),
+        _ if kind == ABI.DISTRIBUTE_CYCLIC => Ok(Distribution::Cyclic(length)),
+        _ => fail!(ERR_ARG, "the distribution {kind} is no MPI_DISTRIBUTE_ constant"),
+    }
+}
+
+pub fn resized(
+    width: Width,
+    old: &Type,
+    lower_bound: isize,
+    extent: isize,
+    new: HandleCell,
+) -> Result {
+    derive(width, old, new, |item| Constructor::Resized { lower_bound, extent, item })
+}
+
+pub fn dup(old: &Type, new: HandleCell) -> Result {
+    derive(Width::Int, old, new, |item| Constructor::Dup { item })?;
+    let copy = new.object::<Type>()?;
+    if old.is_committed() {
+        copy.commit();
+    }
+    old.attributes().copy_to(&old.handle, copy.attributes()).or_else(|fault| {
+        free(new)?;
+        Err(fault)
+    })
+}
+
+pub fn commit(datatype: HandleCell) -> Result {
+    datatype.object().map(Type::commit)
+}
+
+pub fn free(datatype: HandleCell) -> Result {
+    datatype.object::<Type>()?.free(datatype.name)?;
+    datatype.set(Type::null())
+}

@@ -1,0 +1,88 @@
+//! Errors on their way to C.
+
+use std::fmt;
+
+use crate::{
+    abi::ABI,
+    handle::Handle,
+    objects::{Handler, Route},
+};
+
+pub type Result<T = ()> = std::result::Result<T, Fault>;
+
+/// An error code with its message. It is one pointer wide, so success costs nothing.
+pub struct Fault(pub Box<Details>);
+
+pub struct Details {
+    pub code: i32,
+    pub message: String,
+    /// Where the error goes, if not to the handler of the call's first object.
+    pub route: Option<Route>,
+}
+
+impl Fault {
+    #[cold]
+    #[inline(never)]
+    pub fn new(code: i32, message: impl fmt::Display) -> Self {
+        Self(Box::new(Details { code, message: message.to_string(), route: None }))
+    }
+
+    /// Sends the error to the handler of `owner`.
+    #[cold]
+    pub fn on(mut self, owner: Handle) -> Self {
+        self.0.route = self.0.route.take().or_else(|| Route::of(owner));
+        self
+    }
+
+    /// Sends the error to a handler that was given for an object that could not be made.
+    #[cold]
+    pub fn to(mut self, handler: Handler, null: Handle) -> Self {
+        self.0.route = Some(Route { handler, owner: null });
+        self
+    }
+
+    /// Turns what a callback of the program returned into a result.
+    pub fn check(code: i32, callback: &str) -> Result {
+        if code != ABI.SUCCESS {
+            return Err(Self::new(code, format_args!("the {callback} callback returned {code}")));
+        }
+        Ok(())
+    }
+}
+
+impl From<twill::Error> for Fault {
+    #[cold]
+    #[inline(never)]
+    fn from(error: twill::Error) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<&twill::Error> for Fault {
+    /// Each of the engine's classes is named after MPI's: `NoMem` is `MPI_ERR_NO_MEM`.
+    #[cold]
+    #[inline(never)]
+    fn from(error: &twill::Error) -> Self {
+        let wanted = format!("{:?}", error.class());
+        let class = ABI.error_classes().into_iter().find(|(_, name, _)| {
+            let bare = name.split_once("_ERR_").map_or("", |(_, bare)| bare);
+            bare.replace('_', "").eq_ignore_ascii_case(&wanted)
+        });
+        Self::new(class.map_or(ABI.ERR_OTHER, |(code, ..)| code), error)
+    }
+}
+
+/// A fault of the given class, with a message in the manner of `format!`.
+macro_rules! fault {
+    ($class:ident, $($message:tt)*) => {
+        $crate::fault::Fault::new($crate::abi::ABI.$class, format_args!($($message)*))
+    };
+}
+
+/// Returns such a fault.
+macro_rules! fail {
+    ($($fault:tt)*) => {
+        return Err($crate::fault::fault!($($fault)*))
+    };
+}
+pub(crate) use {fail, fault};

@@ -1,0 +1,55 @@
+//! The buffer of buffered sends, which the process, a session or a communicator may have.
+
+use std::sync::{Arc, Mutex};
+
+use twill::raw::SendBuffer;
+
+use crate::{
+    abi::ABI,
+    argument::Address,
+    fault::{Result, fail},
+    lock, process,
+};
+
+/// A place to attach a buffer. Only its size is used: the engine keeps the copies.
+pub struct Attachment(Mutex<Option<Box<Attached>>>);
+
+pub struct Attached {
+    pub address: usize,
+    pub size: usize,
+    allowance: Arc<SendBuffer>,
+}
+
+impl Attachment {
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub fn attach(&self, buffer: Address, size: i64) -> Result {
+        let (size, capacity) = match usize::try_from(size) {
+            _ if buffer.is(ABI.BUFFER_AUTOMATIC) => (0, usize::MAX),
+            Ok(size) if size == 0 || !buffer.start.is_null() => (size, size),
+            _ => fail!(ERR_BUFFER, "a buffer cannot be {size} bytes at {:p}", buffer.start),
+        };
+        let mut place = lock(&self.0);
+        if let Some(attached) = &*place {
+            fail!(ERR_BUFFER, "a buffer of {} bytes is attached; detach it first", attached.size);
+        }
+        let allowance = SendBuffer::new(capacity);
+        *place = Some(Box::new(Attached { address: buffer.value(), size, allowance }));
+        Ok(())
+    }
+
+    pub fn allowance(&self) -> Option<Arc<SendBuffer>> {
+        lock(&self.0).as_ref().map(|attached| attached.allowance.clone())
+    }
+
+    /// Takes the buffer away, once its messages have left.
+    pub fn detach(&self) -> Result<Option<Box<Attached>>> {
+        let attached = lock(&self.0).take();
+        if let Some(attached) = &attached {
+            process::running()?.engine.block_on(attached.allowance.flush());
+        }
+        Ok(attached)
+    }
+}

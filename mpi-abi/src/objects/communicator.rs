@@ -1,0 +1,227 @@
+//! Communicators.
+
+use std::{
+    ptr,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering::*},
+    },
+};
+
+use twill::{
+    Info,
+    raw::{Comm, Engine, MAX_TAG},
+};
+
+use super::{
+    Attachment, Attributes, Handler, HasAttributes, HasHandler, HasName, Object, bad_handle,
+};
+use crate::{
+    abi::ABI,
+    calls::{error_codes, lifetime},
+    fault::{Fault, Result, fail, fault},
+    handle::{Handle, Kind, Table},
+    lock, process,
+};
+
+static COMMUNICATORS: Table<Communicator> = Table::new();
+static WORLD: Predefined = Predefined::new();
+static SELF: Predefined = Predefined::new();
+
+/// Where in the table a predefined communicator is, between `MPI_Init` and `MPI_Finalize`.
+struct Predefined {
+    object: AtomicPtr<Communicator>,
+    slot: AtomicU32,
+}
+
+impl Predefined {
+    const fn new() -> Self {
+        Self { object: AtomicPtr::new(ptr::null_mut()), slot: AtomicU32::new(Handle::NONE.0) }
+    }
+
+    #[inline(always)]
+    fn get(&self) -> Option<&'static Communicator> {
+        // SAFETY: it is null before its object leaves the table. Pairs with the release in `set`.
+        unsafe { self.object.load(Acquire).as_ref() }
+    }
+
+    fn set(&self, handle: Handle, name: &str, raw: Comm) -> Result {
+        let make = |_| Communicator::new(handle, raw.into(), Handler::Fatal, Handle::NONE);
+        let slot = COMMUNICATORS.insert(Kind::Comm, make)?;
+        let object = Communicator::get(slot, "comm")?;
+        name.clone_into(&mut lock(&object.name));
+        self.slot.store(slot.0, Relaxed);
+        self.object.store(ptr::from_ref(object).cast_mut(), Release);
+        Ok(())
+    }
+
+    fn clear(&self) -> Result {
+        self.get().map(|object| object.buffer.detach()).transpose()?;
+        self.object.store(ptr::null_mut(), Release);
+        COMMUNICATORS.remove(Handle(self.slot.load(Relaxed)));
+        Ok(())
+    }
+}
+
+/// An `MPI_Comm`.
+pub struct Communicator {
+    pub handle: Handle,
+    /// The session that it comes from, if any.
+    pub session: Handle,
+    /// Empty until a nonblocking creation is complete.
+    raw: OnceLock<Comm>,
+    pub hints: Mutex<Info>,
+    pub buffer: Attachment,
+    handler: Mutex<Handler>,
+    name: Mutex<String>,
+    attributes: Attributes,
+}
+
+impl Object for Communicator {
+    const NOUN: &str = "communicator";
+
+    fn null() -> Handle {
+        ABI.COMM_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_COMM
+    }
+
+    #[inline(always)]
+    fn find(handle: Handle) -> Option<&'static Self> {
+        match handle {
+            _ if handle == ABI.COMM_WORLD => WORLD.get(),
+            _ if handle == ABI.COMM_SELF => SELF.get(),
+            _ => COMMUNICATORS.get(handle),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn missing(handle: Handle, name: &str) -> Fault {
+        match lifetime::started() {
+            Err(fault) if [ABI.COMM_WORLD, ABI.COMM_SELF].contains(&handle) => fault,
+            _ => bad_handle(
+                Self::class(),
+                Self::NOUN,
+                name,
+                (handle != Self::null()).then_some(handle),
+            ),
+        }
+    }
+}
+
+impl Communicator {
+    fn new(handle: Handle, raw: OnceLock<Comm>, handler: Handler, session: Handle) -> Self {
+        Self {
+            handle,
+            session,
+            raw,
+            hints: Mutex::default(),
+            buffer: Attachment::new(),
+            handler: Mutex::new(handler),
+            name: Mutex::default(),
+            attributes: Attributes::new(),
+        }
+    }
+
+    pub fn create_predefined(engine: &Arc<Engine>) -> Result {
+        WORLD.set(ABI.COMM_WORLD, "MPI_COMM_WORLD", Comm::world(engine)?)?;
+        SELF.set(ABI.COMM_SELF, "MPI_COMM_SELF", Comm::alone(engine))
+    }
+
+    pub fn free_predefined() -> Result {
+        SELF.clear().and(WORLD.clear())
+    }
+
+    /// A communicator that has no parent, and is not usable until it is [filled](Self::fill).
+    pub fn reserve(handler: Handler, session: Handle) -> Result<&'static Self> {
+        let make = |handle| Self::new(handle, OnceLock::new(), handler, session);
+        Self::get(COMMUNICATORS.insert(Kind::Comm, make)?, "newcomm")
+    }
+
+    /// The same, for one that is made from this one.
+    pub fn reserve_child(&self) -> Result<&'static Self> {
+        let handler = lock(&self.handler).clone();
+        Self::reserve(handler, self.session)
+    }
+
+    pub fn fill(&self, raw: Comm) -> Handle {
+        self.raw.get_or_init(|| raw);
+        self.handle
+    }
+
+    /// The handle for what was made from this communicator, which is null for a process left out.
+    pub fn child(&self, raw: impl Into<Option<Comm>>) -> Result<Handle> {
+        raw.into().map_or(Ok(Self::null()), |raw| Ok(self.reserve_child()?.fill(raw)))
+    }
+
+    /// The engine's communicator.
+    #[inline(always)]
+    pub fn raw(&self) -> Result<&Comm> {
+        #[cold]
+        #[inline(never)]
+        fn unfinished() -> Fault {
+            fault!(ERR_COMM, "the communicator is still being made; wait for its MPI_Comm_idup")
+        }
+        self.raw.get().ok_or_else(unfinished)
+    }
+
+    /// Deletes the attributes and frees the handle. Operations in flight run on.
+    pub fn free(&self) -> Result {
+        let handle = self.handle;
+        if [ABI.COMM_WORLD, ABI.COMM_SELF].contains(&handle) {
+            fail!(ERR_COMM, "{} is predefined, and cannot be freed", lock(&self.name));
+        }
+        self.attributes.clear(&handle)?;
+        self.buffer.detach()?;
+        COMMUNICATORS.remove(handle);
+        Ok(())
+    }
+}
+
+impl HasHandler for Communicator {
+    const KIND: Kind = Kind::Comm;
+
+    fn handler(&self) -> &Mutex<Handler> {
+        &self.handler
+    }
+}
+
+impl HasName for Communicator {
+    const NULL_NAME: &str = "MPI_COMM_NULL";
+
+    fn name(&self) -> &Mutex<String> {
+        &self.name
+    }
+}
+
+impl HasAttributes for Communicator {
+    const KIND: Kind = Kind::Comm;
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    /// The program gets the address of an `int`.
+    fn predefined(&self, keyval: i32) -> Option<Option<usize>> {
+        static CELLS: [AtomicI32; 7] = [const { AtomicI32::new(0) }; 7];
+        let job = process::running().ok()?.engine.job();
+        let values = [
+            (ABI.TAG_UB, Some(MAX_TAG)),
+            (ABI.HOST, Some(ABI.PROC_NULL)),
+            (ABI.IO, Some(ABI.ANY_SOURCE)),
+            (ABI.WTIME_IS_GLOBAL, Some(0)),
+            (ABI.APPNUM, Some(job.program as i32)),
+            (ABI.UNIVERSE_SIZE, job.universe_size.map(|size| size as i32)),
+            (ABI.LASTUSEDCODE, Some(error_codes::last_class())),
+        ];
+        let ((_, value), cell) =
+            values.into_iter().zip(&CELLS).find(|((key, _), _)| *key == keyval)?;
+        Some(value.map(|value| {
+            cell.store(value, Relaxed);
+            cell.as_ptr().expose_provenance()
+        }))
+    }
+}

@@ -1,0 +1,194 @@
+//! Datatypes, and the buffers that they describe.
+
+use std::sync::{
+    LazyLock, Mutex, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use twill::{Buffer, datatype::Datatype};
+
+use super::{
+    Attributes, HasAttributes, HasName, Object,
+    counted::{Counted, Reference},
+    predefined_types,
+};
+use crate::{
+    abi::ABI,
+    argument::{Address, Width},
+    fault::{Result, fail},
+    handle::{Handle, Kind, Table},
+};
+
+static DERIVED: Table<Counted<Type>> = Table::new();
+static PREDEFINED: LazyLock<Vec<Type>> = LazyLock::new(|| {
+    let named = |(handle, name, datatype)| Type::new(handle, name, datatype, Origin::Named);
+    predefined_types::all().into_iter().map(named).collect()
+});
+/// The predefined types in use, by the low byte of their handles, which few of them share.
+static BY_LOW_BYTE: [OnceLock<&Type>; 256] = [const { OnceLock::new() }; 256];
+
+/// An `MPI_Datatype`.
+pub struct Type {
+    pub handle: Handle,
+    /// The size of a predefined type that has no gaps, and otherwise 0.
+    plain_size: u32,
+    pub datatype: Datatype,
+    pub origin: Origin,
+    committed: AtomicBool,
+    name: Mutex<String>,
+    attributes: Attributes,
+}
+
+/// How a type came to be.
+pub enum Origin {
+    Named,
+    /// Predefined, and chosen by Fortran's precision and range.
+    Fortran {
+        combiner: i32,
+        arguments: Vec<i32>,
+    },
+    Derived {
+        width: Width,
+        items: Vec<Kept>,
+    },
+}
+
+/// A type whose handle stays valid, even if the program frees it.
+pub struct Kept {
+    pub handle: Handle,
+    _reference: Option<Reference<Type>>,
+}
+
+impl Object for Type {
+    const NOUN: &str = "datatype";
+
+    fn null() -> Handle {
+        ABI.DATATYPE_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_TYPE
+    }
+
+    #[inline(always)]
+    fn find(handle: Handle) -> Option<&'static Self> {
+        match BY_LOW_BYTE[usize::from(handle.0 as u8)].get() {
+            Some(found) if found.handle == handle => Some(found),
+            _ => Self::search(handle),
+        }
+    }
+}
+
+impl Type {
+    fn new(handle: Handle, name: &str, datatype: Datatype, origin: Origin) -> Self {
+        let predefined = !matches!(origin, Origin::Derived { .. });
+        let plain = predefined && datatype.is_contiguous();
+        Self {
+            handle,
+            plain_size: if plain { datatype.size() as u32 } else { 0 },
+            datatype,
+            origin,
+            committed: predefined.into(),
+            name: Mutex::new(name.to_owned()),
+            attributes: Attributes::new(),
+        }
+    }
+
+    #[inline(never)]
+    fn search(handle: Handle) -> Option<&'static Self> {
+        DERIVED.get(handle).map(|derived| &**derived).or_else(|| {
+            let found = PREDEFINED.iter().find(|predefined| predefined.handle == handle)?;
+            BY_LOW_BYTE[usize::from(handle.0 as u8)].get_or_init(|| found);
+            Some(found)
+        })
+    }
+
+    pub fn create(datatype: Datatype, origin: Origin) -> Result<Handle> {
+        Counted::insert(&DERIVED, Kind::Datatype, |handle| Self::new(handle, "", datatype, origin))
+    }
+
+    pub fn commit(&self) {
+        self.committed.store(true, Relaxed);
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.committed.load(Relaxed)
+    }
+
+    pub fn keep(&self) -> Kept {
+        Kept { handle: self.handle, _reference: DERIVED.get(self.handle).map(Counted::reference) }
+    }
+
+    /// A handle for the program, which it frees if the type is derived.
+    pub fn hand_out(handle: Handle) -> Handle {
+        DERIVED.get(handle).map_or(handle, Counted::hand_out)
+    }
+
+    /// Frees one of the program's handles. The attributes go with the last.
+    pub fn free(&self, name: &str) -> Result {
+        let handle = self.handle;
+        let (Origin::Derived { .. }, Some(counted)) = (&self.origin, DERIVED.get(handle)) else {
+            fail!(ERR_TYPE, "{} is predefined, and cannot be freed", self.datatype);
+        };
+        if counted.held() == 1 {
+            self.attributes.clear(&handle)?;
+        }
+        counted.take_back().map(drop).ok_or_else(|| Self::missing(handle, name))
+    }
+
+    /// The memory of `count` items at `base`. The program keeps it valid for as long as the
+    /// standard says: until the operation on it is complete.
+    #[inline(always)]
+    pub fn buffer(&self, base: Address, count: usize) -> Result<Buffer> {
+        let len = count.wrapping_mul(self.plain_size as usize);
+        if self.plain_size != 0 && count < 1 << 56 && (count == 0 || is_memory(base.value())) {
+            // SAFETY: the terms of `from_c`.
+            return Ok(unsafe { Buffer::contiguous(base.start, len) });
+        }
+        self.any_buffer(base, count)
+    }
+
+    #[inline(never)]
+    fn any_buffer(&self, base: Address, count: usize) -> Result<Buffer> {
+        // SAFETY: the terms of `from_c`.
+        Ok(unsafe { self.at(base, count)?.buffer(base.start, count) }?)
+    }
+
+    /// The engine's type, once it is known to be fit for `count` items at `base`.
+    pub fn at(&self, base: Address, count: usize) -> Result<&Datatype> {
+        let (datatype, Address { start, name }) = (&self.datatype, base);
+        if !self.is_committed() {
+            fail!(ERR_TYPE, "the type of {name} is not committed; call MPI_Type_commit first");
+        }
+        let first = base.value().wrapping_add_signed(datatype.true_lower_bound());
+        if datatype.packed_size(count)? > 0 && !is_memory(first) {
+            match base.is(ABI.IN_PLACE) {
+                true => fail!(ERR_BUFFER, "{name} cannot be MPI_IN_PLACE here"),
+                false => fail!(ERR_BUFFER, "{name} is {start:p}, where {count} items cannot be"),
+            }
+        }
+        Ok(datatype)
+    }
+}
+
+/// Null and the constants that stand for buffers are all near zero, where nothing is mapped.
+#[inline(always)]
+fn is_memory(address: usize) -> bool {
+    address.wrapping_add(16) >= 4096
+}
+
+impl HasName for Type {
+    const NULL_NAME: &str = "MPI_DATATYPE_NULL";
+
+    fn name(&self) -> &Mutex<String> {
+        &self.name
+    }
+}
+
+impl HasAttributes for Type {
+    const KIND: Kind = Kind::Datatype;
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+}

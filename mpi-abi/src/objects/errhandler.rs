@@ -1,0 +1,165 @@
+//! Error handlers, and the choice of one for an error.
+
+use std::sync::Mutex;
+
+use super::{
+    Communicator, Object, Session, bad_handle,
+    counted::{Counted, Reference},
+};
+use crate::{
+    abi::ABI,
+    argument::{Address, FromC},
+    calls::error_codes,
+    fault::{Fault, Result, fail},
+    handle::{Handle, Kind, Table},
+    lock, process,
+};
+
+static HANDLERS: Table<Counted<UserHandler>> = Table::new();
+
+/// A function of the program that handles the errors of one kind of object.
+pub struct UserHandler {
+    kind: Kind,
+    function: unsafe extern "C-unwind" fn(owner: *mut usize, code: *mut i32, ...),
+}
+
+impl UserHandler {
+    pub fn create(kind: Kind, function: Address) -> Result<Handle> {
+        // SAFETY: every kind of handler has this type.
+        let function = unsafe { function.callback() }?;
+        Counted::insert(&HANDLERS, Kind::Errhandler, |_| Self { kind, function })
+    }
+}
+
+/// What to do about an error.
+#[derive(Clone, PartialEq)]
+pub enum Handler {
+    Fatal,
+    Abort,
+    Return,
+    User(Reference<UserHandler>),
+}
+
+impl FromC<Handle> for Handler {
+    unsafe fn from_c(handle: Handle, name: &'static str) -> Result<Self> {
+        Self::get(handle, name)
+    }
+}
+
+impl Handler {
+    fn get(handle: Handle, name: &str) -> Result<Self> {
+        let user = HANDLERS.get(handle).map(|user| Self::User(user.reference()));
+        let mut all = [Self::Fatal, Self::Abort, Self::Return].into_iter().chain(user);
+        all.find(|handler| handler.handle() == handle).ok_or_else(|| missing(handle, name))
+    }
+
+    fn handle(&self) -> Handle {
+        match self {
+            Self::Fatal => ABI.ERRORS_ARE_FATAL,
+            Self::Abort => ABI.ERRORS_ABORT,
+            Self::Return => ABI.ERRORS_RETURN,
+            Self::User(user) => user.handle(),
+        }
+    }
+
+    /// A handle for the program to free.
+    pub fn hand_out(&self) -> Handle {
+        if let Self::User(user) = self { user.hand_out() } else { self.handle() }
+    }
+
+    /// Frees one of the program's handles.
+    pub fn free(handle: Handle, name: &str) -> Result {
+        match HANDLERS.get(handle) {
+            Some(user) => user.take_back().map(drop).ok_or_else(|| missing(handle, name)),
+            None => Self::get(handle, name).map(drop),
+        }
+    }
+
+    /// This handler, if it suits objects of `kind`.
+    pub fn suiting(self, kind: Kind) -> Result<Self> {
+        match &self {
+            Self::User(user) if user.kind != kind => {
+                fail!(ERR_ARG, "the error handler is for MPI_{:?}, not for MPI_{kind:?}", user.kind)
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+fn missing(handle: Handle, name: &str) -> Fault {
+    let handle = (handle != ABI.ERRHANDLER_NULL).then_some(handle);
+    bad_handle(ABI.ERR_ERRHANDLER, "error handler", name, handle)
+}
+
+/// An object with an error handler. [`Route::of`] lists them.
+pub trait HasHandler: Object {
+    const KIND: Kind;
+
+    fn handler(&self) -> &Mutex<Handler>;
+}
+
+/// `MPI_FILE_NULL`, the only file, whose handler gets the errors of MPI-IO.
+pub struct NoFile(Mutex<Handler>);
+
+impl Object for NoFile {
+    const NOUN: &str = "file";
+
+    fn null() -> Handle {
+        ABI.FILE_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_FILE
+    }
+
+    fn find(handle: Handle) -> Option<&'static Self> {
+        static NO_FILE: NoFile = NoFile(Mutex::new(Handler::Return));
+        (handle == Self::null()).then_some(&NO_FILE)
+    }
+}
+
+impl HasHandler for NoFile {
+    const KIND: Kind = Kind::File;
+
+    fn handler(&self) -> &Mutex<Handler> {
+        &self.0
+    }
+}
+
+/// A handler, and the object to tell it of.
+pub struct Route {
+    pub handler: Handler,
+    pub owner: Handle,
+}
+
+impl Route {
+    /// Where the errors of `owner` go, if it has a handler.
+    pub fn of(owner: Handle) -> Option<Self> {
+        fn of<T: HasHandler>(owner: Handle) -> Option<Handler> {
+            T::find(owner).map(|object| lock(object.handler()).clone())
+        }
+        let kinds = [of::<Communicator>, of::<Session>, of::<NoFile>];
+        kinds.iter().find_map(|of| of(owner)).map(|handler| Self { handler, owner })
+    }
+
+    /// Where errors go that belong to no object: to `MPI_COMM_SELF` since MPI 4. Older programs
+    /// expect them on `MPI_COMM_WORLD`, which gets them while the other has its first handler.
+    pub fn fallback() -> Self {
+        let chosen = Self::of(ABI.COMM_SELF).filter(|route| route.handler != Handler::Fatal);
+        let fatal = Self { handler: Handler::Fatal, owner: ABI.COMM_NULL };
+        chosen.or_else(|| Self::of(ABI.COMM_WORLD)).unwrap_or(fatal)
+    }
+
+    /// Calls the handler.
+    pub fn follow(self, mut code: i32, message: &str) {
+        match self.handler {
+            Handler::Return => {}
+            Handler::Fatal | Handler::Abort => {
+                let meaning = error_codes::meaning(code).unwrap_or_else(|_| format!("code {code}"));
+                process::abort(code, &format!("{message} [{meaning}]"))
+            }
+            // SAFETY: the program gave the function for this. It may read an `int` or a pointer.
+            Handler::User(user) => unsafe { (user.function)(&mut self.owner.widened(), &mut code) },
+        }
+    }
+}

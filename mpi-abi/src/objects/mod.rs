@@ -1,0 +1,81 @@
+//! What handles stand for.
+
+mod attached;
+mod communicator;
+mod counted;
+mod datatype;
+mod errhandler;
+mod group;
+mod info;
+mod keyval;
+mod message;
+mod operation;
+mod predefined_types;
+mod request;
+mod session;
+
+use std::sync::Mutex;
+
+pub use attached::Attachment;
+pub use communicator::Communicator;
+pub use datatype::{Origin, Type};
+pub use errhandler::{Handler, HasHandler, NoFile, Route, UserHandler};
+pub use group::Members;
+pub use info::Hints;
+pub use keyval::{Attributes, HasAttributes, Key};
+pub use message::Matched;
+pub use operation::Operation;
+pub use request::{Pending, Special, Stage};
+pub use session::Session;
+
+use crate::{
+    fault::{Fault, Result},
+    handle::Handle,
+};
+
+/// Something that C holds by handle.
+pub trait Object: Sized + 'static {
+    /// What messages call it.
+    const NOUN: &str;
+
+    /// The null handle.
+    fn null() -> Handle;
+
+    /// The error class for a bad handle.
+    fn class() -> i32;
+
+    /// The object, predefined or not, that `handle` names.
+    fn find(handle: Handle) -> Option<&'static Self>;
+
+    /// The object that the argument `name` names.
+    #[inline]
+    fn get(handle: Handle, name: &'static str) -> Result<&'static Self> {
+        Self::find(handle).ok_or_else(|| Self::missing(handle, name))
+    }
+
+    /// The error for a handle that names no such object.
+    #[cold]
+    fn missing(handle: Handle, name: &str) -> Fault {
+        bad_handle(Self::class(), Self::NOUN, name, (handle != Self::null()).then_some(handle))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn bad_handle(class: i32, noun: &str, name: &str, handle: Option<Handle>) -> Fault {
+    match handle {
+        None => Fault::new(class, format_args!("{name} is the null {noun}")),
+        Some(handle) => Fault::new(
+            class,
+            format_args!("{name} is {handle}, which is no {noun}: it was freed, or never set"),
+        ),
+    }
+}
+
+/// An object that the program may name.
+pub trait HasName: Object {
+    /// The name of the null handle.
+    const NULL_NAME: &str;
+
+    fn name(&self) -> &Mutex<String>;
+}

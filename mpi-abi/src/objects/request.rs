@@ -1,0 +1,289 @@
+//! Requests.
+//!
+//! A request's handle leads to a slot, like any other: the MPICH ABI has no room for a pointer,
+//! an error needs the communicator, and a stale handle must be refused.
+
+use std::{any::Any, sync::Mutex};
+
+use twill::raw::{Outcome, Request};
+
+use super::Object;
+use crate::{
+    abi::ABI,
+    argument::{HandleCell, StatusOut},
+    fault::{Result, fail},
+    handle::{Handle, Kind, Table},
+    lock, process,
+};
+
+static REQUESTS: Table<Pending> = Table::new();
+
+/// The handle of every operation that succeeded as it started, with nothing to report. It is of
+/// no [`Kind`], and takes no slot.
+const SUCCEEDED: Handle = Handle(0xf800_0000);
+
+/// How far a request has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// It is null, or persistent and not started.
+    Inactive,
+    Running,
+    Complete,
+}
+
+/// A request that is more than one operation of the engine.
+pub trait Special: Any + Send + Sync {
+    /// It makes no progress.
+    fn stage(&self) -> Stage;
+
+    /// Tells how the complete request ended, and leaves it as it is.
+    fn report(&self, status: StatusOut) -> Result;
+
+    /// Ends the complete request, and says whether its handle stays, to be started again.
+    fn finish(&self) -> Result<bool>;
+
+    fn cancel(&self) -> Result;
+
+    fn start(&self) -> Result {
+        not_persistent()
+    }
+
+    /// The program lets go of the request. Says whether its handle must stay for now.
+    fn free(&self) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+fn not_persistent() -> Result {
+    fail!(ERR_REQUEST, "the request is not persistent, so it cannot be started")
+}
+
+/// An `MPI_Request`.
+pub struct Pending {
+    /// The object whose handler gets its error.
+    owner: Handle,
+    work: Work,
+}
+
+enum Work {
+    Plain(Request),
+    Special(Box<dyn Special>),
+}
+
+impl Object for Pending {
+    const NOUN: &str = "request";
+
+    fn null() -> Handle {
+        ABI.REQUEST_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_REQUEST
+    }
+
+    /// Null and finished requests have no object.
+    #[inline(always)]
+    fn find(handle: Handle) -> Option<&'static Self> {
+        REQUESTS.get(handle)
+    }
+}
+
+impl Pending {
+    /// The handle for an operation that has started on `owner`.
+    #[inline(always)]
+    pub fn plain(owner: Handle, request: Request) -> Result<Handle> {
+        Self::insert(owner, Work::Plain(request))
+    }
+
+    /// The same, for an operation whose status says nothing, such as a send.
+    #[inline(always)]
+    pub fn quiet(owner: Handle, request: Request) -> Result<Handle> {
+        match request.outcome() {
+            Some(Outcome { error: None, .. }) => Ok(SUCCEEDED),
+            _ => Self::plain(owner, request),
+        }
+    }
+
+    /// The handle for an operation that `start` begins, each time.
+    pub fn persistent(
+        owner: Handle,
+        start: impl FnMut() -> Result<Request> + Send + 'static,
+    ) -> Result<Handle> {
+        Self::special(owner, Persistent { start: Mutex::new(start), active: Mutex::new(None) })
+    }
+
+    pub fn special(owner: Handle, special: impl Special) -> Result<Handle> {
+        Self::insert(owner, Work::Special(Box::new(special)))
+    }
+
+    /// The request behind `handle`, if it is a `T`.
+    pub fn downcast<T: Special>(handle: Handle) -> Option<&'static T> {
+        match &Self::find(handle)?.work {
+            Work::Plain(_) => None,
+            Work::Special(special) => (&**special as &dyn Any).downcast_ref(),
+        }
+    }
+
+    #[inline(always)]
+    fn insert(owner: Handle, work: Work) -> Result<Handle> {
+        REQUESTS.insert_among(process::has_threads(), Kind::Request, |_| Self { owner, work })
+    }
+
+    /// Drops the request. An operation in flight runs on.
+    #[inline(always)]
+    pub fn remove(handle: Handle) {
+        REQUESTS.remove_among(process::has_threads(), handle);
+    }
+
+    /// The request of a handle that is not null, or `None` if that has succeeded already.
+    #[inline(always)]
+    fn unless_succeeded(handle: Handle, name: &'static str) -> Result<Option<&'static Self>> {
+        if handle == SUCCEEDED { Ok(None) } else { Self::get(handle, name).map(Some) }
+    }
+
+    pub fn stage(handle: Handle, name: &'static str) -> Result<Stage> {
+        if handle == Self::null() {
+            return Ok(Stage::Inactive);
+        }
+        Ok(match Self::unless_succeeded(handle, name)?.map(|pending| &pending.work) {
+            None => Stage::Complete,
+            Some(Work::Plain(request)) => stage_of(request),
+            Some(Work::Special(special)) => special.stage(),
+        })
+    }
+
+    /// Tells how a request ended that is not running, and leaves it as it is.
+    pub fn report(handle: Handle, status: StatusOut) -> Result {
+        let Some(Self { owner, work }) = Self::find(handle) else {
+            status.clear();
+            return Ok(());
+        };
+        let reported = match work {
+            Work::Plain(request) => report(request, status),
+            Work::Special(special) if special.stage() == Stage::Complete => special.report(status),
+            Work::Special(_) => Self::report(Self::null(), status),
+        };
+        reported.map_err(|fault| fault.on(*owner))
+    }
+
+    /// Waits for a request, tells how it ended, and frees it unless it is persistent.
+    #[inline(always)]
+    pub fn wait(cell: HandleCell, status: StatusOut) -> Result {
+        let handle = cell.get();
+        if handle == SUCCEEDED {
+            status.clear();
+            return cell.set(Self::null());
+        }
+        let Some(&Self { owner, work: Work::Plain(ref request) }) = Self::find(handle) else {
+            return Self::wait_for_special(cell, status);
+        };
+        if !request.is_complete() {
+            process::running()?.engine.wait(request);
+        }
+        let reported = report(request, status);
+        Self::remove(handle);
+        cell.set(Self::null())?;
+        reported.map_err(|fault| fault.on(owner))
+    }
+
+    #[inline(never)]
+    fn wait_for_special(cell: HandleCell, status: StatusOut) -> Result {
+        let handle = cell.get();
+        let stage = Self::stage(handle, cell.name)?;
+        let (Stage::Running | Stage::Complete, Some(Self { owner, work: Work::Special(special) })) =
+            (stage, Self::find(handle))
+        else {
+            return Self::report(handle, status);
+        };
+        if stage == Stage::Running {
+            process::running()?
+                .engine
+                .wait_for(|| (special.stage() != Stage::Running).then_some(()));
+        }
+        let reported = Self::report(handle, status);
+        let stays = special.finish().map_err(|fault| fault.on(*owner));
+        if !matches!(stays, Ok(true)) {
+            Self::remove(handle);
+            cell.set(Self::null())?;
+        }
+        reported.and(stays.map(drop))
+    }
+
+    pub fn start(cell: HandleCell) -> Result {
+        match Self::unless_succeeded(cell.get(), cell.name)? {
+            Some(Self { owner, work: Work::Special(special) }) => {
+                special.start().map_err(|fault| fault.on(*owner))
+            }
+            _ => not_persistent(),
+        }
+    }
+
+    pub fn cancel(cell: HandleCell) -> Result {
+        match Self::unless_succeeded(cell.get(), cell.name)? {
+            Some(Self { work: Work::Plain(request), .. }) => cancel(request),
+            Some(Self { owner, work: Work::Special(special) }) => {
+                special.cancel().map_err(|fault| fault.on(*owner))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn free(cell: HandleCell) -> Result {
+        let handle = cell.get();
+        let stays = match Self::unless_succeeded(handle, cell.name)? {
+            Some(Self { work: Work::Special(special), .. }) => special.free(),
+            _ => Ok(false),
+        };
+        if !matches!(stays, Ok(true)) {
+            Self::remove(handle);
+        }
+        cell.set(Self::null()).and(stays.map(drop))
+    }
+}
+
+fn stage_of(request: &Request) -> Stage {
+    if request.is_complete() { Stage::Complete } else { Stage::Running }
+}
+
+#[inline(always)]
+fn report(request: &Request, status: StatusOut) -> Result {
+    request.outcome().map_or(Ok(()), |outcome| status.report(outcome))
+}
+
+fn cancel(request: &Request) -> Result {
+    process::running()?.engine.cancel(request);
+    Ok(())
+}
+
+struct Persistent<F> {
+    start: Mutex<F>,
+    active: Mutex<Option<Request>>,
+}
+
+impl<F: FnMut() -> Result<Request> + Send + 'static> Special for Persistent<F> {
+    fn stage(&self) -> Stage {
+        lock(&self.active).as_ref().map_or(Stage::Inactive, stage_of)
+    }
+
+    fn report(&self, status: StatusOut) -> Result {
+        lock(&self.active).as_ref().map_or(Ok(()), |request| report(request, status))
+    }
+
+    fn finish(&self) -> Result<bool> {
+        *lock(&self.active) = None;
+        Ok(true)
+    }
+
+    fn cancel(&self) -> Result {
+        lock(&self.active).as_ref().map_or(Ok(()), cancel)
+    }
+
+    fn start(&self) -> Result {
+        let mut active = lock(&self.active);
+        if active.is_some() {
+            fail!(ERR_REQUEST, "the request is active already; wait for it first");
+        }
+        *active = Some(lock(&self.start)()?);
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! Sessions: views of the process's one engine.
+
+use std::sync::Mutex;
+
+use super::{Attachment, Handler, HasHandler, Object};
+use crate::{
+    abi::ABI,
+    fault::Result,
+    handle::{Handle, Kind, Table},
+    process,
+};
+
+static SESSIONS: Table<Session> = Table::new();
+
+/// An `MPI_Session`.
+pub struct Session {
+    pub handle: Handle,
+    /// The name of its thread level.
+    pub level: &'static str,
+    pub buffer: Attachment,
+    handler: Mutex<Handler>,
+}
+
+impl Object for Session {
+    const NOUN: &str = "session";
+
+    fn null() -> Handle {
+        ABI.SESSION_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_SESSION
+    }
+
+    fn find(handle: Handle) -> Option<&'static Self> {
+        SESSIONS.get(handle)
+    }
+}
+
+impl Session {
+    pub fn begin((level, name): (i32, &'static str), handler: Handler) -> Result<Handle> {
+        process::open(level, true)?;
+        let (buffer, handler) = (Attachment::new(), Mutex::new(handler));
+        SESSIONS.insert(Kind::Session, |handle| Self { handle, level: name, buffer, handler })
+    }
+
+    pub fn end(&self) -> Result {
+        self.buffer.detach()?;
+        SESSIONS.remove(self.handle);
+        process::close()
+    }
+}
+
+impl HasHandler for Session {
+    const KIND: Kind = Kind::Session;
+
+    fn handler(&self) -> &Mutex<Handler> {
+        &self.handler
+    }
+}

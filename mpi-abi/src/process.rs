@@ -1,0 +1,143 @@
+//! The process's one engine, which the world model and all sessions share.
+
+use std::sync::{
+    Arc, Mutex, OnceLock,
+    atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+};
+
+use twill::raw::{Engine, Threads};
+
+use crate::{
+    abi::ABI,
+    fault::{Fault, Result, fail, fault},
+    lock,
+};
+
+static PROCESS: OnceLock<Process> = OnceLock::new();
+static USERS: Mutex<Users> = Mutex::new(Users { open: 0, lasts_until_exit: None });
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+static CLOSED: AtomicBool = AtomicBool::new(false);
+
+pub struct Process {
+    pub engine: Arc<Engine>,
+    /// The highest thread level that was asked for.
+    level: AtomicI32,
+}
+
+struct Users {
+    /// The sessions, and the world model between `MPI_Init` and `MPI_Finalize`.
+    open: usize,
+    /// The process's id, once it has had a session. Another session may follow at any time, and
+    /// a launcher cannot be joined twice.
+    lasts_until_exit: Option<u32>,
+}
+
+/// The thread levels, lowest first, with their names.
+pub fn thread_levels() -> [(i32, &'static str); 4] {
+    [
+        (ABI.THREAD_SINGLE, "MPI_THREAD_SINGLE"),
+        (ABI.THREAD_FUNNELED, "MPI_THREAD_FUNNELED"),
+        (ABI.THREAD_SERIALIZED, "MPI_THREAD_SERIALIZED"),
+        (ABI.THREAD_MULTIPLE, "MPI_THREAD_MULTIPLE"),
+    ]
+}
+
+impl Process {
+    pub fn world_size(&self) -> u32 {
+        self.engine.job().size
+    }
+
+    pub fn thread_level_name(&self) -> &'static str {
+        let level = self.level.load(Relaxed);
+        thread_levels().iter().find(|(other, _)| *other == level).map_or("", |(_, name)| name)
+    }
+}
+
+/// Whether threads may be inside MPI at the same time.
+#[inline(always)]
+pub fn has_threads() -> bool {
+    HAS_THREADS.load(Relaxed)
+}
+
+#[inline(always)]
+pub fn running() -> Result<&'static Process> {
+    PROCESS.get().filter(|_| !CLOSED.load(Relaxed)).ok_or_else(not_running)
+}
+
+#[cold]
+#[inline(never)]
+fn not_running() -> Fault {
+    let when = if CLOSED.load(Relaxed) { "after MPI_Finalize" } else { "before MPI_Init" };
+    fault!(ERR_OTHER, "it was called {when}")
+}
+
+/// Adds a user at a thread level, and starts the engine for the first.
+pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
+    let mut users = lock(&USERS);
+    if CLOSED.load(Relaxed) {
+        fail!(ERR_OTHER, "MPI_Finalize has left the job; begin the first session before it");
+    }
+    if PROCESS.get().is_none() {
+        // SAFETY: the program keeps to its thread level, and the engine is told of the highest.
+        let engine = unsafe { Engine::from_environment(Threads::OneAtATime) }?;
+        PROCESS.get_or_init(|| Process { engine, level: level.into() });
+    }
+    let process = running()?;
+    process.level.fetch_max(level, Relaxed);
+    // A thread level binds only its own session, so two of them may have a thread each.
+    if level == ABI.THREAD_MULTIPLE || users.open > 0 {
+        process.engine.allow_concurrent_threads();
+        HAS_THREADS.store(true, Relaxed);
+    }
+    if is_session && users.lasts_until_exit.replace(std::process::id()).is_none() {
+        // SAFETY: the library is never unloaded.
+        unsafe { libc::atexit(leave_at_exit) };
+    }
+    users.open += 1;
+    Ok(process)
+}
+
+/// Removes a user.
+pub fn close() -> Result {
+    let mut users = lock(&USERS);
+    users.open -= 1;
+    if users.lasts_until_exit.is_none() { leave() } else { Ok(()) }
+}
+
+fn leave() -> Result {
+    let engine = &running()?.engine;
+    let left = engine.block_on(engine.finalize());
+    CLOSED.store(true, Relaxed);
+    Ok(left?)
+}
+
+/// A forked child must not speak for its parent, and a process that exits with a session open
+/// has failed, so it waits for nobody.
+extern "C" fn leave_at_exit() {
+    let Ok(users) = USERS.try_lock() else { return };
+    if users.open == 0
+        && users.lasts_until_exit == Some(std::process::id())
+        && let Err(fault) = leave()
+    {
+        eprintln!("twill: cannot leave the job: {}", fault.0.message);
+    }
+}
+
+/// Ends the job.
+pub fn abort(code: i32, reason: &str) -> ! {
+    // SAFETY: null flushes every stream. The launcher may kill this process before it exits.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    // Only the low byte is an exit status, and a failure must not turn into a success.
+    let status = if code != 0 && code % 256 == 0 { 1 } else { code };
+    match running() {
+        Ok(process) => process.engine.abort(status, reason),
+        Err(_) => {
+            eprintln!("twill: {reason}");
+            std::process::exit(status)
+        }
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

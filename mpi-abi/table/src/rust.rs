@@ -1,0 +1,111 @@
+//! Makes the library's constants and entry points.
+
+use std::fmt::Write;
+
+use crate::{Constant, Function, HANDLES, Parameter, constants, functions, functions::Form};
+
+/// The type `Abi`, with a field for each constant, its two values, and the error classes' names.
+pub fn abi_source() -> String {
+    let (mut fields, mut standard, mut mpich, mut classes) =
+        <(String, String, String, String)>::default();
+    for constant @ Constant { name, kind, meaning, .. } in &constants() {
+        let (rust_type, before, after) = match *kind {
+            "int" | "error" => ("i32", "", ""),
+            kind if HANDLES.contains(&kind) => ("Handle", "Handle(", ")"),
+            _ => ("isize", "", ""),
+        };
+        let name = format!("{}{name}", if name.starts_with(char::is_numeric) { "_" } else { "" });
+        let in_mpich = constant.mpich.unwrap_or(constant.standard);
+        let _ = writeln!(fields, "pub {name}: {rust_type},");
+        let _ = writeln!(standard, "{name}: {before}{}{after},", constant.standard);
+        let _ = writeln!(mpich, "{name}: {before}{in_mpich}{after},");
+        if *kind == "error" {
+            let _ = writeln!(classes, "(self.{name}, {:?}, {meaning:?}),", constant.c_name());
+        }
+    }
+    let count = classes.lines().count();
+    format!(
+        "/// The values of MPI's constants in one ABI.
+        #[allow(non_snake_case, dead_code)]
+        #[repr(C)]
+        pub struct Abi {{ {fields} }}
+        impl Abi {{
+            pub const STANDARD: Self = Self {{ {standard} }};
+            pub const MPICH: Self = Self {{ {mpich} }};
+            /// Each error class, with its name and meaning.
+            pub fn error_classes(&self) -> [(i32, &'static str, &'static str); {count}] {{ [{classes}] }}
+        }}"
+    )
+}
+
+/// A `PMPI_` function for every function of the table.
+pub fn entry_source() -> String {
+    functions().iter().map(entry_point).collect()
+}
+
+fn entry_point(function: &Function) -> String {
+    let name = function.c_name();
+    let declare = |p: &Parameter| format!("r#{}: {}", p.name(), rust_type(p.base, p.depth()));
+    let parameters: Vec<_> = function.parameters.iter().map(declare).collect();
+    let owner = owner(function);
+    let (returns, body) = match (function.target, function.returns) {
+        (None, _) => ("i32", format!("unsupported({name:?}, {owner})")),
+        // A handle is returned as wide as a pointer, which suits a caller of either ABI.
+        (Some(target), Some(kind)) if HANDLES.contains(&kind) => ("usize", call(function, target)),
+        (Some(target), Some(kind)) => (rust_type(kind, 0), call(function, target)),
+        (Some(target), None) => {
+            let guard = if function.hot { "guard_inline" } else { "guard" };
+            ("i32", format!("{guard}({name:?}, {owner}, &mut || {})", call(function, target)))
+        }
+    };
+    format!(
+        "#[unsafe(no_mangle)]\nunsafe extern \"C-unwind\" fn P{name}({}) -> {returns} {{\n{body}\n}}\n",
+        parameters.join(", ")
+    )
+}
+
+fn call(function: &Function, target: &str) -> String {
+    let pass = |p: &Parameter| match function.returns {
+        Some(_) => format!("r#{}", p.name()),
+        None => format!("unsafe {{ FromC::from_c(r#{0}, {0:?}) }}?", p.name()),
+    };
+    let mut arguments: Vec<_> = function.parameters.iter().map(pass).collect();
+    let form = function.form.map(|form| match form {
+        Form::Blocking => ("Form::Blocking", 0),
+        Form::Nonblocking => ("Form::Nonblocking", 1),
+        Form::Persistent => ("Form::persistent", 2),
+    });
+    if let Some((form, count)) = form {
+        let own = arguments.split_off(arguments.len() - count).join(", ");
+        arguments.push(if count == 0 { form.to_owned() } else { format!("{form}({own})") });
+    }
+    let call = if target.ends_with(')') { target.to_owned() } else { format!("{target}(..)") };
+    let width = if function.large { "Width::Count" } else { "Width::Int" };
+    let call = call.replace("WIDTH", width).replace("..", &arguments.join(", "));
+    format!("calls::{}::{call}", function.chapter)
+}
+
+/// The handle of the object whose error handler is called.
+fn owner(function: &Function) -> String {
+    let owns = |p: &&Parameter| p.depth() == 0 && ["Win", "Comm", "Session"].contains(&p.base);
+    match function.parameters.iter().find(owns) {
+        _ if function.name.starts_with("File_") => "ABI.FILE_NULL".to_owned(),
+        Some(parameter) => format!("r#{}", parameter.name()),
+        None => "Handle::NONE".to_owned(),
+    }
+}
+
+fn rust_type(base: &str, depth: usize) -> &'static str {
+    match (base, depth) {
+        ("int" | "Fint" | "T_cb_safety", 0) => "i32",
+        ("Aint" | "Count" | "Offset", 0) => "i64",
+        ("double", 0) => "f64",
+        ("int" | "Fint", 1) => "*mut i32",
+        ("Aint" | "Count" | "Offset", 1) => "*mut i64",
+        ("char", 1) => "*mut c_char",
+        ("Status", 1) => "*mut CStatus",
+        (kind, 0) if HANDLES.contains(&kind) => "Handle",
+        (kind, 1) if HANDLES.contains(&kind) => "*mut CHandle",
+        _ => "*mut c_void",
+    }
+}

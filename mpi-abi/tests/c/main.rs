@@ -1,0 +1,6 @@
+//! The C library, installed and used as a program's author would use it.
+
+mod install;
+mod interface;
+mod programs;
+mod wrappers;

@@ -1,0 +1,66 @@
+//! The programs in `tests/programs`, each in both ABIs at the rank counts on its first line.
+
+use std::fs;
+
+use twill_mpi_table::Abi;
+
+use crate::install::{Program, source, succeeds};
+
+fn passes(name: &str) {
+    let text = fs::read_to_string(source(name)).unwrap();
+    let (_, counts) = text.lines().next().unwrap().split_once("ranks:").unwrap();
+    let counts: Vec<_> = counts.trim_end_matches("*/").split_whitespace().collect();
+    let standard = Program::build(name, Abi::Standard);
+    for ranks in &counts {
+        succeeds(&mut standard.on(ranks));
+    }
+    // The ABIs differ in nothing that depends on the number of ranks.
+    succeeds(&mut Program::build(name, Abi::Mpich).on(counts[counts.len() / 2]));
+}
+
+macro_rules! programs {
+    ($($test:ident: $name:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            passes($name);
+        }
+    )*};
+}
+
+programs! {
+    every_mode_of_send_delivers: "point_to_point",
+    every_form_of_wait_and_test_completes_requests: "completion",
+    infos_attributes_and_queries_work: "environment",
+    an_early_message_reaches_its_communicator: "early_message",
+}
+
+/// The status and the output of a job that `fatal.c` ends.
+fn ended_by(how: &str) -> (Option<i32>, String) {
+    let output = Program::build("fatal", Abi::Standard).on("2").arg(how).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn abort_ends_the_job_with_its_code_and_loses_no_output() {
+    let (status, output) = ended_by("abort");
+    assert_eq!(status, Some(42), "{output}");
+    assert!(output.contains("last words"), "{output}");
+}
+
+#[test]
+fn a_fatal_error_names_the_call_the_value_and_the_class() {
+    let (status, output) = ended_by("error");
+    assert_eq!(status, Some(6), "{output}");
+    assert!(
+        ["MPI_Send", "4711", "MPI_ERR_RANK"].iter().all(|part| output.contains(part)),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_call_outside_init_and_finalize_says_so() {
+    for (how, cause) in [("early", "before MPI_Init"), ("late", "after MPI_Finalize")] {
+        let (status, output) = ended_by(how);
+        assert!(status != Some(0) && output.contains(cause), "{output}");
+    }
+}
