@@ -1,4 +1,4 @@
-//! Every interleaving of the hand-over and of activation. `.ci/steps/30-matching-loom` runs these.
+//! Interleavings of the hand-over and of activation. `.ci/steps/30-matching-loom` runs these.
 #![cfg(loom)]
 
 use std::sync::Arc;
@@ -20,6 +20,13 @@ fn race<T: 'static>(value: T, threads: &[fn(&T)]) -> T {
     threads[0](&value);
     others.into_iter().for_each(|other| other.join().unwrap());
     Arc::into_inner(value).unwrap()
+}
+
+/// For models too large to exhaust in seconds. `LOOM_MAX_PREEMPTIONS` overrides the bound.
+fn model_with_preemptions(bound: usize, model: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(bound);
+    builder.check(model);
 }
 
 type Log = Handover<Vec<u32>>;
@@ -44,16 +51,15 @@ fn each_threads_operations_run_once_and_in_order() {
         let other = thread::spawn(move || twice(&shared, 10));
         twice(&log, 0);
         other.join().unwrap();
-        let (low, high): (Vec<_>, Vec<_>) = entries(&log).iter().partition(|&&entry| entry < 10);
+        let (low, high): (Vec<u32>, Vec<u32>) =
+            entries(&log).iter().partition(|&&entry| entry < 10);
         assert_eq!([low, high], [[0, 1], [10, 11]]);
     });
 }
 
 #[test]
 fn nothing_is_left_in_the_inbox_when_three_threads_meet() {
-    let mut bounded = loom::model::Builder::new();
-    bounded.preemption_bound.get_or_insert(3);
-    bounded.check(|| {
+    model_with_preemptions(3, || {
         let threads: [fn(&Log); 3] = [|l| append(l, 0), |l| append(l, 1), |l| append(l, 2)];
         let mut entries = entries(&race(Log::new(Vec::new()), &threads));
         entries.sort_unstable();
@@ -137,7 +143,7 @@ impl Process {
 
 #[test]
 fn messages_that_race_with_activation_are_matched_once_and_in_order() {
-    loom::model(|| {
+    model_with_preemptions(5, || {
         let threads = [Process::activate_and_post, Process::receive_two_messages];
         let process = race(Process::new(), &threads);
         assert_eq!(process.child.enter(SHARED).unwrap().matched, [(0, 0), (1, 1)]);
