@@ -36,6 +36,8 @@ pub struct End {
     dials: Slab<Dial>,
     readers: Readers,
     pace: Pace,
+    /// Counts pauses, so that the reader who caused one is not always the first to be heard.
+    turn: usize,
     last_tick: Instant,
 }
 
@@ -53,6 +55,7 @@ impl End {
             readers: Readers::new(events.clone()),
             events,
             pace: Pace::default(),
+            turn: 0,
             last_tick: Instant::now(),
         })
     }
@@ -122,7 +125,7 @@ impl End {
     fn dispatch(&mut self, sink: &mut dyn Sink) -> bool {
         let (mut batch, mut happened) = (EMPTY_BATCH, false);
         let mut paused = false;
-        for source in self.events.ready(&mut batch) {
+        for source in self.events.ready(&mut batch, self.turn) {
             happened = true;
             match source {
                 // A reader's event comes again. A handshake's does not, so it cannot be put off.
@@ -134,6 +137,7 @@ impl End {
                 Source::Visitor(key) => self.door.hear(key).into_iter().for_each(|c| self.admit(c)),
             }
         }
+        self.turn = self.turn.wrapping_add(paused.into());
         if happened {
             self.pace.quicken();
         }

@@ -103,8 +103,15 @@ impl Events {
         ready(&self.room, &mut { EMPTY_BATCH });
     }
 
-    pub fn ready<'a>(&self, batch: &'a mut Batch) -> impl Iterator<Item = Source> + use<'a> {
-        ready(&self.all, batch).iter().copied().map(Source::of)
+    /// What is ready, beginning at a place that moves with `turn`.
+    pub fn ready<'a>(
+        &self,
+        batch: &'a mut Batch,
+        turn: usize,
+    ) -> impl Iterator<Item = Source> + use<'a> {
+        let events = ready(&self.all, batch);
+        let (last, first) = events.split_at(turn.checked_rem(events.len()).unwrap_or(0));
+        first.iter().chain(last).copied().map(Source::of)
     }
 
     pub fn note_sent(&self) {

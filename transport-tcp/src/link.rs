@@ -161,7 +161,8 @@ impl Drop for TcpLink {
     fn drop(&mut self) {
         let Some(Ok(Writer(connection))) = self.promise.get() else { return };
         self.output.await_drain(connection, false);
-        if !self.output.is_empty() && !(self.output.flush(connection) && self.output.is_empty()) {
+        while !self.output.is_empty() && self.output.flush(connection) {}
+        if !self.output.is_empty() {
             // A farewell in the middle of a message would be read as its payload.
             connection.break_off(&io::Error::other("the link was dropped inside a message"));
         }

@@ -1,4 +1,4 @@
-//! Peers that die, leave or send nonsense.
+//! Peers that die, leave, flood or send nonsense.
 
 use std::{
     env,
@@ -161,4 +161,21 @@ fn the_soft_limit_on_descriptors_is_raised_and_the_hard_one_is_an_error() {
     let admitted = visitors.iter().take_while(|visitor| visitor.link_error.is_none()).count();
     assert!((13..24).contains(&admitted), "{admitted} were admitted");
     assert_mentions(visitors[admitted].link_error.as_ref().unwrap(), &["rank 1", "ulimit"]);
+}
+
+#[test]
+fn a_sender_that_never_stops_starves_no_other_of_a_receiver_that_pauses() {
+    let [mut root, mut talker, mut other] = [0, 1, 2].map(Rank::new);
+    for sender in [&mut talker, &mut other] {
+        sender.connect(&root);
+        sender.tell(&mut root, b"hello", || ());
+    }
+    root.log.pauses = true;
+    (0..10).for_each(|_| root.step());
+    assert!(talker.offer(b"more") && other.offer(b"my turn"));
+    until("the other is heard", || {
+        talker.offer(b"more");
+        root.transport.poll(&mut root.log);
+        root.log.payloads.last().unwrap() == b"my turn"
+    });
 }

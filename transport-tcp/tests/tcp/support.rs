@@ -38,13 +38,14 @@ pub fn until(what: &str, mut step: impl FnMut() -> bool) {
 pub struct Log {
     pub payloads: Vec<Vec<u8>>,
     pub losses: Vec<String>,
+    pub pauses: bool,
 }
 
 impl Sink for Log {
     fn deliver(&mut self, _: ProcessName, _: &Header, payload: &[u8]) -> Flow {
         assert!(self.losses.is_empty(), "a message came after its sender was reported lost");
         self.payloads.push(payload.to_vec());
-        Flow::Continue
+        if self.pauses { Flow::Pause } else { Flow::Continue }
     }
 
     fn lost(&mut self, _: ProcessName, error: Error) {
