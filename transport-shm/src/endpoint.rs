@@ -79,7 +79,8 @@ impl Endpoint {
         let (ring, ring_file) = Segment::create()?;
         self.last_token += 1;
         let dial = Dial::new(self.local.clone(), peer, address, ring_file, self.last_token);
-        let link = RingLink::open(ring, outbound.clone(), dial)?;
+        let reply_slot = self.listener.reply_slots.of(peer.name);
+        let link = RingLink::open(ring, outbound.clone(), dial, reply_slot)?;
         self.outbound.insert(self.last_token, outbound);
         self.inbox.barriers_work &= address.takes_barriers != 0;
         if self.local.is_dialling() || !self.inbox.barriers_work {

@@ -11,6 +11,7 @@ use crate::{
     help::Helper,
     local::Token,
     outbound::Ending,
+    reply::ReplySlot,
     ring::{Frame, Ring, SLOTS},
     segment::Segment,
     wire::{DIED, Signal},
@@ -18,6 +19,8 @@ use crate::{
 
 /// The most messages that one poll takes from one ring.
 const BURST: u32 = 64;
+/// An answer to a longer message comes too late to gain from [`ReplySlot::prepare`].
+const QUICK_TO_ANSWER: usize = 128;
 
 pub const DAMAGED: &str = "the ring is damaged: it holds a message of impossible length or kind";
 
@@ -32,6 +35,7 @@ pub enum Stop {
 pub struct Inbound {
     consumer: Consumer<Segment<Ring>>,
     pub peer: ProcessName,
+    reply_slot: ReplySlot,
     helper: Helper,
     /// The peer's.
     bell: Segment<Bell>,
@@ -49,11 +53,13 @@ impl Inbound {
         connection: Connection,
         (ring, bell): (Segment<Ring>, Segment<Bell>),
         helper: Helper,
+        reply_slot: ReplySlot,
     ) -> Self {
         let consumer = Consumer::new(ring);
         Self {
             consumer,
             peer,
+            reply_slot,
             helper,
             bell,
             connection,
@@ -83,7 +89,12 @@ impl Inbound {
         for left in (0..BURST).rev() {
             match self.take(frame, sink) {
                 Some(Flow::Continue) => {}
-                Some(Flow::Pause) => return Some(Stop::Paused),
+                Some(Flow::Pause) => {
+                    if frame.len() <= QUICK_TO_ANSWER {
+                        self.reply_slot.prepare();
+                    }
+                    return Some(Stop::Paused);
+                }
                 None => return Some(Stop::Damaged),
             }
             match self.consumer.peek() {

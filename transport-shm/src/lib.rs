@@ -27,6 +27,7 @@ mod models;
 mod node;
 mod outbound;
 mod producer;
+mod reply;
 mod ring;
 mod segment;
 mod sync;

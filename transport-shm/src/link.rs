@@ -12,6 +12,7 @@ use crate::{
     local::Local,
     outbound::{Dial, Outbound, obstacle},
     producer::Producer,
+    reply::ReplySlot,
     ring::{Frame, INLINE, MAX_PAYLOAD, Position, Ring},
     segment::Segment,
     transfers::{Transfers, refused},
@@ -19,13 +20,14 @@ use crate::{
 };
 
 /// Copying through the ring keeps up with cross-memory attach for longer if both cores share a cache.
-const MIN_GET_NEAR: usize = 128 << 10;
+const MIN_GET_NEAR: usize = 256 << 10;
 const MIN_GET_FAR: usize = 20 << 10;
 /// A link that has been round its narrow data area this often is busy.
 const BUSY_LAPS: u32 = 8;
 
 pub struct RingLink {
     producer: Producer<Segment<Ring>>,
+    reply_slot: ReplySlot,
     outbound: Arc<Outbound>,
     /// Until the ring is handed over, the producer is told of no room.
     dial: Option<Box<Dial>>,
@@ -38,11 +40,17 @@ pub struct RingLink {
 }
 
 impl RingLink {
-    pub fn open(ring: Segment<Ring>, outbound: Arc<Outbound>, dial: Dial) -> Result<Self, Errno> {
+    pub fn open(
+        ring: Segment<Ring>,
+        outbound: Arc<Outbound>,
+        dial: Dial,
+        reply_slot: ReplySlot,
+    ) -> Result<Self, Errno> {
         let unknown = PeerMemory::new(0, &dial.address, &dial.local.address);
         let mut link = Self {
             producer: Producer::new(ring),
             transfers: Transfers::new(unknown, dial.local.identity.name < outbound.peer),
+            reply_slot,
             outbound,
             local: dial.local.clone(),
             dial: Some(Box::new(dial)),
@@ -123,6 +131,7 @@ impl RingLink {
 
     #[inline(always)]
     fn announce(&mut self) -> Sent {
+        self.reply_slot.set(self.producer.next_slot());
         if self.producer.ring().parking.0.needs_bell() { self.ring_bell() } else { Sent::Gone }
     }
 
@@ -216,6 +225,7 @@ impl Drop for RingLink {
         while !self.transfers.abandon(&self.producer.ring().claims) && !connection.has_hung_up() {
             std::thread::yield_now();
         }
+        self.reply_slot.clear();
         if self.wide {
             self.local.return_wide_area();
         }

@@ -19,6 +19,7 @@ use crate::{
     help::Helper,
     inbound::Inbound,
     local::{Local, Token},
+    reply::ReplySlots,
     segment::Segment,
     wire::{Hello, Signal, VERSION},
 };
@@ -39,6 +40,7 @@ pub struct Listener {
     spare: Option<OwnedFd>,
     /// Connections that have not said hello yet, and their pids.
     callers: BTreeMap<Token, (Connection, libc::pid_t)>,
+    pub reply_slots: ReplySlots,
 }
 
 impl Listener {
@@ -48,7 +50,7 @@ impl Listener {
         // The kernel cuts this down to its own limit.
         net::listen(&socket, i32::MAX)?;
         let spare = Some(with_room(|| fcntl_dupfd_cloexec(&local.bell_file, 0))?);
-        Ok(Self { socket, spare, callers: BTreeMap::new() })
+        Ok(Self { socket, spare, callers: BTreeMap::new(), reply_slots: ReplySlots::default() })
     }
 
     /// Accepts the connections that wait, and gives those that have said hello, oldest first.
@@ -112,7 +114,9 @@ impl Listener {
         match segments {
             Ok(segments) => {
                 let helper = Helper::new(PeerMemory::new(pid, &hello.address, &local.address));
-                let mut inbound = Inbound::new(peer, token, connection, segments, helper);
+                let reply_slot = self.reply_slots.of(peer);
+                let mut inbound =
+                    Inbound::new(peer, token, connection, segments, helper, reply_slot);
                 inbound.welcome(local.bell_file.as_fd());
                 Some(Arrival::Ring { inbound, takes_barriers: hello.address.takes_barriers != 0 })
             }

@@ -6,7 +6,7 @@ use twill_transport::Header;
 
 use crate::{
     cpu::{self, LINE},
-    ring::{DATA, Frame, INLINE, MAX_PAYLOAD, NARROW, Position, Ring, SLOTS},
+    ring::{DATA, Frame, INLINE, MAX_PAYLOAD, NARROW, Position, Ring, SLOTS, Slot},
     sync::Edge,
 };
 
@@ -34,6 +34,11 @@ impl<R: Deref<Target = Ring>> Producer<R> {
     #[inline(always)]
     pub fn ring(&self) -> &Ring {
         &self.ring
+    }
+
+    #[inline(always)]
+    pub fn next_slot(&self) -> &Slot {
+        self.ring.slot(self.next.slots)
     }
 
     /// The consumer's position.
