@@ -1,5 +1,21 @@
 //! A message-passing engine for InfiniBand, RoCE and shared memory.
+//!
+//! [`init`] joins the job and gives its [`Universe`]. A [`Communicator`] from that sends, receives
+//! and runs collectives. Start a program with `twill run -n 4 PROGRAM`, or alone as a world of one.
+//!
+//! ```
+//! fn main() -> twill::Result<()> {
+//!     let universe = twill::init()?;
+//!     let world = universe.world();
+//!     let next = (world.rank() + 1) % world.size();
+//!     let mut token = [0];
+//!     let status = world.sendrecv(&[world.rank()], next, &mut token, twill::ANY_SOURCE, 0)?;
+//!     assert_eq!(token, [status.source]);
+//!     universe.finalize()
+//! }
+//! ```
 
+mod api;
 pub mod attribute;
 mod buffer;
 pub mod collective;
@@ -14,6 +30,9 @@ pub mod raw;
 mod request;
 mod runtime;
 
+pub use api::*;
 pub use buffer::{Buffer, Scatter};
 pub use error::{Error, ErrorClass, Result};
 pub use info::Info;
+pub use raw::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS, SendBuffer, Status};
+pub use twill_transport::Kind as TransportKind;

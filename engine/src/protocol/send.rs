@@ -46,7 +46,7 @@ impl Send {
 
     fn offer(&mut self, connection: &Connection) -> Offer {
         if self.exposure.is_none()
-            && self.buffer.len() >= connection.limits.min_get
+            && connection.link.favours_get(self.buffer.len())
             && let (Some(registry), Some(region)) = (&connection.registry, self.buffer.region())
         {
             // SAFETY: the buffer is lent until the send completes, and the exposure ends before.

@@ -130,6 +130,11 @@ impl Engine {
         &self.job
     }
 
+    /// The time on the engine's clock.
+    pub fn now(&self) -> Duration {
+        self.clock.now()
+    }
+
     /// The settings that the engine was given.
     pub fn settings(&self) -> &Settings {
         &self.settings

@@ -1,0 +1,69 @@
+//! The [`Communicator`], and how one makes another.
+
+use std::marker::PhantomData;
+
+use twill_transport::Kind;
+
+use super::{Funneled, Threading, Universe};
+use crate::{Result, error::fail, raw::Comm};
+
+/// A group of processes with a private space of messages.
+///
+/// A clone is the same communicator, and [`Self::dup`] makes a new one. It is freed when the last
+/// clone is dropped. Members call its collectives and creations in the same order, one at a time.
+pub struct Communicator<'u, T: Threading = Funneled> {
+    pub(super) raw: Comm,
+    universe: PhantomData<&'u Universe<T>>,
+}
+
+impl<T: Threading> Clone for Communicator<'_, T> {
+    fn clone(&self) -> Self {
+        Self::new(self.raw.clone())
+    }
+}
+
+impl<T: Threading> Communicator<'_, T> {
+    pub(super) fn new(raw: Comm) -> Self {
+        Self { raw, universe: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(super) fn block_on<F: Future>(&self, future: F) -> F::Output {
+        self.raw.engine().block_on(future)
+    }
+
+    /// This process's rank.
+    #[inline]
+    pub fn rank(&self) -> u32 {
+        self.raw.rank()
+    }
+
+    /// The number of processes.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.raw.size()
+    }
+
+    /// A communicator with the same members, whose messages never mix with this one's.
+    pub fn dup(&self) -> Result<Self> {
+        self.block_on(self.raw.dup()).map(Self::new)
+    }
+
+    /// A communicator for each colour, ranked by key and then by rank here. A process with no
+    /// colour gets none.
+    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        Ok(self.block_on(self.raw.split(colour, key))?.map(Self::new))
+    }
+
+    /// The transport that carries messages to `rank`. It connects if need be.
+    pub fn transport_to(&self, rank: u32) -> Result<Kind> {
+        let Some(peer) = self.raw.targets().address(rank) else {
+            fail!(
+                Rank,
+                "there is no rank {rank}; the ranks are 0 to {}",
+                self.raw.targets().size() - 1
+            );
+        };
+        self.block_on(self.raw.engine().transport_to(peer))
+    }
+}

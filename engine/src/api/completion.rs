@@ -1,0 +1,60 @@
+//! Waiting for and testing several requests. Inactive ones are passed over.
+
+use super::Request;
+use crate::{Result, raw::Status};
+
+/// Waits for every request, and gives their statuses or the first error.
+pub fn wait_all<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<Status>> {
+    requests.iter_mut().map(Request::wait).collect()
+}
+
+/// Waits for one request, and gives its index and status. `None` means that none is active.
+pub fn wait_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Status)>> {
+    wait_for_one(requests);
+    ended(requests).next().transpose()
+}
+
+/// Waits for one request, and gives every one that has ended. It is empty if none is active.
+pub fn wait_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
+    wait_for_one(requests);
+    ended(requests).collect()
+}
+
+/// Makes progress, and gives what [`wait_all`] would if that would not have to wait.
+pub fn test_all<E>(requests: &mut [Request<'_, E>]) -> Result<Option<Vec<Status>>> {
+    progress(requests);
+    (!requests.iter().any(Request::is_pending)).then(|| wait_all(requests)).transpose()
+}
+
+/// Makes progress, and gives one request that has ended, if any has.
+pub fn test_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Status)>> {
+    progress(requests);
+    ended(requests).next().transpose()
+}
+
+/// Makes progress, and gives every request that has ended.
+pub fn test_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
+    progress(requests);
+    ended(requests).collect()
+}
+
+fn has_ended<E>(request: &Request<'_, E>) -> bool {
+    request.is_active() && !request.is_pending()
+}
+
+fn ended<E>(requests: &mut [Request<'_, E>]) -> impl Iterator<Item = Result<(usize, Status)>> {
+    let ended = requests.iter_mut().enumerate().filter(|(_, request)| has_ended(request));
+    ended.map(|(index, request)| Ok((index, request.wait()?)))
+}
+
+fn wait_for_one<E>(requests: &[Request<'_, E>]) {
+    if let Some(active) = requests.iter().find(|request| request.is_active()) {
+        active.ledger.engine.wait_for(|| requests.iter().any(has_ended).then_some(()));
+    }
+}
+
+fn progress<E>(requests: &[Request<'_, E>]) {
+    if let Some(pending) = requests.iter().find(|request| request.is_pending()) {
+        pending.ledger.engine.progress();
+    }
+}

@@ -1,0 +1,34 @@
+//! The safe, typed API: lifetimes and marker types carry the raw layer's safety terms.
+
+mod communicator;
+mod completion;
+mod point_to_point;
+mod request;
+mod scope;
+mod universe;
+
+use bytemuck::Pod;
+pub use communicator::Communicator;
+pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_some};
+pub use point_to_point::Message;
+pub use request::Request;
+pub use scope::Scope;
+pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple};
+
+use crate::Buffer;
+
+/// # Safety
+/// Nothing writes `data` until the operation given the result is complete, and that one only sends.
+#[inline(always)]
+unsafe fn lend<E: Pod>(data: &[E]) -> Buffer {
+    // SAFETY: the caller's promise.
+    unsafe { Buffer::contiguous(data.as_ptr().cast(), size_of_val(data)) }
+}
+
+/// # Safety
+/// Nothing else uses `room` until the operation given the result is complete.
+#[inline(always)]
+unsafe fn lend_mut<E: Pod>(room: &mut [E]) -> Buffer {
+    // SAFETY: the caller's promise, and any bytes make a valid `Pod`.
+    unsafe { Buffer::contiguous(room.as_mut_ptr().cast(), size_of_val(room)) }
+}

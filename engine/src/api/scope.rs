@@ -1,0 +1,113 @@
+//! Scopes: what keeps a forgotten request from outliving its buffer.
+
+use std::{cell::RefCell, marker::PhantomData};
+
+use slab::Slab;
+
+use super::{Communicator, Threading};
+use crate::{
+    Result,
+    error::fail,
+    raw::{self, Comm, Engine, Persistent},
+};
+
+/// Holds nonblocking operations, and does not end before they have. See [`Communicator::scope`].
+pub struct Scope<'scope, 'env: 'scope> {
+    pub(super) ledger: Ledger<'env>,
+    /// Invariant in both lifetimes, as the scopes of the standard library's threads are.
+    lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
+
+/// The operations of a scope. A [`Request`](super::Request) is only a key to it.
+pub(super) struct Ledger<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) entries: RefCell<Slab<Entry>>,
+}
+
+pub(super) struct Entry {
+    pub(super) active: Option<raw::Request>,
+    pub(super) persistent: Option<Persistent>,
+}
+
+impl<T: Threading> Communicator<'_, T> {
+    /// Runs `body`, which may start nonblocking operations, on this communicator or any other.
+    ///
+    /// Whatever `body` leaves in flight, dropped or forgotten, is waited for before this returns.
+    /// If `body` fails or panics, its sends and receives are cancelled first.
+    ///
+    /// ```
+    /// # fn main() -> twill::Result<()> {
+    /// let universe = twill::init()?;
+    /// let world = universe.world();
+    /// let (left, right) = ((world.rank() + world.size() - 1) % world.size(), (world.rank() + 1) % world.size());
+    /// let (mine, mut theirs) = ([world.rank()], [0]);
+    /// world.scope(|scope| {
+    ///     world.irecv(scope, &mut theirs, left, 0)?;
+    ///     world.isend(scope, &mine, right, 0)?;
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(theirs, [left]);
+    /// # universe.finalize() }
+    /// ```
+    ///
+    /// A buffer that would be gone before the scope is refused:
+    ///
+    /// ```compile_fail,E0597
+    /// # fn main() -> twill::Result<()> {
+    /// # let universe = twill::init()?;
+    /// # let world = universe.world();
+    /// world.scope(|scope| {
+    ///     let mut room = [0u8; 8];
+    ///     std::mem::forget(world.irecv(scope, &mut room, 0, 0)?);
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let ledger = Ledger { engine: self.raw.engine(), entries: RefCell::default() };
+        let scope = Scope { ledger, lifetimes: PhantomData };
+        let _on_failure = Abandon(&scope.ledger);
+        let value = body(&scope)?;
+        scope.ledger.wait_for_all()?;
+        Ok(value)
+    }
+}
+
+impl Ledger<'_> {
+    /// A scope waits through one engine, so it cannot hold another's operations.
+    #[inline]
+    pub(super) fn admit(&self, comm: &Comm) -> Result<()> {
+        if !std::ptr::eq(self.engine, &**comm.engine()) {
+            fail!(Comm, "the scope belongs to another universe than the communicator");
+        }
+        Ok(())
+    }
+
+    /// Stops at the first error, leaving the rest in flight.
+    fn wait_for_all(&self) -> Result<()> {
+        for (_, entry) in self.entries.borrow_mut().iter_mut() {
+            if let Some(request) = entry.active.take() {
+                self.engine.wait(&request).to_result()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Cancels what is still in flight, and waits until no buffer is in use.
+struct Abandon<'a>(&'a Ledger<'a>);
+
+impl Drop for Abandon<'_> {
+    fn drop(&mut self) {
+        let Ledger { engine, entries } = self.0;
+        let entries = entries.take();
+        let active = || entries.iter().filter_map(|(_, entry)| entry.active.as_ref());
+        active().for_each(|request| engine.cancel(request));
+        for request in active() {
+            engine.wait(request);
+        }
+    }
+}
