@@ -1,6 +1,9 @@
 //! Ranks and tags, whose constants differ between the ABIs and the engine.
 
-use twill::raw::{ANY_SOURCE, ANY_TAG, NO_PROCESS};
+use twill::{
+    collective::Root,
+    raw::{ANY_SOURCE, ANY_TAG, NO_PROCESS},
+};
 
 use super::FromC;
 use crate::{
@@ -50,6 +53,18 @@ impl FromC<i32> for AnyTag {
             0.. => Ok(Self(tag)),
             _ if tag == ABI.ANY_TAG => Ok(Self(ANY_TAG)),
             _ => Err(negative(ABI.ERR_TAG, name, tag)),
+        }
+    }
+}
+
+impl FromC<i32> for Root {
+    #[inline(always)]
+    unsafe fn from_c(rank: i32, name: &'static str) -> Result<Self> {
+        match rank {
+            0.. => Ok(Self::Rank(rank as u32)),
+            _ if rank == ABI.ROOT => Ok(Self::Here),
+            _ if rank == ABI.PROC_NULL => Ok(Self::Elsewhere),
+            _ => Err(negative(ABI.ERR_ROOT, name, rank)),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The three forms of a collective, from one description of it.
 
-use twill::{Info, raw::Comm};
+use twill::{Info, collective::Collective};
 
 use super::HandleCell;
 use crate::{
@@ -21,42 +21,17 @@ impl Form {
     pub fn persistent(_: Info, request: HandleCell) -> Self {
         Self::Persistent(request)
     }
-}
 
-/// Runs a collective in the given form. The arguments are variables, which each run gets a clone
-/// of. It is a macro so that the blocking form borrows the communicator and allocates nothing.
-///
-/// ```ignore
-/// run!(form, comm.bcast(buffer, root))
-/// ```
-macro_rules! run {
-    ($form:expr, $comm:ident.$method:ident($($argument:ident),*)) => {{
-        let raw = $comm.raw()?;
-        match $form {
-            $crate::argument::Form::Blocking => Ok(raw.engine().block_on(raw.$method($($argument),*))?),
-            later => later.defer($comm, move |raw| {
-                $(let $argument = Clone::clone(&$argument);)*
-                Box::pin(async move { raw.$method($($argument),*).await })
-            }),
-        }
-    }};
-}
-pub(crate) use run;
-
-type Run = std::pin::Pin<Box<dyn Future<Output = twill::Result<()>> + Send>>;
-
-impl Form {
-    /// The forms of [`run!`] that give a request.
-    #[inline(never)]
-    pub fn defer(self, comm: &Communicator, make: impl Fn(Comm) -> Run + Send + 'static) -> Result {
-        let raw = comm.raw()?.clone();
-        let start = move || raw.engine().spawn(make(raw.clone()));
+    /// Runs `collective` in this form.
+    #[inline(always)]
+    pub fn run(self, comm: &Communicator, collective: impl Collective) -> Result {
+        let (raw, owner) = (comm.raw()?, comm.handle);
         match self {
+            Self::Blocking => Ok(raw.run(&collective)?),
+            Self::Nonblocking(cell) => cell.set(Pending::quiet(owner, raw.start(collective)?)?),
             Self::Persistent(cell) => {
-                cell.set(Pending::persistent(comm.handle, move || Ok(start()))?)
+                cell.set(Pending::repeated(owner, raw.collective_init(collective)?)?)
             }
-            Self::Nonblocking(cell) => cell.set(Pending::quiet(comm.handle, start())?),
-            Self::Blocking => unreachable!("a blocking collective is not deferred"),
         }
     }
 }

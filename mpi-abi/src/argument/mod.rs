@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `int`, `MPI_Aint`, `MPI_Count` | `i32`, `i64`, `bool` | |
 //! | | `usize` | not negative |
-//! | | [`Destination`], [`Source`], [`AnyTag`] | a rank or tag, or a constant that stands for one |
+//! | | [`Destination`], [`Source`], [`AnyTag`], `Root` | a rank or tag, or a constant that stands for one |
 //! | a pointer to one of those | [`Out`] | not null |
 //! | an array of those | [`Numbers`] | when read or written |
 //! | a handle | `&T` or `Option<&T>` for an object `T`, or `Handle` | live |
@@ -12,12 +12,14 @@
 //! | an array of handles | [`Handles`] | when read or written |
 //! | `char *` | `String`, [`TextOut`] | not null |
 //! | `MPI_Status *` | [`StatusOut`], [`Statuses`], [`StatusCell`] | not null |
+//! | a count or type that some ranks ignore | [`LaterCount`], [`LaterType`] | when used |
 //! | any other pointer | [`Address`] | |
 //!
 //! No C library can tell whether an array is as long as the standard says it must be. These types
 //! take the caller's word for that, once, in [`FromC::from_c`], and a call must keep to the
 //! standard's lengths.
 
+mod blocks;
 mod envelope;
 mod form;
 mod handles;
@@ -27,9 +29,9 @@ mod text;
 
 use std::{ffi::c_void, ptr::NonNull};
 
+pub use blocks::{LaterCount, LaterType};
 pub use envelope::{AnyTag, Destination, Source};
 pub use form::Form;
-pub(crate) use form::run;
 pub use handles::{CHandle, HandleCell, Handles};
 pub use numbers::{Numbers, Out, Width};
 pub use status::{CStatus, StatusCell, StatusOut, Statuses};

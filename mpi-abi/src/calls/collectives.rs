@@ -1,12 +1,206 @@
 //! The collectives that move data without combining it.
 
+use twill::{
+    Buffer,
+    collective::{
+        Allgather, Allgatherv, Alltoall, Alltoallv, Barrier, Bcast, Gather, Gatherv, Root, Scatter,
+        Scatterv,
+    },
+};
+
 use crate::{
-    argument::{Form, run},
+    argument::{Address, Form, Handles, LaterCount, LaterType, Numbers},
     fault::Result,
     objects::Communicator,
 };
 
+/// The number of ranks that this one deals with.
+#[inline(always)]
+fn peers(comm: &Communicator) -> Result<usize> {
+    Ok(comm.raw()?.targets().size() as usize)
+}
+
+#[inline(always)]
+pub fn is_root(root: Root, comm: &Communicator) -> Result<bool> {
+    let raw = comm.raw()?;
+    Ok(root == if raw.remote_group().is_some() { Root::Here } else { Root::Rank(raw.rank()) })
+}
+
+/// This rank's block in a rooted collective. An intercommunicator's root group has none.
+fn own_block(root: Root, at: Address, count: LaterCount, of: LaterType) -> Result<Option<Buffer>> {
+    match root {
+        Root::Rank(_) => at.unless_in_place(|| at.even(1, count, of)),
+        Root::Here | Root::Elsewhere => Ok(Some(Buffer::EMPTY)),
+    }
+}
+
+/// What `blocks` makes of the number of peers, at the root only.
+fn at_root<T>(
+    root: Root,
+    comm: &Communicator,
+    blocks: impl FnOnce(usize) -> Result<T>,
+) -> Result<Option<T>> {
+    is_root(root, comm)?.then(|| blocks(peers(comm)?)).transpose()
+}
+
 #[inline]
 pub fn barrier(comm: &Communicator, form: Form) -> Result {
-    run!(form, comm.barrier())
+    form.run(comm, Barrier)
+}
+
+#[inline]
+pub fn bcast(
+    at: Address,
+    count: LaterCount,
+    of: LaterType,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let buffer = if root == Root::Elsewhere { Buffer::EMPTY } else { at.even(1, count, of)? };
+    form.run(comm, Bcast { buffer, root })
+}
+
+pub fn gather(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let receive =
+        at_root(root, comm, |peers| room.even(peers, count, of))?.unwrap_or(Buffer::EMPTY);
+    form.run(comm, Gather { send: own_block(root, data, send_count, send_type)?, receive, root })
+}
+
+pub fn gatherv(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    counts: Numbers,
+    places: Numbers,
+    of: LaterType,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let receive =
+        at_root(root, comm, |peers| room.varied(peers, counts, places, of))?.unwrap_or_default();
+    form.run(comm, Gatherv { send: own_block(root, data, send_count, send_type)?, receive, root })
+}
+
+pub fn scatter(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send = at_root(root, comm, |peers| data.even(peers, send_count, send_type))?
+        .unwrap_or(Buffer::EMPTY);
+    form.run(comm, Scatter { send, receive: own_block(root, room, count, of)?, root })
+}
+
+pub fn scatterv(
+    data: Address,
+    counts: Numbers,
+    places: Numbers,
+    send_type: LaterType,
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send = at_root(root, comm, |peers| data.varied(peers, counts, places, send_type))?
+        .unwrap_or_default();
+    form.run(comm, Scatterv { send, receive: own_block(root, room, count, of)?, root })
+}
+
+pub fn allgather(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
+    form.run(comm, Allgather { send, receive: room.even(peers(comm)?, count, of)? })
+}
+
+pub fn allgatherv(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    counts: Numbers,
+    places: Numbers,
+    of: LaterType,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
+    form.run(comm, Allgatherv { send, receive: room.varied(peers(comm)?, counts, places, of)? })
+}
+
+pub fn alltoall(
+    data: Address,
+    send_count: LaterCount,
+    send_type: LaterType,
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let peers = peers(comm)?;
+    let send = data.unless_in_place(|| data.even(peers, send_count, send_type))?;
+    form.run(comm, Alltoall { send, receive: room.even(peers, count, of)? })
+}
+
+pub fn alltoallv(
+    data: Address,
+    send_counts: Numbers,
+    send_places: Numbers,
+    send_type: LaterType,
+    room: Address,
+    counts: Numbers,
+    places: Numbers,
+    of: LaterType,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let peers = peers(comm)?;
+    let send = data.unless_in_place(|| data.varied(peers, send_counts, send_places, send_type))?;
+    form.run(comm, Alltoallv { send, receive: room.varied(peers, counts, places, of)? })
+}
+
+pub fn alltoallw(
+    data: Address,
+    send_counts: Numbers,
+    send_places: Numbers,
+    send_types: Handles,
+    room: Address,
+    counts: Numbers,
+    places: Numbers,
+    types: Handles,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let peers = peers(comm)?;
+    let send = data.unless_in_place(|| data.mixed(peers, send_counts, send_places, send_types))?;
+    form.run(comm, Alltoallv { send, receive: room.mixed(peers, counts, places, types)? })
 }

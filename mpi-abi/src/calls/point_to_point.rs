@@ -2,7 +2,7 @@
 
 use twill::{
     Buffer,
-    raw::{Mode, Outcome, Persistent},
+    raw::{Mode, Outcome},
 };
 
 use crate::{
@@ -66,10 +66,6 @@ pub fn irecv(
     request.set(Pending::plain(comm.handle, started)?)
 }
 
-fn keep(mut operation: Persistent, comm: &Communicator, request: HandleCell) -> Result {
-    request.set(Pending::persistent(comm.handle, move || Ok(operation.start()?))?)
-}
-
 pub fn send_init(
     mode: Mode,
     data: Address,
@@ -81,7 +77,8 @@ pub fn send_init(
     request: HandleCell,
 ) -> Result {
     // SAFETY: the standard binds the buffer to the request until that is freed.
-    keep(unsafe { comm.raw()?.send_init(of.buffer(data, count)?, to.0, tag, mode) }?, comm, request)
+    let operation = unsafe { comm.raw()?.send_init(of.buffer(data, count)?, to.0, tag, mode) }?;
+    request.set(Pending::repeated(comm.handle, operation)?)
 }
 
 pub fn recv_init(
@@ -94,7 +91,8 @@ pub fn recv_init(
     request: HandleCell,
 ) -> Result {
     // SAFETY: the standard binds the buffer to the request until that is freed.
-    keep(unsafe { comm.raw()?.recv_init(of.buffer(room, count)?, from.0, tag.0) }?, comm, request)
+    let operation = unsafe { comm.raw()?.recv_init(of.buffer(room, count)?, from.0, tag.0) }?;
+    request.set(Pending::repeated(comm.handle, operation)?)
 }
 
 /// The last argument of an exchange, which says whether it blocks.

@@ -1,11 +1,120 @@
 //! The collectives that combine data, and their operations.
 
+use twill::{
+    Buffer,
+    collective::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan},
+    op::Reduction,
+};
+
+use super::collectives::is_root;
 use crate::{
     abi::ABI,
-    argument::{Address, HandleCell, Out, Width},
+    argument::{Address, Form, HandleCell, Numbers, Out, Width},
     fault::Result,
-    objects::{Operation, Type},
+    objects::{Communicator, Operation, Type},
 };
+
+#[inline(always)]
+fn bind(op: Operation, of: &Type) -> Result<Reduction> {
+    Ok(op.on(of)?.bind(&of.datatype)?)
+}
+
+#[inline(always)]
+fn operand(data: Address, count: usize, of: &Type) -> Result<Option<Buffer>> {
+    data.unless_in_place(|| of.buffer(data, count))
+}
+
+pub fn reduce(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    root: Root,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send =
+        if let Root::Rank(_) = root { operand(data, count, of)? } else { Some(Buffer::EMPTY) };
+    let receive = if is_root(root, comm)? { of.buffer(room, count)? } else { Buffer::EMPTY };
+    form.run(comm, Reduce { send, receive, reduction: bind(op, of)?, root })
+}
+
+#[inline]
+pub fn allreduce(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let (send, receive) = (operand(data, count, of)?, of.buffer(room, count)?);
+    form.run(comm, Allreduce { send, receive, reduction: bind(op, of)? })
+}
+
+pub fn reduce_scatter_block(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let total = count.saturating_mul(comm.raw()?.size() as usize);
+    let send = operand(data, total, of)?;
+    let receive = of.buffer(room, if send.is_some() { count } else { total })?;
+    form.run(comm, ReduceScatterBlock { send, receive, reduction: bind(op, of)? })
+}
+
+pub fn reduce_scatter(
+    data: Address,
+    room: Address,
+    counts: Numbers,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let raw = comm.raw()?;
+    let counts = counts.counts(raw.size() as usize)?;
+    let total = counts.iter().copied().fold(0, usize::saturating_add);
+    let send = operand(data, total, of)?;
+    let receive =
+        of.buffer(room, if send.is_some() { counts[raw.rank() as usize] } else { total })?;
+    let lengths = counts.iter().map(|count| count * of.datatype.size()).collect();
+    form.run(comm, ReduceScatter { send, receive, reduction: bind(op, of)?, lengths })
+}
+
+pub fn scan(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let (send, receive) = (operand(data, count, of)?, of.buffer(room, count)?);
+    form.run(comm, Scan { send, receive, reduction: bind(op, of)? })
+}
+
+pub fn exscan(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    let send = operand(data, count, of)?;
+    let unused = send.is_some() && comm.raw()?.rank() == 0;
+    let receive = if unused { Buffer::EMPTY } else { of.buffer(room, count)? };
+    form.run(comm, Exscan { send, receive, reduction: bind(op, of)? })
+}
 
 pub fn reduce_local(
     data: Address,

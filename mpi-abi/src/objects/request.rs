@@ -5,7 +5,7 @@
 
 use std::{any::Any, sync::Mutex};
 
-use twill::raw::{Outcome, Request};
+use twill::raw::{self, Outcome, Request};
 
 use super::Object;
 use crate::{
@@ -110,6 +110,11 @@ impl Pending {
         start: impl FnMut() -> Result<Request> + Send + 'static,
     ) -> Result<Handle> {
         Self::special(owner, Persistent { start: Mutex::new(start), active: Mutex::new(None) })
+    }
+
+    /// The handle for a persistent operation of the engine.
+    pub fn repeated(owner: Handle, mut operation: raw::Persistent) -> Result<Handle> {
+        Self::persistent(owner, move || Ok(operation.start()?))
     }
 
     pub fn special(owner: Handle, special: impl Special) -> Result<Handle> {

@@ -30,6 +30,10 @@ macro_rules! programs {
 programs! {
     every_mode_of_send_delivers: "point_to_point",
     every_form_of_wait_and_test_completes_requests: "completion",
+    bad_arguments_give_their_error_class: "errors",
+    derived_types_pick_their_bytes: "datatypes",
+    every_collective_works_in_every_form: "collectives",
+    threads_create_communicators_at_once: "threads_create",
     infos_attributes_and_queries_work: "environment",
     an_early_message_reaches_its_communicator: "early_message",
 }

@@ -1,0 +1,89 @@
+//! The buffers of collectives, whose counts and types mean something only at some ranks.
+
+use twill::Buffer;
+
+use super::{Address, FromC, Handles, Numbers};
+use crate::{
+    abi::ABI,
+    fault::{Result, fail},
+    handle::Handle,
+    objects::Type,
+};
+
+/// An argument that is checked only if it is used.
+#[derive(Clone, Copy)]
+pub struct Later<Raw>(Raw, &'static str);
+
+pub type LaterCount = Later<i64>;
+pub type LaterType = Later<Handle>;
+
+impl<Raw: Into<Kept>, Kept> FromC<Raw> for Later<Kept> {
+    #[inline(always)]
+    unsafe fn from_c(raw: Raw, name: &'static str) -> Result<Self> {
+        Ok(Self(raw.into(), name))
+    }
+}
+
+impl<Raw> Later<Raw> {
+    #[inline(always)]
+    pub fn check<T: FromC<Raw>>(self) -> Result<T> {
+        // SAFETY: the terms on which it was made.
+        unsafe { T::from_c(self.0, self.1) }
+    }
+}
+
+impl Address {
+    /// What `buffers` gives, or `None` if this is `MPI_IN_PLACE`.
+    #[inline(always)]
+    pub fn unless_in_place<T>(self, buffers: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        if self.is(ABI.IN_PLACE) { Ok(None) } else { buffers().map(Some) }
+    }
+
+    /// `blocks` blocks of `count` items each, side by side.
+    #[inline(always)]
+    pub fn even(self, blocks: usize, count: LaterCount, of: LaterType) -> Result<Buffer> {
+        of.check::<&Type>()?.buffer(self, count.check::<usize>()?.saturating_mul(blocks))
+    }
+
+    /// `blocks` blocks of one type, whose places count its extents.
+    pub fn varied(
+        self,
+        blocks: usize,
+        counts: Numbers,
+        places: Numbers,
+        of: LaterType,
+    ) -> Result<Vec<Buffer>> {
+        let of = of.check::<&Type>()?;
+        let pairs = counts.counts(blocks)?.into_iter().zip(places.signed(blocks)?);
+        let block = |(count, place): (usize, isize)| match place.checked_mul(of.datatype.extent()) {
+            Some(bytes) => self.displaced(bytes, count, of),
+            None => fail!(ERR_ARG, "a displacement of {place} items in {} overflows", self.name),
+        };
+        pairs.map(block).collect()
+    }
+
+    /// `blocks` blocks of any types, whose places count bytes. An empty block needs no type.
+    pub fn mixed(
+        self,
+        blocks: usize,
+        counts: Numbers,
+        places: Numbers,
+        types: Handles,
+    ) -> Result<Vec<Buffer>> {
+        let pairs = counts.counts(blocks)?.into_iter().zip(places.signed(blocks)?);
+        let blocks = pairs.zip(types.cells(blocks)?).map(|((count, place), of)| match count {
+            0 => Ok(Buffer::EMPTY),
+            _ => self.displaced(place, count, of.object()?),
+        });
+        blocks.collect()
+    }
+
+    fn displaced(self, bytes: isize, count: usize, of: &Type) -> Result<Buffer> {
+        // With `MPI_BOTTOM` the displacement is the address. Any other constant is an error.
+        if !self.start.is_null() {
+            of.at(self, count)?;
+        }
+        let start = std::ptr::with_exposed_provenance_mut(self.value().wrapping_add_signed(bytes));
+        of.buffer(Self { start, ..self }, count)
+    }
+}
