@@ -74,6 +74,18 @@ settings! {
     SHM_SINGLE_COPY: bool = on_or_off;
     /// Whether buffers that such copies use again and again may be moved to huge pages.
     SHM_HUGE_PAGES: bool = on_or_off;
+    /// The RDMA ports to use, each a device's name and perhaps a port's number.
+    VERBS_PORTS: Vec<(String, Option<u8>)> = rdma_ports;
+    /// The entry of the GID table to send from.
+    VERBS_GID_INDEX: u8 = |value| byte(value, 0, 255);
+    /// The service level of all verbs traffic.
+    VERBS_SERVICE_LEVEL: u8 = |value| byte(value, 0, 15);
+    /// The traffic class of all verbs traffic that has a global route header.
+    VERBS_TRAFFIC_CLASS: u8 = |value| byte(value, 0, 255);
+    /// The seconds within which a silent peer or link is given up.
+    VERBS_TIMEOUT: u8 = |value| byte(value, 1, 255);
+    /// The memory of the shared receive queue.
+    VERBS_RECEIVE_MEMORY: u64 = |value| size(value, 256 << 10, 1 << 30);
 }
 
 /// The checked settings of one process.
@@ -164,6 +176,22 @@ fn assignments(value: &str) -> Result<Vec<(String, String)>, String> {
     let pair = |item: &str| item.split_once('=').map(|(left, right)| (word(left), word(right)));
     let pairs: Option<_> = value.split(',').map(pair).collect();
     pairs.ok_or_else(|| "expected pairs such as allreduce=ring,bcast=tree".into())
+}
+
+fn rdma_ports(value: &str) -> Result<Vec<(String, Option<u8>)>, String> {
+    let port = |word: &str| match word.split_once([':', '/']) {
+        None if !word.is_empty() => Ok((word.to_owned(), None)),
+        Some((device, port)) if !device.is_empty() => {
+            Ok((device.into(), Some(byte(port, 1, 255)?)))
+        }
+        _ => Err("expected devices or ports, such as mlx5_0:1,mlx5_1".to_owned()),
+    };
+    value.split(',').map(str::trim).map(port).collect()
+}
+
+fn byte(value: &str, least: u8, most: u8) -> Result<u8, String> {
+    let number = value.parse().ok().filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from {least} to {most}, not {value:?}"))
 }
 
 /// Reads a number of bytes such as `4096`, `64K`, `16MiB` or `1 GB`. Units are powers of 1,024.

@@ -1,0 +1,74 @@
+//! A safe layer over libibverbs, with no policy of its own.
+//!
+//! Start from [`Library::load`]. Each object keeps alive what it was made from, so they may be
+//! dropped in any order. Handles are cheap to clone, and any thread may use them. Only lending
+//! memory to the adapter is `unsafe`: registering it, and posting requests that name it.
+
+mod completion;
+mod context;
+mod event;
+mod library;
+mod memory;
+mod port;
+mod queue_pair;
+mod request;
+
+use std::{
+    ffi::{c_char, c_int},
+    io,
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+};
+
+pub use completion::{Arrival, Channel, Completion, CompletionQueue, Failure};
+pub use context::{Capabilities, Device};
+pub use event::Event;
+pub use library::Library;
+#[cfg(feature = "strict")]
+pub(crate) use library::Provider;
+pub use memory::{Buffers, Domain, Permissions, Registration};
+pub use port::{Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
+pub use queue_pair::{
+    AddressHandle, GlobalRoute, Path, QueuePair, Receives, Route, Service, Shape,
+};
+pub use request::{Remote, Request, Segment, SharedReceiveQueue, Verb};
+
+/// An object of the library, which its holder keeps alive.
+struct Raw<T>(NonNull<T>);
+
+// SAFETY: libibverbs lets any thread use any object, and locks inside where it must.
+unsafe impl<T> Send for Raw<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Raw<T> {}
+
+impl<T> Raw<T> {
+    /// Takes the result of a call that returns null and sets `errno` when it fails.
+    fn new(pointer: *mut T) -> io::Result<Self> {
+        NonNull::new(pointer).map(Self).ok_or_else(io::Error::last_os_error)
+    }
+
+    #[inline]
+    fn get(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+/// Takes the result of a call that returns an error number, or, with some providers, -1.
+#[inline]
+fn check(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+fn text(characters: &[c_char]) -> String {
+    let bytes: &[u8] = bytemuck::cast_slice(characters);
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+fn never_block(descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+    Ok(fcntl_setfl(descriptor, fcntl_getfl(descriptor)? | OFlags::NONBLOCK)?)
+}

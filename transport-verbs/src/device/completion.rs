@@ -1,0 +1,188 @@
+//! Completion queues, and sleeping on them.
+
+use std::{
+    ffi::c_int,
+    fmt, io,
+    os::fd::{AsFd, BorrowedFd},
+    ptr,
+    sync::Arc,
+};
+
+use super::{Device, Raw, check, never_block};
+use crate::sys::{self, Blank};
+
+/// A descriptor that becomes readable when one of its queues, once armed, gets a completion.
+#[derive(Clone)]
+pub struct Channel(Arc<OwnedChannel>);
+
+struct OwnedChannel {
+    raw: Raw<sys::ibv_comp_channel>,
+    device: Device,
+}
+
+impl Channel {
+    /// Makes a channel on `device`.
+    pub fn new(device: &Device) -> io::Result<Self> {
+        // SAFETY: the context is open.
+        let raw = Raw::new(unsafe { (device.api().ibv_create_comp_channel)(device.raw()) })?;
+        let channel = Self(Arc::new(OwnedChannel { raw, device: device.clone() }));
+        never_block(channel.as_fd())?;
+        Ok(channel)
+    }
+
+    /// Takes and acknowledges the waiting notifications, and counts them.
+    pub fn drain(&self) -> usize {
+        let (api, mut count) = (self.0.device.api(), 0);
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and a queue lives until its events are acknowledged.
+        unsafe {
+            while (api.ibv_get_cq_event)(self.0.raw.get(), &mut queue, &mut context) == 0 {
+                (api.ibv_ack_cq_events)(queue, 1);
+                count += 1;
+            }
+        }
+        count
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.0.raw.get()).fd) }
+    }
+}
+
+impl Drop for OwnedChannel {
+    fn drop(&mut self) {
+        // SAFETY: every queue on the channel held it, and so is gone.
+        unsafe { (self.device.api().ibv_destroy_comp_channel)(self.raw.get()) };
+    }
+}
+
+/// Where requests report their end. One that overflows is broken for good.
+#[derive(Clone)]
+pub struct CompletionQueue(Arc<OwnedQueue>);
+
+struct OwnedQueue {
+    raw: Raw<sys::ibv_cq>,
+    poll: unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int,
+    channel: Channel,
+}
+
+impl CompletionQueue {
+    /// Makes a queue of at least `entries` that notifies on `channel`.
+    pub fn new(channel: &Channel, entries: u32) -> io::Result<Self> {
+        let OwnedChannel { raw: notify, device } = &*channel.0;
+        let poll = device.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+        let create = device.api().ibv_create_cq;
+        // SAFETY: the context and the channel are alive.
+        let raw =
+            unsafe { create(device.raw(), entries as c_int, ptr::null_mut(), notify.get(), 0) };
+        Ok(Self(Arc::new(OwnedQueue { raw: Raw::new(raw)?, poll, channel: channel.clone() })))
+    }
+
+    /// Moves completions to the front of `into`, and counts them.
+    #[inline]
+    pub fn poll(&self, into: &mut [Completion]) -> io::Result<usize> {
+        // SAFETY: the queue is alive, and a `Completion` is an `ibv_wc`.
+        let count =
+            unsafe { (self.0.poll)(self.raw(), into.len() as c_int, into.as_mut_ptr().cast()) };
+        usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
+    }
+
+    /// Asks for one notification, at the next completion. Poll afterwards for those before it.
+    pub fn arm(&self) -> io::Result<()> {
+        let notify = self.0.channel.0.device.operations().req_notify_cq;
+        let notify = notify.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue is alive.
+        check(unsafe { notify(self.raw(), 0) })
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> *mut sys::ibv_cq {
+        self.0.raw.get()
+    }
+}
+
+impl Drop for OwnedQueue {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair on the queue held it, and so is gone.
+        unsafe { (self.channel.0.device.api().ibv_destroy_cq)(self.raw.get()) };
+    }
+}
+
+/// The end of one request. It shows only the fields that are valid for its outcome.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Completion(sys::ibv_wc);
+
+/// What a request that succeeded brought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    /// The bytes that a receive took. A datagram's count includes 40 for the route header.
+    pub len: usize,
+    /// The immediate data that came with them.
+    pub immediate: Option<u32>,
+}
+
+impl Completion {
+    /// The request's id.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    /// The number of the local queue pair.
+    #[inline]
+    pub fn queue_pair(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn outcome(&self) -> Result<Arrival, Failure> {
+        if self.0.status != sys::IBV_WC_SUCCESS {
+            return Err(Failure { status: self.0.status, vendor_code: self.0.vendor_err });
+        }
+        // SAFETY: both views of the union are one plain word.
+        let word = u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data });
+        let immediate = (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then_some(word);
+        Ok(Arrival { len: self.0.byte_len as usize, immediate })
+    }
+}
+
+impl Default for Completion {
+    #[inline]
+    fn default() -> Self {
+        Self(sys::ibv_wc::blank())
+    }
+}
+
+/// Why a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// One of the `IBV_WC_*` statuses in [`sys`].
+    pub status: sys::ibv_wc_status,
+    /// The vendor's own code.
+    pub vendor_code: u32,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match self.status {
+            sys::IBV_WC_LOC_LEN_ERR => "a message was too long (LOC_LEN_ERR",
+            sys::IBV_WC_LOC_QP_OP_ERR => "the adapter could not send (LOC_QP_OP_ERR",
+            sys::IBV_WC_LOC_PROT_ERR => "local memory was not registered (LOC_PROT_ERR",
+            sys::IBV_WC_WR_FLUSH_ERR => "the queue pair is in the error state (WR_FLUSH_ERR",
+            sys::IBV_WC_REM_INV_REQ_ERR => "the peer found a request invalid (REM_INV_REQ_ERR",
+            sys::IBV_WC_REM_ACCESS_ERR => "the peer's memory is not exposed (REM_ACCESS_ERR",
+            sys::IBV_WC_REM_OP_ERR => "the peer's adapter failed a request (REM_OP_ERR",
+            sys::IBV_WC_RETRY_EXC_ERR => "the peer is gone or the path is down (RETRY_EXC_ERR",
+            sys::IBV_WC_RNR_RETRY_EXC_ERR => "the peer has no receive posted (RNR_RETRY_EXC_ERR",
+            other => &format!("a request failed (status {other}"),
+        };
+        write!(f, "{meaning}, vendor code {:#x})", self.vendor_code)
+    }
+}
+
+impl std::error::Error for Failure {}

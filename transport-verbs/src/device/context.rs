@@ -1,0 +1,143 @@
+//! An open device.
+
+use std::{
+    fs, io,
+    os::fd::{AsFd, BorrowedFd},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{Library, Raw, check, never_block, text};
+use crate::sys::{self, Api, Blank};
+
+/// An open adapter. Its descriptor is readable while an asynchronous [`Event`](super::Event) waits.
+#[derive(Clone)]
+pub struct Device(Arc<Context>);
+
+struct Context {
+    raw: Raw<sys::ibv_context>,
+    library: Library,
+    name: String,
+    directory: PathBuf,
+    capabilities: Capabilities,
+}
+
+/// What a device is and can do.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Capabilities {
+    /// The firmware's version.
+    pub firmware: String,
+    /// The node's globally unique id.
+    pub guid: u64,
+    /// The vendor's IEEE id.
+    pub vendor: u32,
+    /// The vendor's number for the model.
+    pub part: u32,
+    /// Whether it has InfiniBand's transport, as RoCE has too and iWARP has not.
+    pub infiniband_transport: bool,
+    /// The number of ports, which count from 1.
+    pub ports: u8,
+    /// The most requests on a queue pair's send or receive queue.
+    pub queue_depth: u32,
+    /// The most segments in a request.
+    pub segments: u32,
+    /// The most entries of a completion queue.
+    pub completions: u32,
+    /// The most requests on a shared receive queue, or 0 if there are no such queues.
+    pub shared_receives: u32,
+    /// The most registrations.
+    pub registrations: u32,
+    /// The most reads and atomics in flight on a queue pair, whichever end asks.
+    pub reads_in_flight: u8,
+    /// Whether it has 64-bit atomics.
+    pub atomics: bool,
+}
+
+impl Device {
+    /// # Safety
+    /// `device` is in a live list of `library`.
+    pub(super) unsafe fn open(library: Library, device: *mut sys::ibv_device) -> io::Result<Self> {
+        let api = library.api;
+        // SAFETY: the caller's promise.
+        let (raw, device) = unsafe { (Raw::new((api.ibv_open_device)(device))?, &*device) };
+        let (name, directory) = (text(&device.name), text(&device.ibdev_path).into());
+        let mut context =
+            Context { raw, library, name, directory, capabilities: Capabilities::default() };
+        let mut found = sys::ibv_device_attr::blank();
+        // SAFETY: the context is open.
+        check(unsafe { (api.ibv_query_device)(context.raw.get(), &mut found) })?;
+        let count = |value: i32| value.max(0) as u32;
+        context.capabilities = Capabilities {
+            firmware: text(&found.fw_ver),
+            guid: u64::from_be(found.node_guid),
+            vendor: found.vendor_id,
+            part: found.vendor_part_id,
+            infiniband_transport: device.transport_type == sys::IBV_TRANSPORT_IB,
+            ports: found.phys_port_cnt,
+            queue_depth: count(found.max_qp_wr),
+            segments: count(found.max_sge),
+            completions: count(found.max_cqe),
+            shared_receives: if found.max_srq > 0 { count(found.max_srq_wr) } else { 0 },
+            registrations: count(found.max_mr),
+            reads_in_flight: found.max_qp_rd_atom.min(found.max_qp_init_rd_atom).clamp(0, 255)
+                as u8,
+            atomics: found.atomic_cap != sys::IBV_ATOMIC_NONE,
+        };
+        let device = Self(Arc::new(context));
+        never_block(device.as_fd())?;
+        Ok(device)
+    }
+
+    /// The kernel's name for it, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its directory in sysfs, which has the counters, and the PCI function under `device`.
+    pub fn directory(&self) -> &Path {
+        &self.0.directory
+    }
+
+    /// What it can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.0.capabilities
+    }
+
+    /// Whether any of `cpus` is in the device's NUMA node, if the kernel knows.
+    pub fn is_near(&self, cpus: &[usize]) -> Option<bool> {
+        let list = fs::read_to_string(self.directory().join("device/local_cpulist")).ok()?;
+        list.trim().split(',').try_fold(false, |near, range| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let range = first.parse::<usize>().ok()?..=last.parse().ok()?;
+            Some(near || cpus.iter().any(|cpu| range.contains(cpu)))
+        })
+    }
+
+    pub(super) fn api(&self) -> &'static Api {
+        self.0.library.api
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_context {
+        self.0.raw.get()
+    }
+
+    /// The provider's functions for the data path.
+    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the table does not change while the context is open.
+        unsafe { &(*self.raw()).ops }
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: everything that was made from the context held it, and so is gone.
+        unsafe { (self.library.api.ibv_close_device)(self.raw.get()) };
+    }
+}

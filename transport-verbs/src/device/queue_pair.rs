@@ -1,0 +1,249 @@
+//! Queue pairs and their states.
+
+use std::{ffi::c_int, io};
+
+use super::{CompletionQueue, Domain, Gid, Mtu, Permissions, Raw, SharedReceiveQueue, check};
+use crate::sys::{self, Blank};
+
+/// A queue pair's kind of service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// Reliable and connected. The peer may do what these permissions and a registration's allow.
+    Reliable(Permissions),
+    /// Unreliable datagrams, taken from whoever sends with this queue key.
+    Datagram(u32),
+}
+
+/// Where a queue pair's receives are posted.
+#[derive(Clone)]
+pub enum Receives {
+    /// On a queue of its own, this deep.
+    Own(u32),
+    /// On a shared queue.
+    Shared(SharedReceiveQueue),
+}
+
+/// What to make a queue pair of.
+#[derive(Clone)]
+pub struct Shape {
+    /// Its kind.
+    pub service: Service,
+    /// The number of its port.
+    pub port: u8,
+    /// Where both sends and receives complete.
+    pub completions: CompletionQueue,
+    /// The slots of the send queue. An unsignalled request keeps one until a later one is polled.
+    pub sends: u32,
+    /// The receive queue.
+    pub receives: Receives,
+    /// The most segments in a request.
+    pub segments: u32,
+    /// The bytes that a request can carry inline.
+    pub inline: u32,
+}
+
+/// The way to another port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    /// The number of the local port.
+    pub port: u8,
+    /// The other port's LID, on InfiniBand.
+    pub lid: u16,
+    /// The service level.
+    pub service_level: u8,
+    /// The global route header, which RoCE always needs.
+    pub global: Option<GlobalRoute>,
+}
+
+/// The part of a [`Route`] that crosses routers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GlobalRoute {
+    /// The other port's GID.
+    pub destination: Gid,
+    /// The slot of the local GID.
+    pub source_index: u8,
+    /// The traffic class.
+    pub traffic_class: u8,
+}
+
+impl Route {
+    fn raw(&self) -> sys::ibv_ah_attr {
+        let mut raw = sys::ibv_ah_attr::blank();
+        (raw.port_num, raw.dlid, raw.sl) = (self.port, self.lid, self.service_level);
+        if let Some(global) = self.global {
+            raw.is_global = 1;
+            raw.grh.dgid.raw = global.destination.0;
+            raw.grh.sgid_index = global.source_index;
+            raw.grh.traffic_class = global.traffic_class;
+            raw.grh.hop_limit = u8::MAX;
+        }
+        raw
+    }
+}
+
+/// All that connects a reliable queue pair to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// The way to the other port.
+    pub route: Route,
+    /// The smaller of the two ports' MTUs.
+    pub mtu: Mtu,
+    /// The other queue pair's number.
+    pub remote: u32,
+    /// The first packet's 24-bit sequence number, in both directions.
+    pub first_packet: u32,
+    /// The most reads and atomics in flight, within both devices' limits.
+    pub reads_in_flight: u8,
+    /// A packet is sent again after 4.096 µs × 2 to this power.
+    pub ack_timeout: u8,
+    /// How often, at most 7. Soft-RoCE takes 7 for ever.
+    pub retries: u8,
+    /// How often a send is repeated when no receive is posted. 7 is for ever.
+    pub not_ready_retries: u8,
+}
+
+/// A send queue and a receive queue. Dropping it ends every request on it.
+pub struct QueuePair {
+    pub(super) raw: Raw<sys::ibv_qp>,
+    pub(super) post_send: unsafe extern "C" fn(
+        *mut sys::ibv_qp,
+        *mut sys::ibv_send_wr,
+        *mut *mut sys::ibv_send_wr,
+    ) -> c_int,
+    pub(super) domain: Domain,
+    shape: Shape,
+    number: u32,
+}
+
+impl QueuePair {
+    /// Makes a queue pair that takes receives. A datagram one can also send at once.
+    pub fn new(domain: &Domain, mut shape: Shape) -> io::Result<Self> {
+        let device = domain.device();
+        let post_send = device.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        let mut wanted = sys::ibv_qp_init_attr::blank();
+        (wanted.send_cq, wanted.recv_cq) = (shape.completions.raw(), shape.completions.raw());
+        wanted.qp_type = match shape.service {
+            Service::Reliable(_) => sys::IBV_QPT_RC,
+            Service::Datagram(_) => sys::IBV_QPT_UD,
+        };
+        let sizes = &mut wanted.cap;
+        (sizes.max_send_wr, sizes.max_send_sge) = (shape.sends, shape.segments);
+        sizes.max_inline_data = shape.inline;
+        match &shape.receives {
+            Receives::Own(depth) => {
+                (sizes.max_recv_wr, sizes.max_recv_sge) = (*depth, shape.segments)
+            }
+            Receives::Shared(queue) => wanted.srq = queue.raw(),
+        }
+        // SAFETY: the domain and the queues are alive, and the result keeps them so.
+        let raw = Raw::new(unsafe { (device.api().ibv_create_qp)(domain.raw(), &mut wanted) })?;
+        // SAFETY: it was just made.
+        let number = unsafe { (*raw.get()).qp_num };
+        shape.inline = wanted.cap.max_inline_data;
+        let pair = Self { raw, post_send, domain: domain.clone(), shape, number };
+        pair.initialise()?;
+        Ok(pair)
+    }
+
+    /// The number by which peers address it.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The bytes that a request can carry inline, as granted.
+    pub fn inline(&self) -> usize {
+        self.shape.inline as usize
+    }
+
+    /// Makes a reliable queue pair ready to receive and to send. On RoCE this waits for the
+    /// kernel to find the next hop, for up to a second.
+    pub fn connect(&self, path: &Path) -> io::Result<()> {
+        /// The code for 0.64 ms.
+        const NOT_READY_PAUSE: u8 = 12;
+        let mut set = sys::ibv_qp_attr::blank();
+        (set.ah_attr, set.path_mtu) = (path.route.raw(), path.mtu.code());
+        (set.dest_qp_num, set.rq_psn, set.sq_psn) =
+            (path.remote, path.first_packet, path.first_packet);
+        (set.max_dest_rd_atomic, set.max_rd_atomic) = (path.reads_in_flight, path.reads_in_flight);
+        (set.timeout, set.retry_cnt) = (path.ack_timeout, path.retries);
+        (set.min_rnr_timer, set.rnr_retry) = (NOT_READY_PAUSE, path.not_ready_retries);
+        let receiving = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        let sending = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_TIMEOUT
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(sys::IBV_QPS_RTR, set, receiving)?;
+        self.enter(sys::IBV_QPS_RTS, set, sending)
+    }
+
+    /// Moves it to the error state, in which every request ends as flushed.
+    pub fn halt(&self) -> io::Result<()> {
+        self.enter(sys::IBV_QPS_ERR, Blank::blank(), 0)
+    }
+
+    /// Drops every request, and brings it back to how it was made. Its number stays.
+    pub fn reset(&self) -> io::Result<()> {
+        self.enter(sys::IBV_QPS_RESET, Blank::blank(), 0)?;
+        self.initialise()
+    }
+
+    fn initialise(&self) -> io::Result<()> {
+        let mut set = sys::ibv_qp_attr::blank();
+        set.port_num = self.shape.port;
+        let place = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
+        match self.shape.service {
+            Service::Reliable(permissions) => {
+                set.qp_access_flags = permissions.0 & !sys::IBV_ACCESS_LOCAL_WRITE;
+                self.enter(sys::IBV_QPS_INIT, set, place | sys::IBV_QP_ACCESS_FLAGS)
+            }
+            Service::Datagram(key) => {
+                set.qkey = key;
+                self.enter(sys::IBV_QPS_INIT, set, place | sys::IBV_QP_QKEY)?;
+                self.enter(sys::IBV_QPS_RTR, set, 0)?;
+                self.enter(sys::IBV_QPS_RTS, set, sys::IBV_QP_SQ_PSN)
+            }
+        }
+    }
+
+    fn enter(&self, state: u32, mut set: sys::ibv_qp_attr, fields: u32) -> io::Result<()> {
+        set.qp_state = state;
+        let modify = self.domain.device().api().ibv_modify_qp;
+        // SAFETY: the queue pair is alive.
+        check(unsafe { modify(self.raw.get(), &mut set, (fields | sys::IBV_QP_STATE) as c_int) })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is alive, and is not used again.
+        unsafe { (self.domain.device().api().ibv_destroy_qp)(self.raw.get()) };
+    }
+}
+
+/// A resolved [`Route`] for datagrams. It must outlive the requests that name it.
+pub struct AddressHandle {
+    pub(super) raw: Raw<sys::ibv_ah>,
+    domain: Domain,
+}
+
+impl AddressHandle {
+    /// Resolves `route`. On RoCE this waits for the kernel to find the next hop.
+    pub fn new(domain: &Domain, route: &Route) -> io::Result<Self> {
+        // SAFETY: the domain is alive.
+        let raw = unsafe { (domain.device().api().ibv_create_ah)(domain.raw(), &mut route.raw()) };
+        Ok(Self { raw: Raw::new(raw)?, domain: domain.clone() })
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: the handle is alive, and is not used again.
+        unsafe { (self.domain.device().api().ibv_destroy_ah)(self.raw.get()) };
+    }
+}

@@ -1,0 +1,202 @@
+//! Work requests: posting sends and receives.
+
+use std::{ffi::c_int, io, ptr, sync::Arc};
+
+use super::{AddressHandle, Domain, QueuePair, Raw, check};
+use crate::sys::{self, Blank};
+
+/// A stretch of local memory, as a request names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Segment {
+    /// The first byte.
+    pub address: u64,
+    /// The number of bytes, which must not be 0: some adapters take that for 2 GiB.
+    pub len: u32,
+    /// The registration's local key.
+    pub key: u32,
+}
+
+const _: () = assert!(size_of::<Segment>() == size_of::<sys::ibv_sge>());
+
+impl Segment {
+    /// Names unregistered bytes, for an inline request.
+    #[inline]
+    pub fn inline(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr() as u64, len: bytes.len() as u32, key: 0 }
+    }
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// The first byte.
+    pub address: u64,
+    /// The registration's remote key.
+    pub key: u32,
+}
+
+/// What a request on a send queue does.
+#[derive(Clone, Copy)]
+pub enum Verb<'a> {
+    /// Sends the segments.
+    Send,
+    /// Sends the segments and this immediate data.
+    SendWith(u32),
+    /// Sends a datagram.
+    SendTo {
+        /// The way to the port.
+        route: &'a AddressHandle,
+        /// The number of the queue pair there.
+        number: u32,
+        /// Its queue key.
+        key: u32,
+    },
+    /// Writes the segments. With none it needs no key, and only asks for an acknowledgement.
+    Write(Remote),
+    /// Writes the segments, and uses up a receive to deliver this immediate data.
+    WriteWith(Remote, u32),
+    /// Reads into the segments.
+    Read(Remote),
+    /// Adds to a word, and stores the old value in the one segment.
+    FetchAdd(Remote, u64),
+    /// Replaces a word that holds the first value by the second, and stores the old value.
+    CompareSwap(Remote, u64, u64),
+}
+
+/// A request on a send queue.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// Comes back in the completion.
+    pub id: u64,
+    /// What to do.
+    pub verb: Verb<'a>,
+    /// The local memory.
+    pub segments: &'a [Segment],
+    /// Whether success gives a completion. Failure always does.
+    pub signalled: bool,
+    /// Whether the segments of a send or write are copied at once.
+    pub inline: bool,
+}
+
+impl QueuePair {
+    /// Posts one request on the send queue.
+    ///
+    /// # Safety
+    /// Unless it is inline, the adapter may use the segments until this or a later request's
+    /// completion is polled, or the queue pair is dropped.
+    #[inline(always)]
+    pub unsafe fn post(&self, request: Request<'_>) -> io::Result<()> {
+        let mut raw = sys::ibv_send_wr::blank();
+        raw.wr_id = request.id;
+        raw.sg_list = request.segments.as_ptr().cast_mut().cast();
+        raw.num_sge = request.segments.len() as c_int;
+        raw.send_flags = (u32::from(request.signalled) * sys::IBV_SEND_SIGNALED)
+            | (u32::from(request.inline) * sys::IBV_SEND_INLINE);
+        match request.verb {
+            Verb::SendWith(word) | Verb::WriteWith(_, word) => {
+                raw.__bindgen_anon_1.imm_data = word.to_be();
+            }
+            _ => {}
+        }
+        let copy = |raw: &mut sys::ibv_send_wr, at: Remote, opcode| {
+            (raw.wr.rdma.remote_addr, raw.wr.rdma.rkey) = (at.address, at.key);
+            opcode
+        };
+        let atomic = |raw: &mut sys::ibv_send_wr, at: Remote, operands, opcode| {
+            (raw.wr.atomic.remote_addr, raw.wr.atomic.rkey) = (at.address, at.key);
+            (raw.wr.atomic.compare_add, raw.wr.atomic.swap) = operands;
+            opcode
+        };
+        raw.opcode = match request.verb {
+            Verb::Send => sys::IBV_WR_SEND,
+            Verb::SendWith(_) => sys::IBV_WR_SEND_WITH_IMM,
+            Verb::SendTo { route, number, key } => {
+                (raw.wr.ud.ah, raw.wr.ud.remote_qpn) = (route.raw.get(), number);
+                raw.wr.ud.remote_qkey = key;
+                sys::IBV_WR_SEND
+            }
+            Verb::Write(at) => copy(&mut raw, at, sys::IBV_WR_RDMA_WRITE),
+            Verb::WriteWith(at, _) => copy(&mut raw, at, sys::IBV_WR_RDMA_WRITE_WITH_IMM),
+            Verb::Read(at) => copy(&mut raw, at, sys::IBV_WR_RDMA_READ),
+            Verb::FetchAdd(at, term) => {
+                atomic(&mut raw, at, (term, 0), sys::IBV_WR_ATOMIC_FETCH_AND_ADD)
+            }
+            Verb::CompareSwap(at, expected, desired) => {
+                atomic(&mut raw, at, (expected, desired), sys::IBV_WR_ATOMIC_CMP_AND_SWP)
+            }
+        };
+        // SAFETY: the queue pair is alive, and the caller answers for the segments.
+        check(unsafe { (self.post_send)(self.raw.get(), &mut raw, &mut ptr::null_mut()) })
+    }
+
+    /// Posts a receive on the queue pair's own queue.
+    ///
+    /// # Safety
+    /// The adapter may write the segments until the completion is polled or the queue pair dropped.
+    pub unsafe fn post_receive(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
+        let post = self.domain.device().operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue pair is alive, and the caller answers for the segments.
+        check(unsafe { post(self.raw.get(), &mut receive(id, segments), &mut ptr::null_mut()) })
+    }
+}
+
+#[inline]
+fn receive(id: u64, segments: &[Segment]) -> sys::ibv_recv_wr {
+    let (sg_list, num_sge) = (segments.as_ptr().cast_mut().cast(), segments.len() as c_int);
+    sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge }
+}
+
+/// Receives of one segment each, for any number of queue pairs.
+#[derive(Clone)]
+pub struct SharedReceiveQueue(Arc<OwnedQueue>);
+
+struct OwnedQueue {
+    raw: Raw<sys::ibv_srq>,
+    domain: Domain,
+}
+
+impl SharedReceiveQueue {
+    /// The receives that go to the adapter in one call.
+    pub const BATCH: usize = 16;
+
+    /// Makes a queue for `depth` receives.
+    pub fn new(domain: &Domain, depth: u32) -> io::Result<Self> {
+        let mut wanted = sys::ibv_srq_init_attr::blank();
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (depth, 1);
+        // SAFETY: the domain is alive.
+        let raw = unsafe { (domain.device().api().ibv_create_srq)(domain.raw(), &mut wanted) };
+        Ok(Self(Arc::new(OwnedQueue { raw: Raw::new(raw)?, domain: domain.clone() })))
+    }
+
+    /// Posts a receive for each id and segment.
+    ///
+    /// # Safety
+    /// The adapter may write a segment until its completion is polled, or the queue is dropped.
+    pub unsafe fn post(&self, receives: &[(u64, Segment)]) -> io::Result<()> {
+        let post = self.0.domain.device().operations().post_srq_recv;
+        let post = post.ok_or(io::ErrorKind::Unsupported)?;
+        let mut chain = [sys::ibv_recv_wr::blank(); Self::BATCH];
+        for batch in receives.chunks(Self::BATCH) {
+            let mut next = ptr::null_mut();
+            for (slot, (id, segment)) in chain.iter_mut().zip(batch).rev() {
+                *slot = sys::ibv_recv_wr { next, ..receive(*id, std::slice::from_ref(segment)) };
+                next = slot;
+            }
+            // SAFETY: the queue and the chain are alive, and the caller answers for the segments.
+            check(unsafe { post(self.raw(), next, &mut ptr::null_mut()) })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_srq {
+        self.0.raw.get()
+    }
+}
+
+impl Drop for OwnedQueue {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair on the queue held it, and so is gone.
+        unsafe { (self.domain.device().api().ibv_destroy_srq)(self.raw.get()) };
+    }
+}

@@ -1,0 +1,134 @@
+//! What a process's links, its receiving side and its control thread share.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicI64, AtomicU64},
+    },
+};
+
+use crossbeam_queue::{ArrayQueue, SegQueue};
+use rustix::event::{EventfdFlags, eventfd};
+use twill_transport::{Error, Identity};
+
+use crate::{
+    Options,
+    control::{Command, News},
+    device::{Buffers, Library, Permissions},
+    rail::Rail,
+    registry::Pins,
+    select::Survey,
+    sizes::{self, Sizes},
+    unusable,
+};
+
+pub struct Node {
+    pub identity: Identity,
+    pub options: Options,
+    pub sizes: Sizes,
+    /// Never empty. The first carries messages, puts and atomics, and all carry gets.
+    pub rails: Vec<Rail>,
+    pub pins: Arc<Pins>,
+    /// Registered on the first rail. Whoever takes an index from `free_buffers` owns that buffer.
+    pub send_buffers: Buffers,
+    pub free_buffers: ArrayQueue<usize>,
+    /// A link waits for a send buffer, and the control thread has been told.
+    pub starved: AtomicBool,
+    /// The posted receives for which no peer holds a credit.
+    pub unlent: AtomicI64,
+    /// A number for the engine's present sleep, or 0 while it is awake.
+    pub sleep: AtomicU64,
+    /// For the control thread.
+    pub commands: Inbox<Command>,
+    /// For the receiving side. Its bell wakes the engine.
+    pub news: Inbox<News>,
+}
+
+impl Node {
+    pub fn open(
+        library: &Library,
+        identity: Identity,
+        options: &Options,
+    ) -> Result<Arc<Self>, Error> {
+        let survey = Survey::take(library, options)?;
+        let chosen = survey.choose()?;
+        let first = chosen[0].0;
+        let sizes = Sizes::new(options, first.device.capabilities())?;
+        let fork_safe = library.protect_from_fork().is_ok();
+        let open = || -> io::Result<Self> {
+            let rails = chosen.iter().map(|(port, gid)| Rail::open(port, *gid, options));
+            let rails = rails.collect::<io::Result<Vec<_>>>()?;
+            let (count, writable) = (sizes.send_buffers, Permissions::LOCAL_WRITE);
+            let free_buffers = ArrayQueue::new(count);
+            (0..count).for_each(|index| _ = free_buffers.push(index));
+            Ok(Self {
+                identity,
+                options: options.clone(),
+                sizes,
+                pins: Pins::new(&rails, sizes.pinned_bytes, fork_safe),
+                send_buffers: Buffers::new(&rails[0].domain, count, sizes::BUFFER, writable)?,
+                free_buffers,
+                rails,
+                starved: AtomicBool::new(false),
+                unlent: AtomicI64::new(0),
+                sleep: AtomicU64::new(0),
+                commands: Inbox::new()?,
+                news: Inbox::new()?,
+            })
+        };
+        let explain =
+            |error| format!("{first} cannot be set up: {}", sizes::shortage(&error, options));
+        open().map(Arc::new).map_err(|error| unusable(explain(error)))
+    }
+
+    /// The error for a failure to make `what` on the first rail.
+    pub fn cannot_make(&self, what: &str, error: &io::Error) -> Error {
+        let why = sizes::shortage(error, &self.options);
+        unusable(format!("{} cannot make {what}: {why}", self.rails[0].name))
+    }
+}
+
+/// A queue for a thread that may be asleep. Its descriptor is readable once the bell has rung.
+pub struct Inbox<T> {
+    items: SegQueue<T>,
+    bell: OwnedFd,
+}
+
+impl<T> Inbox<T> {
+    fn new() -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { items: SegQueue::new(), bell })
+    }
+
+    pub fn push(&self, item: T) {
+        self.items.push(item);
+        self.ring();
+    }
+
+    pub fn pop(&self) -> Option<T> {
+        self.items.pop()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn ring(&self) {
+        // It fails only if the count is full, and then the bell is ringing.
+        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// Look at the queue after this, not before.
+    pub fn silence(&self) {
+        _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    }
+}
+
+impl<T> AsFd for Inbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,9 @@
+//! The transport on the strict test device.
+
+mod conformance;
+mod credits;
+mod failures;
+mod memory;
+mod process;
+mod rules;
+mod selection;

@@ -1,0 +1,134 @@
+//! Registration and striping.
+
+use twill_transport::{
+    Access, Error, Exposure, Link, Operation, Region, RemoteKey, Ticket, Transfer,
+};
+use twill_transport_verbs::{
+    Options,
+    device::PortState,
+    strict::{Adapter, Fabric},
+};
+
+use crate::process::{Process, options, until};
+
+const LEN: usize = 3 << 20;
+
+fn region(bytes: &mut [u8]) -> Region {
+    Region { start: bytes.as_mut_ptr(), len: bytes.len() }
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    let period: Vec<_> = (0..251).collect();
+    period.repeat(len / 251 + 1)[..len].into()
+}
+
+fn expose(owner: &Process, bytes: &mut [u8]) -> Result<Exposure, Error> {
+    // SAFETY: each test's memory outlives its exposures.
+    unsafe { owner.transport.registry().unwrap().expose(region(bytes), Access::Read) }
+}
+
+fn get(link: &mut dyn Link, into: &mut [u8], remote: RemoteKey) {
+    into.fill(0);
+    let transfer = Transfer { operation: Operation::Get, local: region(into), remote };
+    // SAFETY: this waits for the end.
+    unsafe { link.start(transfer, Ticket(0)) }.unwrap();
+    until("the get ends", || !link.advance(&mut |_, end| end.unwrap()).unwrap().unfinished);
+    assert!(into == pattern(into.len()), "the get brought other bytes");
+}
+
+#[test]
+fn nothing_stays_registered_after_a_transfer() {
+    let (fabric, mut there, mut here) = (Fabric::default(), pattern(LEN), vec![0; LEN]);
+    let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, Adapter::routed_roce));
+    let mut link = a.link(&mut b);
+    let held = |process: &Process| process.host.counters().registered_bytes;
+    let before = [held(&a), held(&b)];
+    let exposure = expose(&b, &mut there).unwrap();
+    assert_eq!(held(&b), before[1] + LEN, "more or less than the buffer is exposed");
+    get(&mut *link, &mut here, exposure.key);
+    drop(exposure);
+    assert_eq!([held(&a), held(&b)], before);
+}
+
+#[test]
+fn registrations_are_kept_exactly_while_their_memory_is_vouched_for() {
+    let (fabric, mut there, mut here) = (Fabric::default(), pattern(LEN), vec![0; LEN]);
+    let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, Adapter::routed_roce));
+    let (mut link, exposure) = (a.link(&mut b), expose(&b, &mut there).unwrap());
+    let before = a.host.counters().registrations;
+    // SAFETY: the memory outlives the guard.
+    let guard = unsafe { a.transport.registry().unwrap().vouch(region(&mut here)) };
+    get(&mut *link, &mut here, exposure.key);
+    let made = a.host.counters().registrations_made;
+    get(&mut *link, &mut here, exposure.key);
+    assert_eq!(a.host.counters().registrations_made, made);
+    drop(guard);
+    assert_eq!(a.host.counters().registrations, before);
+}
+
+#[test]
+fn when_registrations_run_out_exposing_is_refused_and_a_get_copies() {
+    let (fabric, mut there, mut here) = (Fabric::default(), pattern(LEN), vec![0; LEN]);
+    let mut spare = [0; 8];
+    let few = |host| Adapter { registrations: 8, ..Adapter::routed_roce(host) };
+    let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, few));
+    let (mut link, exposure) = (a.link(&mut b), expose(&b, &mut there).unwrap());
+    let hoard: Vec<_> = (0..8).map_while(|_| expose(&a, &mut spare).ok()).collect();
+    assert_eq!(hoard.len(), 4, "half of the device's registrations are left to others");
+    assert!(matches!(expose(&a, &mut spare), Err(Error::Refused(_))));
+    get(&mut *link, &mut here, exposure.key);
+}
+
+#[test]
+fn a_get_larger_than_the_locked_memory_limit_goes_in_pieces() {
+    let (fabric, mut there, mut here) = (Fabric::default(), pattern(2 * LEN), vec![0; 2 * LEN]);
+    let limited = Options { locked_memory: Some(2 << 20), ..options() };
+    let mut a = Process::with(&fabric, Adapter::routed_roce, &limited);
+    let mut b = Process::new(&fabric, Adapter::routed_roce);
+    a.host.limit_locked_memory(2 << 20);
+    get(&mut *a.link(&mut b), &mut here, expose(&b, &mut there).unwrap().key);
+    assert!(matches!(expose(&a, &mut here), Err(Error::Refused(_))));
+}
+
+/// The bytes of one get that each of the reader's ports carried.
+fn stripes(change_peer: fn(&mut Adapter)) -> Vec<usize> {
+    let (fabric, mut there, mut here) = (Fabric::default(), pattern(LEN), vec![0; LEN]);
+    let mut a = Process::new(&fabric, Adapter::small_infiniband);
+    let mut b = Process::new(&fabric, |host| {
+        let mut adapter = Adapter::small_infiniband(host);
+        change_peer(&mut adapter);
+        adapter
+    });
+    let mut link = a.link(&mut b);
+    get(&mut *link, &mut here, expose(&b, &mut there).unwrap().key);
+    b.receive(&mut *link, 10, 8);
+    a.host.counters().read_bytes.into_values().collect()
+}
+
+#[test]
+fn a_large_get_stripes_evenly_over_two_ports() {
+    let bytes = stripes(|_| ());
+    assert!(bytes.len() == 2 && bytes.iter().all(|share| *share > LEN * 2 / 5), "{bytes:?}");
+}
+
+#[test]
+fn a_second_port_that_the_peer_lacks_or_that_does_not_reach_it_is_left_out() {
+    assert_eq!(stripes(|peer| peer.ports[1].state = PortState::Down), [LEN]);
+    assert_eq!(stripes(|peer| peer.ports[1].network = 9), [LEN]);
+}
+
+#[test]
+fn atomics_are_refused_when_either_adapter_lacks_them() {
+    let (fabric, mut word) = (Fabric::default(), [0; 8]);
+    let mut a = Process::new(&fabric, Adapter::routed_roce);
+    let mut b =
+        Process::new(&fabric, |host| Adapter { atomics: false, ..Adapter::routed_roce(host) });
+    let (operation, local) = (Operation::FetchAdd(1), region(&mut word));
+    for mut link in [a.link(&mut b), b.link(&mut a)] {
+        // SAFETY: the word outlives the link.
+        let started = unsafe {
+            link.start(Transfer { operation, local, remote: RemoteKey::default() }, Ticket(0))
+        };
+        assert!(matches!(started, Err(Error::Refused(_))));
+    }
+}

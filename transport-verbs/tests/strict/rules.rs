@@ -1,0 +1,82 @@
+//! The strict device notices what it claims to.
+
+use twill_transport_verbs::{
+    device::*,
+    strict::{Adapter, Fabric},
+};
+
+/// A queue pair of four slots that is connected to itself, with two buffers.
+struct Loop {
+    pair: QueuePair,
+    completions: CompletionQueue,
+    buffers: Buffers,
+}
+
+impl Loop {
+    fn write(&self, signalled: bool, inline: bool, len: usize) {
+        let (verb, segments) =
+            (Verb::Write(self.buffers.remote(1)), &[self.buffers.segment(0, len)]);
+        // SAFETY: the buffers outlive the queue pair.
+        _ = unsafe { self.pair.post(Request { id: 0, verb, segments, signalled, inline }) };
+    }
+}
+
+#[track_caller]
+fn assert_breach(rule: &str, mtu: usize, act: impl FnOnce(&Loop)) {
+    let fabric = Fabric::default();
+    let library = fabric.host(|host| vec![Adapter::small_infiniband(host)]).library();
+    library.protect_from_fork().unwrap();
+    let device = library.devices().unwrap().remove(0).1.unwrap();
+    let (domain, all) = (Domain::new(&device).unwrap(), Permissions::all(&device));
+    let completions = CompletionQueue::new(&Channel::new(&device).unwrap(), 2).unwrap();
+    let shape = Shape {
+        service: Service::Reliable(all),
+        port: 1,
+        completions: completions.clone(),
+        sends: 4,
+        receives: Receives::Own(1),
+        segments: 1,
+        inline: 16,
+    };
+    let pair = QueuePair::new(&domain, shape).unwrap();
+    let path = Path {
+        route: Route { port: 1, lid: device.port(1).unwrap().lid, service_level: 0, global: None },
+        mtu: Mtu::at_most(mtu),
+        remote: pair.number(),
+        first_packet: 0,
+        reads_in_flight: 1,
+        ack_timeout: 14,
+        retries: 6,
+        not_ready_retries: 0,
+    };
+    pair.connect(&path).unwrap();
+    act(&Loop { pair, completions, buffers: Buffers::new(&domain, 2, 1 << 18, all).unwrap() });
+    let breaches = fabric.take_breaches();
+    assert!(matches!(&breaches[..], [only] if only.contains(rule)), "{breaches:?}");
+}
+
+#[test]
+fn queues_that_overflow_are_breaches() {
+    assert_breach("send queue never overflows", 256, |it| {
+        (0..5).for_each(|_| it.write(false, true, 8))
+    });
+    assert_breach("never overruns", 256, |it| (0..3).for_each(|_| it.write(true, true, 8)));
+}
+
+#[test]
+fn sizes_past_a_limit_are_breaches() {
+    assert_breach("within what was granted", 256, |it| it.write(true, true, 17));
+    assert_breach("max_msg_sz", 256, |it| it.write(true, false, 200_001));
+    assert_breach("active ones", 4096, |it| it.write(true, true, 8));
+}
+
+#[test]
+fn reusing_the_buffer_of_an_unsignalled_request_is_a_breach() {
+    assert_breach("left alone", 256, |it| {
+        it.write(false, false, 8);
+        // SAFETY: the buffer has a first byte.
+        unsafe { it.buffers.region(0, 1).start.write(1) };
+        it.write(true, true, 8);
+        it.completions.poll(&mut [Completion::default()]).unwrap();
+    });
+}
