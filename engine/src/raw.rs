@@ -10,5 +10,5 @@ pub use crate::{
     comm::{ANY_SOURCE, ANY_TAG, Comm, MAX_TAG, Message, Mode, NO_PROCESS, Persistent, SendBuffer},
     process::{Address, Group},
     request::{Completer, Outcome, Request, Status},
-    runtime::{Clock, Engine, Parts, Threads},
+    runtime::{Account, Census, Clock, Engine, Parts, Threads},
 };

@@ -56,6 +56,16 @@ impl<C, M> Directory<C, M> {
         self.live.values().filter_map(|live| live.context.as_ref())
     }
 
+    /// The id of every context that is active or reserved.
+    pub fn ids(&self) -> impl Iterator<Item = ContextId> {
+        self.live.keys().copied()
+    }
+
+    /// The number of creations that have yet to learn their root.
+    pub fn minting(&self) -> usize {
+        self.minting
+    }
+
     /// Every pending message.
     pub fn pending(&self) -> impl Iterator<Item = (ContextId, &M)> {
         self.pending.iter().flat_map(|(&id, messages)| messages.iter().map(move |each| (id, each)))

@@ -1,1 +1,39 @@
-//! Many Twill engines in one process, on a seeded virtual network.
+//! Many Twill engines in one process, on a virtual network and clock that one seed drives.
+//!
+//! A [`Simulation`] runs an `async` closure once for each [`Rank`], with no threads. The seed picks
+//! the [`Conditions`], the [`Layout`] and every delay, so a failure replays exactly. A run fails if
+//! a rank panics or returns an error, if the ranks deadlock, or if anything is left over at the end.
+//!
+//! ```
+//! use twill_sim::{Simulation, receive, seeds, send};
+//!
+//! for seed in seeds(0..10) {
+//!     let run = Simulation::new(seed).ranks(5).run(async |rank| {
+//!         let comm = rank.world().dup().await?;
+//!         let sending = send(&comm, vec![comm.rank() as u8], (comm.rank() + 1) % 5, 0)?;
+//!         let data = receive(&comm, 1, (comm.rank() + 4) % 5, 0)?.data().await?;
+//!         sending.data().await?;
+//!         Ok(data[0])
+//!     });
+//!     assert_eq!(run.results, [4, 0, 1, 2, 3]);
+//! }
+//! ```
+//!
+//! A program awaits where a real one would block: a blocking call that has to wait is a failure.
+
+mod audit;
+mod conditions;
+mod launcher;
+mod layout;
+mod message;
+mod network;
+mod rank;
+mod scheduler;
+mod simulation;
+
+pub use conditions::{Conditions, Fabric};
+pub use layout::Layout;
+pub use message::{InFlight, receive, send};
+pub use network::{Count, Traffic};
+pub use rank::Rank;
+pub use simulation::{Failure, Run, Simulation, seeds};

@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     process::Address,
     request::{Completer, Outcome},
-    runtime::Engine,
+    runtime::{Account, Census, Engine},
 };
 
 /// A link, with what the protocols need to know about it.
@@ -206,6 +206,19 @@ impl Channel {
             moved = true;
         }
         moved
+    }
+
+    /// Adds this channel to `census`, given the credit that its peer is `owed`.
+    pub(crate) fn count(&self, engine: &Engine, owed: usize, census: &mut Census) {
+        census.sends +=
+            self.backlog.len() + self.open_sends.len() + self.streams.len() + self.unflushed.len();
+        census.fetches += self.fetches.len();
+        census.accounts.push(Account {
+            peer: engine.processes.name_of(self.peer),
+            held: matches!(self.state, State::Up(_)).then_some(self.credit),
+            granted: credit::window_with(self.peer, engine.window),
+            owed,
+        });
     }
 
     /// Drops the link, and ends everything in flight with `error`.

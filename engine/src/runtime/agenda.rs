@@ -48,6 +48,10 @@ impl<T: Item> Agenda<T> {
         }
     }
 
+    pub(super) fn len(&self, engine: &Engine) -> usize {
+        engine.await_turn(&self.items).len()
+    }
+
     pub(super) fn clear(&self, engine: &Engine) {
         engine.with(&self.items, |_, items| items.clear());
     }

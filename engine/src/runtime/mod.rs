@@ -1,6 +1,7 @@
 //! The engine as a value: what it is made of, and how it makes progress and waits.
 
 mod agenda;
+mod census;
 mod connect;
 mod engine;
 mod environment;
@@ -15,6 +16,7 @@ mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use census::{Account, Census};
 pub use engine::{Clock, Engine, Parts, Threads};
 pub(crate) use routes::{Router, Routes, SharedContext};
 pub(crate) use task::{until, yield_now};

@@ -19,7 +19,7 @@ impl Item for Address {
 
 impl Engine {
     /// Makes one round of progress without waiting or yielding, and says whether anything
-    /// happened. A simulator drives an engine with this alone.
+    /// happened.
     pub fn advance(&self) -> bool {
         self.round() | self.tend_every(Duration::ZERO)
     }

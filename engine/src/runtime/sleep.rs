@@ -125,12 +125,23 @@ impl Engine {
         false
     }
 
+    /// Does what a waiting thread does last before it sleeps, and says whether it would stay awake.
+    /// A simulator at [`Threads::OneAtATime`](super::Threads) drives an engine with this alone.
+    pub fn last_look(&self, done: &mut dyn FnMut() -> bool) -> bool {
+        self.sleep.stirred.store(false, Relaxed);
+        self.look(done) || self.sleep.stirred.load(Relaxed)
+    }
+
+    fn look(&self, done: &mut dyn FnMut() -> bool) -> bool {
+        done() || self.advance() || self.check_launcher()
+    }
+
     fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
         self.sleep.stirred.store(false, Relaxed);
         let Some(rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm()) else {
             return false;
         };
-        let happened = done() || self.advance() || self.check_launcher();
+        let happened = self.look(done);
         if !happened && !self.sleep.stirred.load(Relaxed) {
             block(alarm, &rests);
         }

@@ -1,0 +1,47 @@
+//! Checks that a run left nothing behind.
+
+use std::collections::BTreeMap;
+
+use twill::raw::Engine;
+
+use crate::network::Shared;
+
+/// `processes` are every process's name and engine, in order, with the network still.
+pub(crate) fn check<'a>(
+    network: &Shared,
+    processes: impl Iterator<Item = (&'a str, &'a Engine)>,
+) -> Result<(), String> {
+    let (mut faults, mut accounts) = (Vec::new(), BTreeMap::new());
+    for (pid, (name, engine)) in processes.enumerate() {
+        let census = engine.census();
+        if !census.is_idle() {
+            faults.push(format!("{name} has {census}"));
+        }
+        if let exposed @ 1.. = network.lock().exposures(pid) {
+            faults.push(format!("{name} has {exposed} regions exposed"));
+        }
+        let me = engine.job().identity.name;
+        accounts.extend(census.accounts.into_iter().map(|it| ((me, it.peer), (name, it))));
+    }
+    for (&(me, peer), (sender, mine)) in &accounts {
+        if let (Some(held), Some((receiver, theirs))) = (mine.held, accounts.get(&(peer, me)))
+            && held + theirs.owed != theirs.granted
+        {
+            let (owed, granted) = (theirs.owed, theirs.granted);
+            faults.push(format!(
+                "{receiver} granted {sender} {granted} bytes of credit, but {held} are held and \
+                 {owed} owed"
+            ));
+        }
+    }
+    if faults.is_empty() { Ok(()) } else { Err(list("left over", faults)) }
+}
+
+/// A heading over the first few of `lines`.
+pub(crate) fn list(heading: &str, mut lines: Vec<String>) -> String {
+    const SHOWN: usize = 12;
+    if let more @ 1.. = lines.len().saturating_sub(SHOWN) {
+        lines.splice(SHOWN.., [format!("and {more} more")]);
+    }
+    format!("{heading}:\n  {}", lines.join("\n  "))
+}

@@ -1,0 +1,109 @@
+//! How the virtual machine behaves. Times are in nanoseconds.
+
+use fastrand::Rng;
+use twill_transport::Limits;
+
+/// The behaviour of the network and the processes in one run.
+#[derive(Clone, Debug)]
+pub struct Conditions {
+    /// The transport between processes of one node.
+    pub within_nodes: Fabric,
+    /// The transport between nodes.
+    pub between_nodes: Fabric,
+    /// The chance that a process cannot share memory with another on its node.
+    pub isolation: f32,
+    /// The longest pause between two rounds of progress.
+    pub pace: u64,
+    /// The chance that a process stalls before a round of progress.
+    pub stalls: f32,
+    /// The longest stall.
+    pub longest_stall: u64,
+    /// The longest that the launcher takes to start a process or answer it.
+    pub launcher_delay: u64,
+    /// `TWILL_UNEXPECTED_BUDGET` divided by the number of ranks, or `None` for the default.
+    pub window: Option<u64>,
+}
+
+/// The behaviour of one virtual transport.
+#[derive(Clone, Debug)]
+pub struct Fabric {
+    /// The sizes at which the engine changes protocol.
+    pub limits: Limits,
+    /// The least time that a message takes.
+    pub latency: u64,
+    /// The most that a link, and then each message on it, adds to that.
+    pub jitter: u64,
+    /// The longest that a link takes to come up.
+    pub connecting: u64,
+    /// The number of undelivered messages that fill a link.
+    pub queue: usize,
+    /// The most messages that one poll delivers.
+    pub batch: usize,
+    /// The chance that a link holds a message back until it is advanced.
+    pub buffering: f32,
+    /// The chance that remote memory access is refused, at each point where it may be.
+    pub refusals: f32,
+}
+
+impl Conditions {
+    /// Equal delays, deep queues and no faults. Ranks move in step, so counts of rounds are exact.
+    pub fn calm() -> Self {
+        Self {
+            within_nodes: Fabric::calm(),
+            between_nodes: Fabric::calm(),
+            isolation: 0.0,
+            pace: 0,
+            stalls: 0.0,
+            longest_stall: 0,
+            launcher_delay: 0,
+            window: None,
+        }
+    }
+
+    pub(crate) fn random(rng: &mut Rng) -> Self {
+        Self {
+            within_nodes: Fabric::random(rng, 100),
+            between_nodes: Fabric::random(rng, 1000),
+            isolation: pick(rng, [0.0, 0.0, 0.0, 0.3]),
+            pace: pick(rng, [0, 100, 3000]),
+            stalls: pick(rng, [0.0, 0.01, 0.1]),
+            longest_stall: pick(rng, [20_000, 2_000_000]),
+            launcher_delay: pick(rng, [0, 1000, 100_000]),
+            window: pick(rng, [None, None, Some(0), Some(600), Some(5000)]),
+        }
+    }
+}
+
+impl Fabric {
+    fn calm() -> Self {
+        Self {
+            limits: Limits { max_payload: 64 << 10, eager: 8 << 10, min_get: 8 << 10 },
+            latency: 1000,
+            jitter: 0,
+            connecting: 0,
+            queue: usize::MAX,
+            batch: usize::MAX,
+            buffering: 0.0,
+            refusals: 0.0,
+        }
+    }
+
+    fn random(rng: &mut Rng, latency: u64) -> Self {
+        let max_payload = pick(rng, [64, 250, 4096, 64 << 10]);
+        let eager = pick(rng, [0, 32, 200, 8 << 10, 8 << 10]).min(max_payload);
+        Self {
+            limits: Limits { max_payload, eager, min_get: pick(rng, [0, 1000, usize::MAX]) },
+            latency,
+            jitter: latency * pick(rng, [0, 2, 100]),
+            connecting: latency * pick(rng, [0, 50]),
+            queue: pick(rng, [1, 2, 8, 1000]),
+            batch: pick(rng, [1, 4, 64]),
+            buffering: pick(rng, [0.0, 0.0, 0.3, 1.0]),
+            refusals: pick(rng, [0.0, 0.0, 0.2, 1.0]),
+        }
+    }
+}
+
+pub(crate) fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    choices[rng.usize(..N)]
+}

@@ -1,0 +1,124 @@
+//! The virtual launcher, and the virtual clock.
+
+use std::{
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
+    os::fd::RawFd,
+    time::Duration,
+};
+
+use twill::raw::Clock;
+use twill_bootstrap::{Answer, Bootstrap, Command, Error, Job, Question};
+use twill_transport::{ProcessName, WorldName};
+
+use crate::network::{Event, Network, Pid, Shared};
+
+/// An open question: who asked it, and their name for it.
+pub(crate) type Asker = (Pid, u64);
+
+#[derive(Default)]
+pub(crate) struct Launcher {
+    /// Requests to spawn, which the scheduler serves between turns.
+    pub(crate) spawns: VecDeque<(Asker, Vec<Command>, String)>,
+    cards: BTreeMap<ProcessName, Vec<u8>>,
+    fences: BTreeMap<WorldName, Vec<Asker>>,
+    names: BTreeMap<String, String>,
+    /// By process, time of arrival and ticket.
+    answers: BTreeMap<(Pid, u64, u64), Answer>,
+}
+
+impl Network {
+    pub(crate) fn answer(&mut self, (pid, ticket): Asker, answer: Answer) {
+        let time = self.within(self.conditions.launcher_delay);
+        self.launcher.answers.insert((pid, time, ticket), answer);
+        self.schedule(time, Event::Wake(pid));
+    }
+}
+
+pub(crate) struct VirtualBootstrap {
+    pub(crate) network: Shared,
+    pub(crate) pid: Pid,
+    pub(crate) job: Job,
+}
+
+impl Bootstrap for VirtualBootstrap {
+    fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// It need not wait, since a world's engines are all built before one of them runs.
+    fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
+        self.network.lock().launcher.cards.insert(self.job.identity.name, card.into());
+        Ok(())
+    }
+
+    fn ask(&mut self, ticket: u64, question: Question) {
+        let (asker, world) = ((self.pid, ticket), self.job.identity.name.world());
+        let mut network = self.network.lock();
+        let Launcher { spawns, cards, fences, names, .. } = &mut network.launcher;
+        let unknown = |service| Answer::Refused(format!("{service:?} is not published"));
+        let answer = match question {
+            Question::Card(rank) => Answer::Card(cards[&ProcessName::new(world, rank)].clone()),
+            Question::Fence => {
+                let waiting = fences.entry(world).or_default();
+                waiting.push(asker);
+                if waiting.len() == self.job.size as usize {
+                    let all = std::mem::take(waiting);
+                    all.into_iter().for_each(|asker| network.answer(asker, Answer::Done));
+                }
+                return;
+            }
+            Question::Spawn { commands, parent_port } => {
+                return spawns.push_back((asker, commands, parent_port));
+            }
+            Question::PublishName { service, port } => match names.entry(service) {
+                Entry::Occupied(it) => Answer::Refused(format!("{:?} is published", it.key())),
+                Entry::Vacant(it) => {
+                    it.insert(port);
+                    Answer::Done
+                }
+            },
+            Question::UnpublishName(service) => {
+                names.remove(&service).map_or_else(|| unknown(service), |_| Answer::Done)
+            }
+            Question::LookupName(service) => {
+                names.get(&service).cloned().map_or_else(|| unknown(service), Answer::Port)
+            }
+        };
+        network.answer(asker, answer);
+    }
+
+    fn poll(&mut self) -> Result<Option<(u64, Answer)>, Error> {
+        let mut network = self.network.lock();
+        let due = (self.pid, 0, 0)..=(self.pid, network.now, u64::MAX);
+        let answers = &mut network.launcher.answers;
+        let first = answers.range(due).next().map(|(key, _)| *key);
+        Ok(first.and_then(|key| Some((key.2, answers.remove(&key)?))))
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn abort(&mut self, status: i32, reason: &str) {
+        panic!("it aborted the job with status {status}: {reason}");
+    }
+}
+
+pub(crate) struct VirtualClock(pub(crate) Shared);
+
+impl Clock for VirtualClock {
+    fn now(&self) -> Duration {
+        const SPINNING: u32 = 100_000;
+        let mut network = self.0.lock();
+        network.clock_readings += 1;
+        assert!(
+            network.clock_readings < SPINNING,
+            "it is in a blocking call, during which no other rank can run; await instead"
+        );
+        Duration::from_nanos(network.now)
+    }
+}

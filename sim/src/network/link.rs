@@ -1,0 +1,127 @@
+//! The sending side of a virtual fabric.
+
+use std::collections::VecDeque;
+
+use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Transfer};
+
+use super::{Event, Network, Packet, Pid, VirtualTransport, Wire};
+use crate::Fabric;
+
+/// The most messages that a link holds back.
+const HELD: usize = 3;
+
+pub(super) struct VirtualLink {
+    owner: VirtualTransport,
+    path: Path,
+    held: VecDeque<(Header, Vec<u8>)>,
+    /// Each with the time at which it ends.
+    transfers: Vec<(u64, Transfer, Ticket)>,
+}
+
+struct Path {
+    wire: usize,
+    inbox: usize,
+    fabric: Fabric,
+    up_at: u64,
+    /// No later message arrives before this, which keeps them in order.
+    last_arrival: u64,
+}
+
+impl VirtualLink {
+    pub(super) fn new(owner: VirtualTransport, network: &mut Network, to: Pid) -> Self {
+        let mut fabric = network.fabric(owner.reach).clone();
+        fabric.latency += network.rng.u64(..=fabric.jitter);
+        let (wire, up_at) = (network.wires.len(), network.within(fabric.connecting));
+        network.wires.push(Wire { from: owner.pid, to, undelivered: 0, awaited: false });
+        network.schedule(up_at, Event::Wake(owner.pid));
+        let path = Path { wire, inbox: owner.reach as usize, fabric, up_at, last_arrival: 0 };
+        Self { owner, path, held: VecDeque::new(), transfers: Vec::new() }
+    }
+}
+
+impl Path {
+    /// If there is none, the sender will be woken when there is.
+    fn has_room(&self, network: &mut Network) -> bool {
+        let wire = &mut network.wires[self.wire];
+        let full = wire.undelivered >= self.fabric.queue;
+        wire.awaited |= full;
+        !full && network.now >= self.up_at
+    }
+
+    fn transit(&self, network: &mut Network) -> u64 {
+        network.within(self.fabric.jitter).max(self.up_at) + self.fabric.latency
+    }
+
+    fn launch(&mut self, network: &mut Network, header: Header, payload: Vec<u8>) {
+        self.last_arrival = self.last_arrival.max(self.transit(network));
+        let (wire, depth) = (self.wire, network.count(self.wire, payload.len()));
+        network.wires[wire].undelivered += 1;
+        let to = network.wires[wire].to;
+        let arrival = network.schedule(self.last_arrival, Event::Wake(to));
+        network.hosts[to].inboxes[self.inbox]
+            .insert(arrival, Packet { wire, header, payload, depth });
+    }
+}
+
+impl Link for VirtualLink {
+    fn limits(&self) -> Limits {
+        self.path.fabric.limits
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
+        self.send_with(header, payload.len(), &mut |room| room.copy_from_slice(payload))
+    }
+
+    fn send_with(&mut self, header: &Header, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Sent {
+        let Fabric { limits, buffering, .. } = self.path.fabric;
+        assert!(len <= limits.max_payload, "a payload of {len} bytes was sent past {limits:?}");
+        let mut network = self.owner.network.lock();
+        let hold = !self.held.is_empty() || network.happens(buffering);
+        if if hold { self.held.len() == HELD } else { !self.path.has_room(&mut network) } {
+            return Sent::Full;
+        }
+        let mut payload = vec![0; len];
+        fill(&mut payload);
+        if hold {
+            self.held.push_back((*header, payload));
+            return Sent::Buffered;
+        }
+        self.path.launch(&mut network, *header, payload);
+        Sent::Gone
+    }
+
+    unsafe fn start(&mut self, transfer: Transfer, ticket: Ticket) -> Result<(), Error> {
+        let mut network = self.owner.network.lock();
+        network.maybe_refuse(self.owner.reach)?;
+        let end = self.path.transit(&mut network);
+        network.schedule(end, Event::Wake(self.owner.pid));
+        self.transfers.push((end, transfer, ticket));
+        Ok(())
+    }
+
+    fn advance(
+        &mut self,
+        ended: &mut dyn FnMut(Ticket, Result<(), Error>),
+    ) -> Result<Activity, Error> {
+        let mut network = self.owner.network.lock();
+        let (now, held) = (network.now, self.held.len());
+        while !self.held.is_empty()
+            && self.path.has_room(&mut network)
+            && let Some((header, payload)) = self.held.pop_front()
+        {
+            self.path.launch(&mut network, header, payload);
+        }
+        let due = self.transfers.extract_if(.., |(end, ..)| *end <= now);
+        let results: Vec<_> = due
+            .map(|(_, transfer, ticket)| {
+                let allowed = network.maybe_refuse(self.owner.reach);
+                // SAFETY: the terms of `start`.
+                (ticket, allowed.map(|()| unsafe { network.perform(self.path.wire, transfer) }))
+            })
+            .collect();
+        drop(network);
+        let moved = self.held.len() < held || !results.is_empty();
+        results.into_iter().for_each(|(ticket, result)| ended(ticket, result));
+        Ok(Activity { moved, unfinished: !self.held.is_empty() || !self.transfers.is_empty() })
+    }
+}

@@ -1,0 +1,78 @@
+//! Remote memory access. Every access is checked against what its target has exposed.
+
+use twill_transport::{Access, Error, Exposure, Operation, Region, Registry, RemoteKey, Transfer};
+
+use super::{Network, Pid, Reach, Shared, VirtualTransport};
+
+pub(super) struct Exposed {
+    pub(super) owner: Pid,
+    region: Region,
+    access: Access,
+}
+
+/// Withdraws an exposure when dropped.
+struct Guard(Shared, u64);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.0.lock().exposed.remove(&self.1);
+    }
+}
+
+impl Registry for VirtualTransport {
+    unsafe fn expose(&self, region: Region, access: Access) -> Result<Exposure, Error> {
+        let mut network = self.network.lock();
+        network.maybe_refuse(self.reach)?;
+        let id = network.next_serial();
+        network.exposed.insert(id, Exposed { owner: self.pid, region, access });
+        // Addresses are offsets, so that no message depends on where the allocator put things.
+        let key = RemoteKey { address: 0, secrets: [id as u32, (id >> 32) as u32, 0, 0] };
+        Ok(Exposure { key, guard: Some(Box::new(Guard(self.network.clone(), id))) })
+    }
+}
+
+impl Network {
+    pub(super) fn maybe_refuse(&mut self, reach: Reach) -> Result<(), Error> {
+        match self.happens(self.fabric(reach).refusals) {
+            true => Err(Error::Refused("the seed says so".into())),
+            false => Ok(()),
+        }
+    }
+
+    /// # Safety
+    /// The transfer's local region is valid.
+    pub(super) unsafe fn perform(&mut self, wire: usize, transfer: Transfer) {
+        let Transfer { operation, local, remote } = transfer;
+        let id = u64::from(remote.secrets[1]) << 32 | u64::from(remote.secrets[0]);
+        let offset = remote.address as usize;
+        let permits = |it: &&Exposed| {
+            it.owner == self.wires[wire].to
+                && it.region.len.checked_sub(offset).is_some_and(|room| local.len <= room)
+                && (operation == Operation::Get || it.access == Access::ReadWrite)
+        };
+        let Some(exposed) = self.exposed.get(&id).filter(permits) else {
+            panic!("a {operation:?} of {} bytes reached memory that is not exposed", local.len);
+        };
+        // SAFETY: the remote range is inside a live exposure, the caller vouches for the local one,
+        // and the network's lock makes the access atomic.
+        unsafe {
+            let there = exposed.region.start.add(offset);
+            let update = |new: &dyn Fn(u64) -> u64| {
+                assert_eq!(local.len, size_of::<u64>(), "the length of an atomic");
+                let old = there.cast::<u64>().read_unaligned();
+                there.cast::<u64>().write_unaligned(new(old));
+                local.start.cast::<u64>().write_unaligned(old);
+            };
+            match operation {
+                Operation::Get => there.copy_to(local.start, local.len),
+                Operation::Put => there.copy_from(local.start, local.len),
+                Operation::FetchAdd(addend) => update(&|old| old.wrapping_add(addend)),
+                Operation::CompareSwap { expected, desired } => {
+                    update(&|old| if old == expected { desired } else { old });
+                }
+            }
+        }
+        let depth = self.count(wire, local.len);
+        self.hosts[self.wires[wire].from].depth.merge(depth);
+    }
+}

@@ -1,0 +1,169 @@
+//! The virtual machine that all processes share: its clock, its events and its two fabrics.
+
+mod link;
+mod memory;
+mod traffic;
+mod transport;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use fastrand::Rng;
+use traffic::Depth;
+pub use traffic::{Count, Traffic};
+pub(crate) use transport::VirtualTransport;
+use twill_transport::{Header, Identity};
+
+use crate::{Conditions, Fabric, launcher::Launcher};
+
+/// A process's number in the simulation, whatever its world.
+pub(crate) type Pid = usize;
+
+/// Which of a process's two transports.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Node,
+    Cluster,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Event {
+    /// Something happens that ends the process's sleep.
+    Wake(Pid),
+    /// The process runs.
+    Turn(Pid),
+}
+
+/// A time, and a serial number that orders what happens at the same time.
+type Moment = (u64, u64);
+
+pub(crate) struct Network {
+    pub(crate) now: u64,
+    pub(crate) rng: Rng,
+    pub(crate) conditions: Conditions,
+    pub(crate) launcher: Launcher,
+    /// A digest of every delivery and its time.
+    pub(crate) fingerprint: u64,
+    /// Counts the readings of the clock in this turn, which gives away a blocking call.
+    pub(crate) clock_readings: u32,
+    serial: u64,
+    events: BinaryHeap<Reverse<(Moment, Event)>>,
+    hosts: Vec<Host>,
+    wires: Vec<Wire>,
+    exposed: BTreeMap<u64, memory::Exposed>,
+    traffic: Traffic,
+}
+
+/// The network's side of a process.
+struct Host {
+    identity: Identity,
+    node: u32,
+    /// By [`Reach`].
+    inboxes: [BTreeMap<Moment, Packet>; 2],
+    depth: Depth,
+}
+
+/// The network's side of a link.
+struct Wire {
+    from: Pid,
+    to: Pid,
+    undelivered: usize,
+    /// Whether the sender found it full, and so must be woken when there is room.
+    awaited: bool,
+}
+
+struct Packet {
+    wire: usize,
+    header: Header,
+    payload: Vec<u8>,
+    depth: Depth,
+}
+
+/// A handle on the network. Transports must be `Send`, though a simulation has one thread.
+#[derive(Clone)]
+pub(crate) struct Shared(Arc<Mutex<Network>>);
+
+impl Shared {
+    pub(crate) fn new(rng: Rng, conditions: Conditions) -> Self {
+        Self(Arc::new(Mutex::new(Network {
+            now: 0,
+            rng,
+            conditions,
+            launcher: Launcher::default(),
+            fingerprint: 0,
+            clock_readings: 0,
+            serial: 0,
+            events: BinaryHeap::new(),
+            hosts: Vec::new(),
+            wires: Vec::new(),
+            exposed: BTreeMap::new(),
+            traffic: Traffic::default(),
+        })))
+    }
+
+    /// The engine may call back into the network, so no guard is held over a call into it.
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Network> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Network {
+    pub(crate) fn add_host(&mut self, identity: Identity, node: u32) -> Pid {
+        let (inboxes, depth) = Default::default();
+        self.hosts.push(Host { identity, node, inboxes, depth });
+        self.hosts.len() - 1
+    }
+
+    pub(crate) fn schedule(&mut self, time: u64, event: Event) -> Moment {
+        let moment = (time, self.next_serial());
+        self.events.push(Reverse((moment, event)));
+        moment
+    }
+
+    /// Moves the clock to the next event.
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        let Reverse(((time, _), event)) = self.events.pop()?;
+        (self.now, self.clock_readings) = (time, 0);
+        Some(event)
+    }
+
+    /// A time from now to `longest` later.
+    pub(crate) fn within(&mut self, longest: u64) -> u64 {
+        self.now + self.rng.u64(..=longest)
+    }
+
+    pub(crate) fn happens(&mut self, chance: f32) -> bool {
+        self.rng.f32() < chance
+    }
+
+    /// The traffic since this was last called.
+    pub(crate) fn take_traffic(&mut self) -> Traffic {
+        self.hosts.iter_mut().for_each(|host| host.depth = Depth::default());
+        std::mem::take(&mut self.traffic)
+    }
+
+    /// The number of regions that `pid` has exposed.
+    pub(crate) fn exposures(&self, pid: Pid) -> usize {
+        self.exposed.values().filter(|exposed| exposed.owner == pid).count()
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn fabric(&self, reach: Reach) -> &Fabric {
+        match reach {
+            Reach::Node => &self.conditions.within_nodes,
+            Reach::Cluster => &self.conditions.between_nodes,
+        }
+    }
+
+    fn crosses_nodes(&self, wire: usize) -> bool {
+        let Wire { from, to, .. } = self.wires[wire];
+        self.hosts[from].node != self.hosts[to].node
+    }
+}

@@ -1,0 +1,129 @@
+//! The receiving side of a virtual fabric.
+
+use std::sync::Arc;
+
+use twill_transport::{
+    Contact, Error, Flow, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
+};
+
+use super::{Event, Network, Packet, Pid, Reach, Shared, link::VirtualLink};
+
+#[derive(Clone)]
+pub(crate) struct VirtualTransport {
+    pub(crate) network: Shared,
+    pub(crate) pid: Pid,
+    pub(crate) reach: Reach,
+}
+
+impl Transport for VirtualTransport {
+    fn kind(&self) -> Kind {
+        match self.reach {
+            Reach::Node => Kind::Shm,
+            Reach::Cluster => Kind::Verbs,
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.pid.to_le_bytes().into()
+    }
+
+    fn connect(&mut self, peer: &Contact<'_>) -> Result<Box<dyn Link>, Error> {
+        let mut network = self.network.lock();
+        let (kind, name) = (self.kind(), peer.identity.name);
+        let unreachable =
+            |reason: &str| Error::Unreachable { kind, peer: name, reason: reason.into() };
+        let to = peer.address.try_into().map(Pid::from_le_bytes).ok();
+        let to = to
+            .filter(|&to| network.hosts.get(to).is_some_and(|it| it.identity == peer.identity))
+            .ok_or_else(|| unreachable("nobody with that name and key has its address"))?;
+        let isolation = network.conditions.isolation;
+        if self.reach == Reach::Node
+            && (network.hosts[to].node != network.hosts[self.pid].node
+                || network.happens(isolation))
+        {
+            return Err(unreachable("the two share no memory"));
+        }
+        Ok(Box::new(VirtualLink::new(self.clone(), &mut network, to)))
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let batch = self.network.lock().fabric(self.reach).batch;
+        for delivered in 0..batch {
+            let Some((from, packet)) = self.network.lock().take_arrival(self.pid, self.reach)
+            else {
+                return delivered > 0;
+            };
+            if sink.deliver(from, &packet.header, &packet.payload) == Flow::Pause {
+                break;
+            }
+        }
+        true
+    }
+
+    fn tend(&mut self, _: &mut dyn Sink) -> bool {
+        false
+    }
+
+    fn arm(&mut self) -> Rest {
+        Rest::default()
+    }
+
+    fn disarm(&mut self) {}
+
+    fn forget(&mut self, _: ProcessName) {}
+
+    fn registry(&self) -> Option<Arc<dyn Registry>> {
+        Some(Arc::new(self.clone()))
+    }
+}
+
+impl Network {
+    fn take_arrival(&mut self, pid: Pid, reach: Reach) -> Option<(ProcessName, Packet)> {
+        let host = &mut self.hosts[pid];
+        let first = host.inboxes[reach as usize].first_entry();
+        let packet = first.filter(|first| first.key().0 <= self.now)?.remove();
+        host.depth.merge(packet.depth);
+        let wire = &mut self.wires[packet.wire];
+        let from = wire.from;
+        wire.undelivered -= 1;
+        if std::mem::take(&mut wire.awaited) {
+            self.schedule(self.now, Event::Wake(from));
+        }
+        let header = &packet.header;
+        for word in [self.now, packet.wire as u64, header.context[1], header.control.into()] {
+            self.fingerprint =
+                (self.fingerprint.rotate_left(5) ^ word).wrapping_mul(0x0100_0000_01b3);
+        }
+        Some((self.hosts[from].identity.name, packet))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use twill_transport::conformance::{CASES, Subject, Supports};
+
+    use super::*;
+    use crate::{Conditions, Fabric};
+
+    #[test]
+    fn the_virtual_transport_keeps_the_contract_of_transports() {
+        for (queue, buffering) in [(1000, 0.0), (2, 0.5)] {
+            // Nothing moves the clock here, so nothing may take time.
+            let mut conditions = Conditions::calm();
+            conditions.within_nodes =
+                Fabric { latency: 0, queue, buffering, ..conditions.within_nodes };
+            let network = Shared::new(Rng::with_seed(1), conditions);
+            let open = move |identity| -> Box<dyn Transport> {
+                let pid = network.lock().add_host(identity, 0);
+                Box::new(VirtualTransport { network: network.clone(), pid, reach: Reach::Node })
+            };
+            let subject = Subject::new(open, Supports::ALL);
+            // A simulated process sleeps on the scheduler's events, not on a descriptor.
+            let sleeps = |name: &str| name.contains("sleep");
+            for case in CASES.iter().filter(|case| !sleeps(case.name)) {
+                assert_eq!(case.run(&subject), Ok(()), "{}", case.name);
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What a simulated program is given.
+
+use std::{cell::Cell, future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Duration};
+
+use fastrand::Rng;
+use twill::raw::{Comm, Engine};
+
+use crate::Traffic;
+
+/// One simulated process, as its program sees it.
+pub struct Rank {
+    pub(crate) world: Comm,
+    pub(crate) seed: u64,
+    pub(crate) node: u32,
+    pub(crate) arguments: Vec<String>,
+    pub(crate) wish: Rc<Cell<Wish>>,
+}
+
+/// What a program wants of the scheduler.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wish {
+    Nothing,
+    /// To make no progress for up to this many nanoseconds.
+    Compute(u64),
+    Settle,
+    /// The answer to [`Self::Settle`].
+    Settled(Traffic),
+}
+
+impl Rank {
+    /// The communicator of the processes that were launched together with this one.
+    pub fn world(&self) -> &Comm {
+        &self.world
+    }
+
+    /// This process's engine.
+    pub fn engine(&self) -> &Arc<Engine> {
+        self.world.engine()
+    }
+
+    /// The node that it runs on, numbered alike in every world.
+    pub fn node(&self) -> u32 {
+        self.node
+    }
+
+    /// The arguments that it was spawned with.
+    pub fn arguments(&self) -> &[String] {
+        &self.arguments
+    }
+
+    /// A generator that depends on the seed and `stream` alone, so that ranks can draw alike.
+    pub fn random(&self, stream: u64) -> Rng {
+        Rng::with_seed(Rng::with_seed(self.seed).u64(..) ^ Rng::with_seed(!stream).u64(..))
+    }
+
+    /// Stays out of the engine for a seeded time of up to `longest`. A loop that tests or probes
+    /// must call this, so that other ranks get to run.
+    pub async fn compute(&self, longest: Duration) {
+        self.wish.set(Wish::Compute(longest.as_nanos() as u64));
+        poll_fn(|_| match self.wish.get() {
+            Wish::Compute(_) => Poll::Pending,
+            _ => Poll::Ready(()),
+        })
+        .await;
+    }
+
+    /// Makes progress until every running program has called this and the network is still. It
+    /// sends nothing itself, and gives the traffic since the previous call.
+    pub async fn settle(&self) -> Traffic {
+        self.wish.set(Wish::Settle);
+        poll_fn(|_| match self.wish.get() {
+            Wish::Settled(traffic) => Poll::Ready(traffic),
+            _ => Poll::Pending,
+        })
+        .await
+    }
+}

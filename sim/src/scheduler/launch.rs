@@ -1,0 +1,113 @@
+//! Starting worlds.
+
+use std::{cell::Cell, collections::BTreeMap, rc::Rc};
+
+use twill::raw::{Comm, Engine, Parts, Threads};
+use twill_bootstrap::{Answer, Command, Job, NodeMap};
+use twill_transport::{Identity, JobKey, ProcessName, Transport, WorldName, settings::Settings};
+
+use super::{Process, Program, Scheduler};
+use crate::{
+    Rank,
+    launcher::{VirtualBootstrap, VirtualClock},
+    network::{Reach, VirtualTransport},
+    rank::Wish,
+};
+
+/// Some ranks of a world: how many, their program, and its arguments.
+type Part<'a> = (u32, &'a dyn Program, Vec<String>);
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn serve_spawns(&mut self) -> Result<(), String> {
+        loop {
+            let Some((asker, commands, port)) = self.network.lock().launcher.spawns.pop_front()
+            else {
+                return Ok(());
+            };
+            let answer =
+                match commands.iter().map(|it| self.find(it)).collect::<Result<Vec<_>, _>>() {
+                    Ok(parts) => self.launch(&parts, Some(port)).map(|()| Answer::Done)?,
+                    Err(reason) => Answer::Refused(reason),
+                };
+            self.network.lock().answer(asker, answer);
+        }
+    }
+
+    fn find(&self, command: &Command) -> Result<Part<'a>, String> {
+        let name = command.program.to_string_lossy();
+        let program = self.programs.get(&*name).ok_or(format!("there is no program {name:?}"))?;
+        let arguments = command.arguments.iter().map(|it| it.to_string_lossy().into_owned());
+        Ok((command.count, &**program, arguments.collect()))
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        parts: &[Part<'a>],
+        parent_port: Option<String>,
+    ) -> Result<(), String> {
+        let size = parts.iter().map(|part| part.0).sum();
+        let (settings, nodes) = (self.settings_for(size)?, self.node_map(size));
+        let (world, key) = {
+            let rng = &mut self.network.lock().rng;
+            (WorldName::from_bits(rng.u64(..)), JobKey(rng.u128(..).to_le_bytes()))
+        };
+        let of_each_rank =
+            (0..).zip(parts).flat_map(|(index, part)| (0..part.0).map(move |_| (index, part)));
+        for (rank, (program, part)) in (0..).zip(of_each_rank) {
+            let identity = Identity { name: ProcessName::new(world, rank), key };
+            let (nodes, parent_port) = (nodes.clone(), parent_port.clone());
+            let job = Job { identity, size, program, universe_size: None, nodes, parent_port };
+            self.start(job, settings.clone(), part).map_err(|error| error.to_string())?;
+        }
+        self.worlds += 1;
+        Ok(())
+    }
+
+    fn start(&mut self, job: Job, settings: Settings, part: &Part<'a>) -> twill::Result<()> {
+        let (network, rank) = (|| self.network.clone(), job.identity.name.rank());
+        let node = self.layout.node_of(rank);
+        let pid = self.network.lock().add_host(job.identity, node);
+        let open = |reach| -> Box<dyn Transport> {
+            Box::new(VirtualTransport { network: network(), pid, reach })
+        };
+        let parts = Parts {
+            bootstrap: Box::new(VirtualBootstrap { network: network(), pid, job }),
+            transports: vec![open(Reach::Node), open(Reach::Cluster)],
+            clock: Box::new(VirtualClock(network())),
+            settings,
+        };
+        // SAFETY: a simulation runs on one thread.
+        let engine = unsafe { Engine::new(parts, Threads::OneAtATime) }?;
+        let (wish, world) = (Rc::new(Cell::new(Wish::Nothing)), Comm::world(&engine)?);
+        let (_, program, arguments) = part.clone();
+        let program =
+            program.start(Rank { world, seed: self.seed, node, arguments, wish: wish.clone() });
+        let name = match self.worlds {
+            0 => format!("rank {rank}"),
+            world => format!("rank {rank} of world {world}"),
+        };
+        self.processes.push(Process { name, engine, program: Some(program), wish, asleep: true });
+        let longest = self.network.lock().conditions.launcher_delay;
+        self.grant_turn(pid, longest);
+        Ok(())
+    }
+
+    fn settings_for(&self, size: u32) -> Result<Settings, String> {
+        let window = self.network.lock().conditions.window;
+        let budget = window.map(|window| {
+            ("TWILL_UNEXPECTED_BUDGET".into(), (window * u64::from(size)).to_string())
+        });
+        Settings::from_vars(budget.into_iter().chain(self.settings.iter().cloned()))
+            .map_err(|error| error.to_string())
+    }
+
+    /// A launcher numbers a world's nodes from 0, in the order of their first ranks.
+    fn node_map(&self, size: u32) -> NodeMap {
+        let mut numbers = BTreeMap::new();
+        let number = |rank| {
+            let next = numbers.len() as u32;
+            *numbers.entry(self.layout.node_of(rank)).or_insert(next)
+        };
+        NodeMap::repeating((0..size).map(number).collect())
+    }
+}

@@ -1,0 +1,155 @@
+//! Runs processes one turn at a time, each only when a real one would be awake.
+
+mod launch;
+mod process;
+
+use std::{collections::BTreeMap, pin::Pin};
+
+use process::{Process, Turn};
+
+use crate::{
+    Layout, Rank, audit,
+    network::{Event, Pid, Shared},
+    rank::Wish,
+};
+
+type Running<'a> = Pin<Box<dyn Future<Output = twill::Result<()>> + 'a>>;
+pub(crate) type Programs<'a> = BTreeMap<String, Box<dyn Program + 'a>>;
+
+/// What the ranks of a world run.
+pub(crate) trait Program {
+    fn start(&self, rank: Rank) -> Running<'_>;
+}
+
+impl<F: AsyncFn(Rank) -> twill::Result<()>> Program for F {
+    fn start(&self, rank: Rank) -> Running<'_> {
+        Box::pin(self(rank))
+    }
+}
+
+pub(crate) struct Scheduler<'a> {
+    seed: u64,
+    network: Shared,
+    layout: Layout,
+    settings: Vec<(String, String)>,
+    programs: &'a Programs<'a>,
+    /// By [`Pid`].
+    processes: Vec<Process<'a>>,
+    worlds: u32,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(crate) fn new(
+        seed: u64,
+        network: Shared,
+        layout: Layout,
+        settings: Vec<(String, String)>,
+        programs: &'a Programs<'a>,
+    ) -> Self {
+        Self { seed, network, layout, settings, programs, processes: Vec::new(), worlds: 0 }
+    }
+
+    pub(crate) fn run(
+        mut self,
+        mut jobs: impl Iterator<Item = (u32, &'a dyn Program)>,
+        most_turns: u64,
+    ) -> Result<(), String> {
+        let outcome = jobs
+            .try_for_each(|(ranks, program)| self.launch(&[(ranks, program, Vec::new())], None))
+            .and_then(|()| self.run_to_the_end(most_turns))
+            .and_then(|()| self.audit());
+        if outcome.is_err() {
+            // Operations in flight still point into the programs' memory.
+            std::mem::forget(self.processes);
+            return outcome;
+        }
+        self.processes.into_iter().try_for_each(Process::close)
+    }
+
+    fn run_to_the_end(&mut self, most_turns: u64) -> Result<(), String> {
+        let mut turns = 0;
+        loop {
+            let event = self.network.lock().next_event();
+            match event {
+                Some(Event::Wake(pid)) => self.wake(pid),
+                Some(Event::Turn(_)) if turns == most_turns => {
+                    return Err(self.describe(&format!("no end after {turns} turns")));
+                }
+                Some(Event::Turn(pid)) => {
+                    turns += 1;
+                    self.take_turn(pid)?;
+                    self.serve_spawns()?;
+                }
+                None if self.running().next().is_none() => return Ok(()),
+                None if self.running().all(|it| it.wish.get() == Wish::Settle) => self.release(),
+                None => return Err(self.explain_standstill()),
+            }
+        }
+    }
+
+    fn running(&self) -> impl Iterator<Item = &Process<'a>> {
+        self.processes.iter().filter(|process| process.is_running())
+    }
+
+    fn wake(&mut self, pid: Pid) {
+        if self.processes[pid].asleep {
+            let network = self.network.lock();
+            let longest = network.conditions.pace;
+            drop(network);
+            self.grant_turn(pid, longest);
+        }
+    }
+
+    /// Lets `pid` run within `longest`, unless it stalls.
+    fn grant_turn(&mut self, pid: Pid, longest: u64) {
+        let mut network = self.network.lock();
+        let (stalls, stall) = (network.conditions.stalls, network.conditions.longest_stall);
+        let longest = if network.happens(stalls) { longest + stall } else { longest };
+        let time = network.within(longest);
+        network.schedule(time, Event::Turn(pid));
+        self.processes[pid].asleep = false;
+    }
+
+    fn take_turn(&mut self, pid: Pid) -> Result<(), String> {
+        let turn = self.processes[pid].take_turn()?;
+        self.processes[pid].asleep = true;
+        match turn {
+            Turn::Sleep => {}
+            Turn::Again => self.wake(pid),
+            Turn::Compute(longest) => self.grant_turn(pid, longest),
+        }
+        Ok(())
+    }
+
+    /// Ends the wait of every program in [`Rank::settle`].
+    fn release(&mut self) {
+        let traffic = self.network.lock().take_traffic();
+        for pid in 0..self.processes.len() {
+            self.processes[pid].wish.set(Wish::Settled(traffic));
+            self.wake(pid);
+        }
+    }
+
+    /// Every process sleeps and nothing is on its way, though programs have yet to end.
+    fn explain_standstill(&mut self) -> String {
+        const TRIES: usize = 4;
+        let deadlock = self.describe("deadlock");
+        for process in &mut self.processes {
+            if (0..TRIES).any(|_| process.take_turn() != Ok(Turn::Sleep)) {
+                return format!("lost wake-up: {} slept with work to do; {deadlock}", process.name);
+            }
+        }
+        deadlock
+    }
+
+    fn describe(&self, what: &str) -> String {
+        let stuck = self.running().filter(|it| it.wish.get() != Wish::Settle);
+        let lines = stuck.map(|it| format!("{} waits with {}", it.name, it.engine.census()));
+        audit::list(what, lines.collect())
+    }
+
+    fn audit(&self) -> Result<(), String> {
+        let processes = self.processes.iter().map(|it| (it.name.as_str(), &*it.engine));
+        audit::check(&self.network, processes)
+    }
+}

@@ -1,0 +1,79 @@
+//! One simulated process: an engine and the program that uses it.
+
+use std::{
+    any::Any,
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use twill::raw::Engine;
+
+use super::Running;
+use crate::rank::Wish;
+
+pub(super) struct Process<'a> {
+    pub(super) name: String,
+    pub(super) engine: Arc<Engine>,
+    /// `None` once it has ended. The engine still serves its peers, as it would while finalizing.
+    pub(super) program: Option<Running<'a>>,
+    pub(super) wish: Rc<Cell<Wish>>,
+    /// Whether it has no turn coming.
+    pub(super) asleep: bool,
+}
+
+/// What a process does after a turn.
+#[derive(PartialEq, Eq)]
+pub(super) enum Turn {
+    Again,
+    Sleep,
+    Compute(u64),
+}
+
+impl Process<'_> {
+    pub(super) fn is_running(&self) -> bool {
+        self.program.is_some()
+    }
+
+    /// Does what a waiting process does just before it would sleep.
+    pub(super) fn take_turn(&mut self) -> Result<Turn, String> {
+        let (program, wish) = (&mut self.program, &self.wish);
+        if let Wish::Compute(_) = wish.get() {
+            wish.set(Wish::Nothing);
+        }
+        let mut result = Ok(());
+        let mut leaves_engine = || {
+            let Some(running) = program else { return false };
+            match running.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Pending => matches!(wish.get(), Wish::Compute(_)),
+                Poll::Ready(output) => {
+                    (result, *program) = (output, None);
+                    true
+                }
+            }
+        };
+        let awake = catch_unwind(AssertUnwindSafe(|| self.engine.last_look(&mut leaves_engine)))
+            .map_err(|panic| format!("{} panicked: {}", self.name, panic_text(&*panic)))?;
+        result.map_err(|error| format!("{} failed: {error:?}", self.name))?;
+        Ok(match self.wish.get() {
+            Wish::Compute(longest) => Turn::Compute(longest),
+            _ if awake => Turn::Again,
+            _ => Turn::Sleep,
+        })
+    }
+
+    pub(super) fn close(self) -> Result<(), String> {
+        self.engine.close();
+        match Arc::strong_count(&self.engine) - 1 {
+            0 => Ok(()),
+            held => Err(format!("{held} references keep the engine of {} alive", self.name)),
+        }
+    }
+}
+
+fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("with no message")
+}

@@ -1,0 +1,3 @@
+//! Tests that run the engine in the simulator.
+
+mod simulator;
