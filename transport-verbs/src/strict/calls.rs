@@ -113,8 +113,10 @@ unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
     let (mut state, place) = (listed.fabric.lock(), (listed.host, listed.adapter));
     let made = Events::new().and_then(|events| {
         let mut raw = ibv_context { async_fd: events.descriptor.as_raw_fd(), ..Blank::blank() };
-        (raw.ops.poll_cq, raw.ops.req_notify_cq) = (Some(poll_cq), Some(req_notify_cq));
-        (raw.ops.post_send, raw.ops.post_recv) = (Some(post_send), Some(post_recv));
+        raw.ops.poll_cq = Some(poll_cq);
+        raw.ops.req_notify_cq = Some(req_notify_cq);
+        raw.ops.post_send = Some(post_send);
+        raw.ops.post_recv = Some(post_recv);
         raw.ops.post_srq_recv = Some(post_srq_recv);
         let number = state.create(place, &[], 0)?;
         state.contexts.insert(number, events);

@@ -115,13 +115,13 @@ fn a_peer_that_shut_down_is_an_error_only_for_further_messages() {
 #[test]
 fn messages_in_flight_when_their_link_is_dropped_still_arrive() {
     let fabric = Fabric::default();
-    let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, Adapter::routed_roce));
+    let unprobed = Options { timeout: Duration::from_secs(3600), ..options() };
+    let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, Adapter::routed_roce, &unprobed));
     let mut link = a.link(&mut b);
     fabric.pause(true);
     until("the link takes a message", || burst(&mut *link, 1, 8) == 1);
-    let signalled = a.host.counters().signalled;
     drop(link);
-    until("the link is being flushed", || a.host.counters().signalled > signalled || signalled > 0);
+    until("the link is being flushed", || a.host.counters().signalled > 0);
     fabric.pause(false);
     until("it arrives", || !b.progress() && b.inbox.total() == 2);
 }
