@@ -281,6 +281,11 @@ impl Transport for Endpoint {
         self.drop_outbound(peer, "the peer was forgotten");
     }
 
+    fn commons(&self) -> Option<Arc<dyn twill_transport::Commons>> {
+        let takes_barriers = self.local.address.takes_barriers != 0;
+        Some(Arc::new(crate::commons::NodeCommons { takes_barriers }))
+    }
+
     fn registry(&self) -> Option<Arc<dyn Registry>> {
         (self.local.address.id_address != 0).then(|| self.local.clone() as _)
     }

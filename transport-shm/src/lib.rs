@@ -9,6 +9,7 @@
 mod attach;
 mod bell;
 mod claim;
+mod commons;
 mod connection;
 mod consumer;
 mod cpu;

@@ -7,6 +7,7 @@
 //! A transport carries a [`Header`] and a payload, reliably and in order on each link. It knows
 //! nothing of tags or communicators.
 
+mod commons;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
@@ -17,6 +18,7 @@ mod name;
 mod receive;
 pub mod settings;
 
+pub use commons::{Commons, Invitation, Mapping};
 pub use error::Error;
 pub use header::Header;
 pub use link::{Activity, Limits, Link, Sent};

@@ -2,7 +2,7 @@
 
 use std::{os::fd::RawFd, sync::Arc, time::Duration};
 
-use crate::{Contact, Error, Header, Kind, Link, ProcessName, Registry};
+use crate::{Commons, Contact, Error, Header, Kind, Link, ProcessName, Registry};
 
 /// One process's end of a fabric.
 pub trait Transport: Send {
@@ -48,6 +48,11 @@ pub trait Transport: Send {
 
     /// How memory is exposed to peers, if this transport has remote memory access.
     fn registry(&self) -> Option<Arc<dyn Registry>> {
+        None
+    }
+
+    /// How the processes of a node get memory that all of them map, if this transport has any.
+    fn commons(&self) -> Option<Arc<dyn Commons>> {
         None
     }
 }

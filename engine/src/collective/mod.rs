@@ -9,7 +9,6 @@
 //! - `team` and `call` carry their messages and errors.
 
 mod call;
-mod commons;
 mod dispatch;
 mod flat;
 mod fold;
@@ -26,7 +25,6 @@ mod team;
 use std::sync::Arc;
 
 pub(crate) use call::State;
-use commons::Commons;
 pub use layout::Layout;
 pub use operations::{
     Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Collective, Exchange,
@@ -35,7 +33,7 @@ pub use operations::{
 };
 pub use select::{Algorithm, Choice, Kind};
 pub use start::Lane;
-use twill_transport::settings::Settings;
+use twill_transport::{Commons, settings::Settings};
 
 use crate::Result;
 

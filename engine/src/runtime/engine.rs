@@ -93,7 +93,8 @@ impl Engine {
         let budget = settings.get(&settings::UNEXPECTED_BUDGET).unwrap_or(DEFAULT_BUDGET);
         let window = (budget / u64::from(job.size)) as usize;
         let name = job.identity.name;
-        let collectives = collective::Resources::new(&settings, None)?;
+        let commons = transports.iter().find_map(|transport| transport.commons());
+        let collectives = collective::Resources::new(&settings, commons)?;
         let mut poller = Poller::new(bootstrap, transports);
         poller.publish(window)?;
         poller.routes.contexts.reserve(world_context(name));

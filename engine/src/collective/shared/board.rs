@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::collective::commons::Mapping;
+use twill_transport::Mapping;
 
 use super::pool::Lease;
 use crate::collective::memory::Span;

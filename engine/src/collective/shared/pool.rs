@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::collective::commons::{Commons, Invitation};
+use twill_transport::{Commons, Invitation};
 
 use super::board::{Board, Local};
 use crate::{

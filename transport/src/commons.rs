@@ -1,6 +1,6 @@
 //! Memory that several processes of a node map at once, for their collectives.
 
-use twill_transport::Region;
+use crate::Region;
 
 /// Makes and joins shared memory. A refusal is no error, since collectives can use messages.
 pub trait Commons: Send + Sync {
