@@ -51,6 +51,7 @@ impl Launcher {
         let expected: Vec<_> = nodes.iter().enumerate().map(place).collect();
         assert_eq!(self.run(size, "exchange").succeeds().lines("rank "), expected);
         assert_eq!(self.run(size, "names:ocean").succeeds().lines("named ").len(), nodes.len());
+        assert_eq!(self.run(size, "engine").succeeds().lines("talked ").len(), nodes.len());
         self.shares_names_with_other_jobs();
         let subprocesses = self.run(size, "subprocess").succeeds();
         assert_eq!(subprocesses.lines("rank "), vec!["0/1 program 0 node 0"; nodes.len()]);
@@ -140,6 +141,12 @@ fn spawned_processes_die_with_a_parent_that_has_no_launcher() {
     let child = parent.expect("pid ");
     parent.signal(rustix::process::Signal::KILL);
     await_death(&[child]);
+}
+
+#[test]
+fn show_transports_prints_what_the_nodes_use() {
+    let outcome = Launcher::new(&[TWILL, "run", "--show-transports"]).run(2, "engine").succeeds();
+    assert!(outcome.stderr.ends_with(": shm\n"), "{outcome:?}");
 }
 
 #[test]

@@ -72,6 +72,7 @@ fn slurm_launches(plugin: &str) {
     };
     assert_eq!(nodes(srun("-N 2 -m block").run(4, "exchange")), "0011");
     assert_eq!(nodes(srun("-N 2 -m cyclic").run(4, "exchange")), "0101");
+    assert_eq!(srun("-N 2").run(4, "engine").succeeds().lines("talked ").len(), 4);
 }
 
 #[test]
@@ -88,6 +89,8 @@ fn a_real_remote_shell_launches_spawns_and_leaves_nothing() {
     let launcher = Launcher::new(&[TWILL, "run", "--rsh", &rsh, "--hosts", &hosts]);
     launcher.keeps_the_contract(&[0; 3]);
     launcher.spawns(2, "");
+    let expected = format!("by {}", given("TRANSPORT"));
+    assert_eq!(launcher.run(2, "engine").succeeds().lines("talked 0 "), [expected]);
     let across = || {
         let mut command = twill(&format!("--hosts {hosts}"));
         command.args(["--rsh", &rsh]);

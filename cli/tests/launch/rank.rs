@@ -1,4 +1,4 @@
-//! The program that the tests' ranks run: this binary again, talking to the bootstrap directly.
+//! The program that the tests' ranks run: this binary again.
 
 use std::{collections::HashMap, env, io, os::fd::BorrowedFd, process};
 
@@ -88,6 +88,22 @@ fn command(words: Vec<String>, count: u32, hints: &[(&str, &str)]) -> Command {
     Command { program: words.next().unwrap(), arguments: words.collect(), count, hints }
 }
 
+/// Has the whole engine pass a large message between every pair of ranks.
+fn talk() -> twill::Result<()> {
+    let universe = twill::init()?;
+    let world = universe.world();
+    let (rank, size) = (world.rank(), world.size());
+    let message = |from: u32| (0..50_000).map(|index| index ^ from).collect::<Vec<u32>>();
+    for step in 0..size {
+        let (to, from) = ((rank + step) % size, (rank + size - step) % size);
+        let mut received = vec![0; 50_000];
+        world.sendrecv(&message(rank), to, &mut received, from, 0)?;
+        assert!(received == message(from));
+    }
+    println!("talked {rank} by {}", world.transport_to((rank + 1) % size)?);
+    universe.finalize()
+}
+
 #[test]
 #[ignore = "not a test: the other tests run it as their ranks"]
 fn play() {
@@ -96,6 +112,9 @@ fn play() {
         return;
     };
     let (role, detail) = role.split_once(':').unwrap_or((&role, ""));
+    if role == "engine" {
+        return talk().unwrap();
+    }
     let mut me = Rank::join();
     let first = me.rank == 0;
     let name = || detail.to_owned();
