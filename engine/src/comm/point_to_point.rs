@@ -75,14 +75,13 @@ impl Comm {
             Ok(None) => return FROM_NO_PROCESS.into(),
             Err(error) => return error.into(),
         };
-        let (slot, unwinding) = (Slot::pending(), AbortOnUnwind);
-        // SAFETY: the slot stays here until it is done, since not even a panic leaves before.
+        let slot = Slot::pending();
+        // SAFETY: the slot stays here until it is done, since not even a panic leaves a wait.
         self.post(
             pattern,
             Receive { buffer, completer: unsafe { Completer::new(NonNull::from(&slot)) } },
         );
         self.engine().wait_for(|| slot.is_done().then_some(()));
-        std::mem::forget(unwinding);
         slot.into_outcome()
     }
 
@@ -180,14 +179,5 @@ impl Comm {
         let last = self.targets().size() - 1;
         let reason = || format!("there is no rank {}; the ranks are 0 to {last}", rank as i32);
         if rank == NO_PROCESS { Ok(()) } else { Err(Error::new(ErrorClass::Rank, reason())) }
-    }
-}
-
-/// Keeps a panic from freeing a stack frame that the engine still points into.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
     }
 }

@@ -22,8 +22,25 @@ impl Item for Task {
 
 impl Task {
     pub(super) fn step(&mut self) -> bool {
-        poll_once(self.0.as_mut()).is_ready()
+        without_unwinding(|| poll_once(self.0.as_mut()).is_ready())
     }
+}
+
+/// Runs `body`, and aborts the process if it panics, after the panic's message.
+#[inline(always)]
+pub(super) fn without_unwinding<T>(body: impl FnOnce() -> T) -> T {
+    struct Abort;
+
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            std::process::abort();
+        }
+    }
+
+    let on_panic = Abort;
+    let value = body();
+    std::mem::forget(on_panic);
+    value
 }
 
 #[inline(always)]

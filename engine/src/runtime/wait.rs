@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Engine, progress::BUSY_TENDING};
+use super::{Engine, progress::BUSY_TENDING, task::without_unwinding};
 use crate::request::{Outcome, Request};
 
 /// The idle rounds, some tens of microseconds' worth, before the first yield.
@@ -74,8 +74,15 @@ impl Engine {
 
     /// Makes progress until `check` gives something. Only progress, or [`Self::complete`], may
     /// change its answer, since the thread sleeps when nothing happens.
+    ///
+    /// A panic meanwhile aborts the process: unwinding would free buffers that are still lent.
     #[inline(always)]
-    pub fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+    pub fn wait_for<T>(&self, check: impl FnMut() -> Option<T>) -> T {
+        without_unwinding(|| self.spin_until(check))
+    }
+
+    #[inline(always)]
+    fn spin_until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
         let mut idle_rounds = 0;
         loop {
             if let Some(found) = check() {

@@ -1,4 +1,7 @@
 //! The Rust API in real jobs of several processes.
 
+mod endings;
 mod harness;
 mod point_to_point;
+mod resources;
+mod threads;
