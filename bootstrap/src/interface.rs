@@ -25,6 +25,10 @@ pub trait Bootstrap: Send {
     /// Becomes readable when [`Self::poll`], having given `None`, has more to say.
     fn descriptor(&self) -> Option<RawFd>;
 
+    /// Says that the connection with a peer broke, so that if this process fails in
+    /// turn, the launcher can blame the one that failed first.
+    fn report_loss(&mut self) {}
+
     /// Tells the launcher that this process ends in good order. A process that serves the worlds it
     /// spawned, for want of a launcher, waits for them here.
     fn finish(&mut self) -> Result<(), Error>;

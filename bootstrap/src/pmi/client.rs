@@ -201,6 +201,13 @@ impl Bootstrap for Client {
         Some(self.space.connection.descriptor())
     }
 
+    fn report_loss(&mut self) {
+        if self.dialect == Dialect::Twill {
+            // If the launcher is gone, there is nobody to tell.
+            let _ = self.connection().send("cmd=twill_lost");
+        }
+    }
+
     fn finish(&mut self) -> Result<(), Error> {
         self.connection().demand("cmd=finalize", "finalize_ack").map(drop)
     }

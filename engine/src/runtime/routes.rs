@@ -36,6 +36,7 @@ impl Routes {
             return;
         }
         self.failed.push((peer, error.clone()));
+        engine.with(&engine.poller, |_, poller| poller.bootstrap.report_loss());
         self.contexts.active().for_each(|context| tell(engine, context, peer, &error));
         engine.with_channel(peer, move |_, channel| channel.fail(&error));
         engine.rouse();

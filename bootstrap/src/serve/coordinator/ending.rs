@@ -32,6 +32,8 @@ pub struct Ending {
     next: Option<(Step, Instant)>,
     /// Whether the user has been told why.
     explained: bool,
+    /// Whether the failure that began it looks like the effect of another.
+    provisional: bool,
 }
 
 pub(crate) fn abort_message(who: &str, status: i32, reason: &str) -> String {
@@ -82,7 +84,7 @@ impl Coordinator {
         match &mut self.ending {
             None => {
                 let next = Some((Step::Kill, now + INTERRUPT_GRACE));
-                self.ending = Some(Ending { next, explained: false });
+                self.ending = Some(Ending { next, explained: false, provisional: false });
                 self.signal(signal);
             }
             Some(Ending { next: Some((Step::GiveUp, due)), .. }) => *due = now,
@@ -94,7 +96,8 @@ impl Coordinator {
     pub fn end(&mut self, status: u8, message: Option<String>, now: Instant) {
         self.failure.get_or_insert(status);
         let next = Some((Step::Terminate, now + LAST_WORDS));
-        let ending = self.ending.get_or_insert(Ending { next, explained: false });
+        let ending =
+            self.ending.get_or_insert(Ending { next, explained: false, provisional: false });
         if !std::mem::replace(&mut ending.explained, true) {
             self.actions.extend(message.map(Action::Say));
         }
@@ -150,7 +153,26 @@ impl Coordinator {
             }
             Exit::Status(status) => (status, format!("exited with status {status}")),
         };
-        self.fail(id.world, status, format!("{who} {what}"), now);
+        self.blame(id, status, format!("{who} {what}"), now);
+    }
+
+    /// Takes in that a process failed. Its peers may notice that before its host does, so a
+    /// failure that followed a lost connection gives way to one that did not, until the launcher
+    /// starts ending processes itself.
+    pub(super) fn blame(&mut self, id: ProcessId, status: u8, message: String, now: Instant) {
+        let Some(world) = self.worlds.get(&id.world) else { return };
+        let follows = world.ranks[id.rank as usize].bereft;
+        let first = self.ending.is_none();
+        if let Some(ending @ Ending { next: Some((Step::Terminate, _)), provisional: true, .. }) =
+            &mut self.ending
+            && !follows
+        {
+            (ending.provisional, ending.explained, self.failure) = (false, false, None);
+        }
+        self.fail(id.world, status, message, now);
+        if first && let Some(ending) = &mut self.ending {
+            ending.provisional = follows;
+        }
     }
 
     /// Ends a world whose fence can never complete.

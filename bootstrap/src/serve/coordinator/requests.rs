@@ -65,7 +65,11 @@ impl Coordinator {
                 let message = abort_message(&self.describe(id), code, &text("reason"));
                 // A status has eight bits, and losing the rest must not turn it into success.
                 let status = if code != 0 && code as u8 == 0 { 1 } else { code as u8 };
-                return self.fail(id.world, status, message, now);
+                return self.blame(id, status, message, now);
+            }
+            "twill_lost" => {
+                rank.bereft = true;
+                return;
             }
             "publish_name" => {
                 let result = self.names.publish(&text("service"), &text("port"));

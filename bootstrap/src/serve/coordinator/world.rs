@@ -35,11 +35,13 @@ pub struct Rank {
     pub cpu: Option<u32>,
     pub state: State,
     pub fenced: bool,
+    /// It says that its connection with a peer broke.
+    pub bereft: bool,
 }
 
 impl Rank {
     pub fn new(host: HostId, program: usize) -> Self {
-        Self { host, program, cpu: None, state: State::Silent, fenced: false }
+        Self { host, program, cpu: None, state: State::Silent, fenced: false, bereft: false }
     }
 
     pub fn is_living(&self) -> bool {
