@@ -200,7 +200,7 @@ impl State {
     pub fn create(&mut self, place: Place, parents: &[u32], locked: usize) -> Outcome<u32> {
         let others = self.owners.values().filter(|owner| owner.place.0 == place.0);
         let total = others.map(|owner| owner.locked).sum::<usize>() + locked;
-        if self.hosts[place.0].locked_limit.is_some_and(|limit| total > limit) {
+        if locked > 0 && self.hosts[place.0].locked_limit.is_some_and(|limit| total > limit) {
             return Err(libc::ENOMEM);
         }
         self.last_number += 1;
