@@ -1,5 +1,6 @@
 //! The safe, typed API: lifetimes and marker types carry the raw layer's safety terms.
 
+mod collective;
 mod communicator;
 mod completion;
 mod point_to_point;
