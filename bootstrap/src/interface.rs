@@ -11,6 +11,15 @@ pub trait Bootstrap: Send {
     /// This process's place in its world.
     fn job(&self) -> &Job;
 
+    /// Names the running kernel, which is how processes of different worlds know that they share
+    /// a node. It comes from the boot id, or else from the host name.
+    fn kernel(&self) -> u64 {
+        let name = std::fs::read("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
+        let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
+        name.iter().fold(0xcbf2_9ce4_8422_2325, fnv)
+    }
+
     /// Publishes this process's card, of at most 480 bytes, and waits until every process of the
     /// world has published its own. Called once, before any question.
     fn publish(&mut self, card: &[u8]) -> Result<(), Error>;

@@ -21,14 +21,17 @@ mod buffer;
 pub mod collective;
 mod comm;
 pub mod datatype;
+mod dynamic;
 mod error;
 mod info;
 pub mod op;
+mod post;
 mod process;
 mod protocol;
 pub mod raw;
 mod request;
 mod runtime;
+mod session;
 
 pub use api::*;
 pub use buffer::{Buffer, Scatter};

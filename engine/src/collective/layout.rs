@@ -4,10 +4,7 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-use crate::{
-    process::{Address, Group},
-    runtime::Engine,
-};
+use crate::{process::Group, runtime::Engine};
 
 /// Beyond this many members, a node is split by its domains.
 const LARGEST_UNSPLIT: usize = 16;
@@ -18,14 +15,6 @@ pub(crate) struct Place {
     pub node: u64,
     /// The last-level cache or NUMA domain within the node.
     pub domain: u32,
-}
-
-impl Engine {
-    /// The place of the process at `address`, unless nothing tells it.
-    fn place_of(&self, address: Address) -> Option<Place> {
-        let node = (address.world == 0).then(|| self.job().nodes.node_of(address.rank))?;
-        Some(Place { node: node.into(), domain: 0 })
-    }
 }
 
 /// How ranks are spread, as far as the choice of an algorithm cares.
@@ -49,14 +38,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout of `group`. If a member's place is unknown, each counts as a node of its own.
+    /// The layout of `group`.
     pub(crate) fn of(group: &Group, engine: &Engine) -> Self {
         let rank = group.rank().expect("only a communicator's group has a layout");
-        let all_known = group.addresses().all(|address| engine.place_of(address).is_some());
         Self::new(rank, group.size(), |rank| {
-            let known =
-                group.address(rank).filter(|_| all_known).and_then(|it| engine.place_of(it));
-            known.unwrap_or(Place { node: rank.into(), domain: 0 })
+            let address = group.address(rank).expect("a layout names only members");
+            Place { node: engine.node_of(group, address), domain: 0 }
         })
     }
 

@@ -1,19 +1,26 @@
-//! Making communicators from communicators.
+//! Making communicators from communicators and from groups.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use bytemuck::{Pod, Zeroable};
+use smallvec::SmallVec;
 use twill_matching::ContextId;
 
 use super::Comm;
-use crate::{Result, process::Group, runtime::Engine};
+use crate::{
+    Result,
+    error::fail,
+    post::{Subject, Tree},
+    process::{Group, Likeness, Roster},
+    runtime::Engine,
+};
 
 /// A creation that learns its root from others. While one exists, any unknown id may be early.
-struct Minting<'a>(&'a Arc<Engine>);
+pub(crate) struct Minting<'a>(&'a Engine);
 
 impl<'a> Minting<'a> {
     /// Must come before this process's first message of the creation.
-    fn begin(engine: &'a Arc<Engine>) -> Self {
+    pub(crate) fn begin(engine: &'a Engine) -> Self {
         engine.with_routes(|_, routes| routes.contexts.begin_minting());
         Self(engine)
     }
@@ -29,41 +36,199 @@ impl Drop for Minting<'_> {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Ballot {
-    /// A fresh root. The first member's is the one used: colours have no process in common.
-    root: [u64; 2],
+    /// The path of a fresh root. The first member's is used: colours have no process in common.
+    path: u64,
     colour: u32,
     key: i32,
 }
 
 const NO_COLOUR: u32 = u32::MAX;
 
+/// The members of `group` whose vote has `colour`, by key and then by rank.
+pub(super) fn elect(
+    group: &Group,
+    votes: impl Iterator<Item = (Option<u32>, i32)>,
+    colour: u32,
+) -> Group {
+    let alike = votes.zip(0..).filter(|((it, _), _)| *it == Some(colour));
+    let mut members: SmallVec<[(i32, u32); 16]> = alike.map(|((_, key), at)| (key, at)).collect();
+    members.sort_unstable();
+    if members.iter().map(|&(_, rank)| rank).eq(0..group.size()) {
+        // Sharing the group shares its layout too.
+        return group.clone();
+    }
+    group.of(members.iter().filter_map(|&(_, rank)| group.address(rank)))
+}
+
 impl Comm {
+    /// The longest tag of a creation from groups, in bytes.
+    pub const MAX_STRING_TAG: usize = 1024;
+
     /// A communicator with the same members and a context of its own. It sends nothing, unless
     /// this one's id has no room for another generation.
     pub async fn dup(&self) -> Result<Self> {
-        let (engine, group) = (self.engine(), self.group().clone());
-        if let Some(id) = self.id().child(self.0.children.fetch_add(1, Relaxed)) {
-            return Ok(Self::intra(engine, id, group));
+        if self.local().is_some() {
+            return self.dup_inter().await;
         }
-        let _minting = Minting::begin(engine);
-        let roots = self.allgather_values(engine.mint().to_words()).await?;
-        Ok(Self::intra(engine, ContextId::from_words(roots[0]), group))
+        let copy = self.derive(Some(self.group().clone())).await?;
+        Ok(copy.expect("this process is in the group"))
     }
 
-    /// One communicator for each colour, ranked by key and then by rank here.
+    /// A communicator over `group` for its members, and `None` for the others.
+    ///
+    /// All members of this one call it. They may give different groups, if those have no process
+    /// in common. On an intercommunicator each side gives one part of its local group.
+    pub async fn create(&self, group: &Group) -> Result<Option<Self>> {
+        let checked = self.check_subgroup(group);
+        let rank = group.rank().filter(|_| checked.is_ok());
+        // A process whose group is wrong still takes its turn, so that later creations agree.
+        let made = match self.local() {
+            Some(_) => self.split(rank.map(|_| 0), rank.unwrap_or(0) as i32).await,
+            None => self.derive(rank.map(|_| group.clone())).await,
+        };
+        checked.and(made)
+    }
+
+    /// One communicator for each colour, ranked by key and then by rank here. A colour is below
+    /// `u32::MAX`. On an intercommunicator, a colour that only one side has gives `None`.
     pub async fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        if self.local().is_some() {
+            return Box::pin(self.split_inter(colour, key)).await;
+        }
         let engine = self.engine();
         let _minting = Minting::begin(engine);
-        let mine =
-            Ballot { root: engine.mint().to_words(), colour: colour.unwrap_or(NO_COLOUR), key };
+        let [_, path] = engine.mint().to_words();
+        let mine = Ballot { path, colour: colour.unwrap_or(NO_COLOUR), key };
         let ballots = self.allgather_values(mine).await?;
         let Some(colour) = colour else { return Ok(None) };
-        let alike =
-            ballots.iter().zip(self.group().addresses()).filter(|(it, _)| it.colour == colour);
-        let mut members: Vec<_> = alike.map(|(ballot, address)| (ballot.key, address)).collect();
-        members.sort_by_key(|(key, _)| *key);
-        let addresses: Vec<_> = members.into_iter().map(|(_, address)| address).collect();
-        let group = Group::listed(self.group().me(), &addresses);
-        Ok(Some(Self::intra(engine, ContextId::from_words(ballots[0].root), group)))
+        let minter = engine.processes.name_of(self.group().member(0)?);
+        let id = ContextId::from_words([minter.bits(), ballots[0].path]);
+        let votes = ballots.iter().map(|ballot| (Some(ballot.colour), ballot.key));
+        Ok(Some(Self::intra(engine, id, elect(self.group(), votes, colour))))
     }
+
+    /// One communicator for each node, ranked by key and then by rank here. A member that gives
+    /// no key is in none.
+    pub async fn split_by_node(&self, key: Option<i32>) -> Result<Option<Self>> {
+        let (engine, all) = (self.engine(), self.everybody());
+        let here = engine.node_of(&all, all.me());
+        let first = all.addresses().position(|address| engine.node_of(&all, address) == here);
+        self.split(key.and(first).map(|rank| rank as u32), key.unwrap_or(0)).await
+    }
+
+    /// A communicator over `group`, made by its members alone. Calls for the same group that
+    /// overlap in time must differ in `tag`.
+    pub async fn create_group(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
+        self.check_intra("create a communicator from a part of it")?;
+        self.check_subgroup(group)?;
+        check_tag(tag)?;
+        let members = Roster::of(self.engine(), group);
+        let subject = Subject::Subgroup { context: self.id().to_words(), tag, members };
+        Self::found(self.engine(), group, subject).await
+    }
+
+    /// As [`Self::create_group`], with no parent.
+    pub async fn from_group(engine: &Arc<Engine>, group: &Group, tag: &str) -> Result<Option<Self>> {
+        let subject = groups_subject(tag, vec![Roster::of(engine, group)])?;
+        Self::found(engine, group, subject).await
+    }
+
+    /// How alike two communicators are.
+    pub fn compare(&self, other: &Self) -> Likeness {
+        if Arc::ptr_eq(&self.0, &other.0) {
+            return Likeness::Identical;
+        }
+        let remote = match (self.remote_group(), other.remote_group()) {
+            (Some(ours), Some(theirs)) => ours.compare(theirs),
+            (None, None) => Likeness::Identical,
+            _ => Likeness::Unequal,
+        };
+        self.group().compare(other.group()).max(remote).max(Likeness::Congruent)
+    }
+
+    /// Makes the next child, over the `group` that each member has worked out alone.
+    async fn derive(&self, group: Option<Group>) -> Result<Option<Self>> {
+        let (engine, number) = (self.engine(), self.take_numbers(1));
+        match (self.id().child(number), group) {
+            (Some(id), Some(group)) => Ok(Some(Self::intra(engine, id, group))),
+            (Some(id), None) => {
+                engine.retire(id);
+                Ok(None)
+            }
+            (None, group) => {
+                let _minting = Minting::begin(engine);
+                let id = Box::pin(agree_on_root(self.tree(0, number))).await?;
+                Ok(group.map(|group| Self::intra(engine, id, group)))
+            }
+        }
+    }
+
+    async fn found(engine: &Arc<Engine>, group: &Group, subject: Subject) -> Result<Option<Self>> {
+        if group.rank().is_none() {
+            return Ok(None);
+        }
+        let (_minting, _meeting) = (Minting::begin(engine), engine.begin_meeting(None));
+        let id = agree_on_root(Tree { engine, group, leader: 0, subject }).await?;
+        engine.locate(group).await?;
+        Ok(Some(Self::intra(engine, id, group.clone())))
+    }
+
+    /// The first of the next `count` creation numbers, which name children and exchanges alike.
+    pub(crate) fn take_numbers(&self, count: u64) -> u64 {
+        // Creations on one communicator are never called at the same time, so no swap is needed.
+        let first = self.0.children.load(Relaxed);
+        self.0.children.store(first + count, Relaxed);
+        first
+    }
+
+    /// The local group, for the exchange of the creation with `number`.
+    pub(crate) fn tree(&self, leader: u32, number: u64) -> Tree<'_> {
+        let subject = Subject::Step { context: self.id().to_words(), number };
+        Tree { engine: self.engine(), group: self.group(), leader, subject }
+    }
+
+    /// The local group of an intracommunicator that is about to meet another group.
+    pub(crate) fn delegation(&self, leader: u32) -> Result<Tree<'_>> {
+        self.check_intra("lead it to another group")?;
+        if leader >= self.size() {
+            fail!(Root, "the root is {}, but the ranks are 0 to {}", leader as i32, self.size() - 1);
+        }
+        Ok(self.tree(leader, self.take_numbers(1)))
+    }
+
+    fn check_intra(&self, purpose: &str) -> Result<()> {
+        if self.local().is_some() {
+            fail!(Comm, "this is an intercommunicator; merge it in order to {purpose}");
+        }
+        Ok(())
+    }
+
+    fn check_subgroup(&self, group: &Group) -> Result<()> {
+        if !group.is_within(self.group()) {
+            fail!(Group, "the group has processes that the communicator's group does not have");
+        }
+        Ok(())
+    }
+}
+
+async fn agree_on_root(tree: Tree<'_>) -> Result<ContextId> {
+    let entered = tree.gather::<()>(Ok(Vec::new())).await;
+    let root = entered.map(|entered| entered.map(|_| tree.engine.mint().to_words()));
+    tree.broadcast(root).await.map(ContextId::from_words)
+}
+
+pub(super) fn check_tag(tag: i32) -> Result<()> {
+    if tag < 0 {
+        fail!(Tag, "tag {tag} is negative; a creation's tag is from 0 to {}", super::MAX_TAG);
+    }
+    Ok(())
+}
+
+pub(super) fn groups_subject(tag: &str, mut groups: Vec<Roster>) -> Result<Subject> {
+    if tag.len() > Comm::MAX_STRING_TAG {
+        let (len, most) = (tag.len(), Comm::MAX_STRING_TAG);
+        fail!(Arg, "the tag \"{tag:.40}\" has {len} bytes; the limit is {most}");
+    }
+    groups.sort();
+    Ok(Subject::Groups { tag: tag.into(), groups })
 }

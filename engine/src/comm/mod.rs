@@ -1,7 +1,9 @@
 //! Communicators, and the operations on them that are not collectives.
 
 mod buffered;
+mod conference;
 mod create;
+mod inter;
 mod persistent;
 mod point_to_point;
 mod probe;
@@ -12,6 +14,8 @@ use std::sync::{
 };
 
 pub use buffered::SendBuffer;
+pub(crate) use conference::Conference;
+pub use inter::Bridge;
 pub use persistent::Persistent;
 pub use point_to_point::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS};
 pub use probe::Message;
@@ -69,6 +73,9 @@ impl Comm {
         targets: Group,
         local: Option<Self>,
     ) -> Self {
+        if targets.has_other_worlds() {
+            engine.lobby.register(id, &targets);
+        }
         Self(Arc::new(Shared {
             engine: Arc::clone(engine),
             id,
@@ -81,6 +88,13 @@ impl Comm {
             collectives: AtomicU32::new(0),
             collective_state: collective::State::default(),
         }))
+    }
+
+    /// Frees it, and waits for the receives that are still posted on it.
+    pub(crate) async fn free_and_drain(self) {
+        let (engine, context) = (Arc::clone(self.engine()), Arc::clone(&self.0.context));
+        drop(self);
+        engine.watch(&context, |_, it| (it.queues.posted_len() == 0).then_some(())).await;
     }
 
     /// The engine that it belongs to.
@@ -150,6 +164,9 @@ impl Comm {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if self.targets.has_other_worlds() {
+            self.engine.lobby.unregister(self.id);
+        }
         self.engine.with(&self.context, |engine, context| context.close(engine));
     }
 }

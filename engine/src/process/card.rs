@@ -13,6 +13,8 @@ pub(crate) struct Card {
     pub(crate) identity: Identity,
     /// The credit that each sender of the same world starts with.
     pub(crate) window: usize,
+    /// Names the running kernel, which tells the node among worlds.
+    pub(crate) kernel: u64,
     pub(crate) addresses: Vec<(Kind, Vec<u8>)>,
 }
 
@@ -24,9 +26,15 @@ struct Front {
     name: u64,
     key: [u8; 16],
     window: u64,
+    kernel: u64,
 }
 
 impl Card {
+    /// A card that serves only to reach its owner, who then sends the whole one.
+    pub(crate) fn sketch(identity: Identity, addresses: Vec<(Kind, Vec<u8>)>) -> Self {
+        Self { identity, window: 0, kernel: 0, addresses }
+    }
+
     pub(crate) fn contact(&self, kind: Kind) -> Option<Contact<'_>> {
         let (_, address) = self.addresses.iter().find(|(offered, _)| *offered == kind)?;
         Some(Contact { identity: self.identity, address })
@@ -34,8 +42,8 @@ impl Card {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let Identity { name, key } = self.identity;
-        let window = self.window as u64;
-        let front = Front { version: WIRE_VERSION, name: name.bits(), key: key.0, window };
+        let (window, kernel) = (self.window as u64, self.kernel);
+        let front = Front { version: WIRE_VERSION, name: name.bits(), key: key.0, window, kernel };
         let mut bytes = bytemuck::bytes_of(&front).to_vec();
         for (kind, address) in &self.addresses {
             let len = u8::try_from(address.len()).expect("an address has at most 128 bytes");
@@ -67,7 +75,7 @@ impl Card {
         }
         let identity =
             Identity { name: ProcessName::from_bits(front.name), key: JobKey(front.key) };
-        let card = Self { identity, window: front.window as usize, addresses };
+        let card = Self { identity, window: front.window as usize, kernel: front.kernel, addresses };
         (front.version == WIRE_VERSION && rest.is_empty()).then_some(card)
     }
 }

@@ -17,6 +17,7 @@ struct Shared {
     /// This process, whether or not it is a member.
     me: Address,
     rank: Option<u32>,
+    has_other_worlds: bool,
     layout: OnceLock<Box<Layout>>,
 }
 
@@ -36,8 +37,9 @@ impl Group {
     /// `size` processes, `step` ranks apart from `first` on, as the process `me` sees them.
     pub(crate) fn strided(me: Address, first: Address, step: i32, size: u32) -> Self {
         let members = Members::Stride { first, step };
+        let has_other_worlds = first.world != 0;
         let rank = members.rank_of(me, size);
-        Self(Arc::new(Shared { members, size, me, rank, layout: OnceLock::new() }))
+        Self(Arc::new(Shared { members, size, me, rank, has_other_worlds, layout: OnceLock::new() }))
     }
 
     /// The distinct processes at `addresses`. It takes constant memory if they form a stride.
@@ -53,8 +55,9 @@ impl Group {
             return Self::strided(me, addresses.first().copied().unwrap_or(me), step, size);
         }
         let rank = addresses.iter().position(|&address| address == me).map(|rank| rank as u32);
+        let has_other_worlds = addresses.iter().any(|address| address.world != 0);
         let members = Members::Table { addresses: addresses.into(), ranks: OnceLock::new() };
-        Self(Arc::new(Shared { members, size, me, rank, layout: OnceLock::new() }))
+        Self(Arc::new(Shared { members, size, me, rank, has_other_worlds, layout: OnceLock::new() }))
     }
 
     /// The number of members.
@@ -95,6 +98,20 @@ impl Group {
     #[inline(always)]
     pub(crate) fn layout(&self, engine: &Engine) -> &Layout {
         self.0.layout.get_or_init(|| Box::new(Layout::of(self, engine)))
+    }
+
+    /// Whether a member is of another world than this process.
+    #[inline(always)]
+    pub(crate) fn has_other_worlds(&self) -> bool {
+        self.0.has_other_worlds
+    }
+
+    /// The first member and the step, if the members form a stride.
+    pub(super) fn stride(&self) -> Option<(Address, i32)> {
+        match self.0.members {
+            Members::Stride { first, step } if self.0.size > 0 => Some((first, step)),
+            _ => None,
+        }
     }
 
     /// This process's address.

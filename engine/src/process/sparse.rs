@@ -28,6 +28,13 @@ impl<T> Sparse<T> {
         &self.0[bucket].get_or_init(empty)[offset]
     }
 
+    /// The indices of the entries that exist.
+    pub(super) fn indices(&self) -> impl Iterator<Item = u32> {
+        let buckets = self.0.iter().zip(0..).filter_map(|(all, at)| Some((all.get()?, at)));
+        let entries = buckets.flat_map(|(all, at)| all.iter().zip((1u64 << at) - 1..));
+        entries.filter_map(|(entry, index)| entry.get().map(|_| index as u32))
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         self.0.iter().filter_map(OnceBox::get).flat_map(|all| all.iter().filter_map(OnceBox::get))
     }

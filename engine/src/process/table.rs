@@ -1,11 +1,11 @@
 //! The process table: the worlds that this process knows, and its state for each peer.
 
-use std::sync::{Arc, Mutex, atomic::AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize};
 
 use once_cell::race::OnceBox;
 use rustc_hash::FxHashMap;
 use twill_matching::Handover;
-use twill_transport::{ProcessName, WorldName};
+use twill_transport::{JobKey, ProcessName, WorldName};
 
 use super::{Card, sparse::Sparse};
 use crate::{protocol::Channel, runtime::lock};
@@ -47,6 +47,8 @@ pub(crate) struct ProcessTable {
 
 struct World {
     name: WorldName,
+    /// Tells it from another job that has drawn the same name.
+    key: OnceLock<JobKey>,
     peers: Sparse<Peer>,
 }
 
@@ -72,7 +74,7 @@ impl ProcessTable {
         let mut indices = lock(&self.indices);
         let next = indices.len() as u32;
         *indices.entry(name).or_insert_with(|| {
-            let world = || Box::new(World { name, peers: Sparse::default() });
+            let world = || Box::new(World { name, key: OnceLock::new(), peers: Sparse::default() });
             self.other_worlds.slot(next).get_or_init(world);
             next
         })
@@ -108,6 +110,20 @@ impl ProcessTable {
     pub(crate) fn peers(&self) -> impl Iterator<Item = &Peer> {
         let others = self.other_worlds.iter().flat_map(|world| world.peers.iter());
         self.own_peers.iter().filter_map(OnceBox::get).chain(others)
+    }
+
+    /// Every peer of another world that has been used.
+    pub(crate) fn strangers(&self) -> Vec<Address> {
+        let members = |world| {
+            let ranks = self.world(Address { world, rank: 0 }).peers.indices();
+            ranks.map(move |rank| Address { world, rank })
+        };
+        self.other_worlds.indices().flat_map(members).collect()
+    }
+
+    /// The job key of the other world that `member` is in: the first that was `offered` for it.
+    pub(crate) fn key_of_world(&self, member: Address, offered: JobKey) -> JobKey {
+        *self.world(member).key.get_or_init(|| offered)
     }
 
     fn world(&self, address: Address) -> &World {

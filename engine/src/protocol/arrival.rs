@@ -69,6 +69,7 @@ impl Router<'_> {
                 return self.route(&header, message);
             }
             Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),
+            Some((Verb::Letter, more)) => engine.take_letter(from, payload, more != 0),
             Some((Verb::Withdraw, id)) => self.routes.withdraw(engine, from, header, id),
             Some((verb @ (Verb::Taken | Verb::Accept | Verb::Credit | Verb::Withdrawn), id)) => {
                 engine.with_channel(from, move |engine, channel| {
@@ -110,7 +111,7 @@ impl Routes {
 impl Engine {
     /// Cuts off a peer that sent what no Twill process sends.
     #[cold]
-    pub(super) fn reject(&self, peer: Address, what: std::fmt::Arguments<'_>) {
+    pub(crate) fn reject(&self, peer: Address, what: std::fmt::Arguments<'_>) {
         let name = self.processes.name_of(peer);
         self.lose(
             peer,

@@ -8,10 +8,11 @@ use twill_transport::{Header, Kind, Limits, Link, Registry, Sent};
 use super::{
     credit,
     fetch::Fetch,
+    letter::Letter,
     send::{Send, Stream},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorClass, Result,
     process::Address,
     request::{Completer, Outcome},
     runtime::{Account, Census, Engine},
@@ -36,6 +37,7 @@ pub(super) enum State {
 pub(super) enum Queued {
     Send(Send),
     Control(Header),
+    Letter(Box<Letter>),
     /// The first step of the entry in `fetches` with this index.
     Fetch(usize),
     /// A request to cancel the entry in `open_sends` with this index.
@@ -97,6 +99,7 @@ impl Channel {
             (State::Failed(error), item) => {
                 match item {
                     Queued::Send(send) => send.fail(error),
+                    Queued::Letter(letter) => letter.fail(error),
                     Queued::Fetch(id) => self.fetches.remove(id).fail(error),
                     Queued::Control(_) | Queued::Withdraw(_) => {}
                 }
@@ -109,6 +112,7 @@ impl Channel {
             (State::Up(_), Queued::Send(send)) => {
                 self.transmit_send(engine, send).map(Queued::Send)
             }
+            (State::Up(_), Queued::Letter(letter)) => self.transmit_letter(engine, letter),
             (State::Up(_), Queued::Fetch(id)) => self.begin_fetch(engine, id),
             (State::Up(_), Queued::Withdraw(id)) => self.withdraw(engine, id),
         }
@@ -221,6 +225,33 @@ impl Channel {
         });
     }
 
+    pub(crate) fn peer(&self) -> Address {
+        self.peer
+    }
+
+    pub(crate) fn is_linked(&self) -> bool {
+        matches!(self.state, State::Connecting | State::Up(_))
+    }
+
+    /// Whether nothing is in flight, so that all that was sent arrives even if the link is dropped.
+    pub(crate) fn is_quiet(&self) -> bool {
+        !self.on_agenda && self.backlog.is_empty() && !self.carries_messages()
+    }
+
+    fn carries_messages(&self) -> bool {
+        !(self.open_sends.is_empty() && self.streams.is_empty() && self.fetches.is_empty())
+            || self.backlog.iter().any(|item| matches!(item, Queued::Send(_)))
+    }
+
+    /// Drops the link, with any letters that have not left, unless a message needs it. The next
+    /// use connects again.
+    pub(crate) fn hang_up(&mut self) {
+        if self.is_linked() && !self.carries_messages() {
+            self.fail(&Error::new(ErrorClass::ProcFailed, "the connection was given up"));
+            self.state = State::Unused;
+        }
+    }
+
     /// Drops the link, and ends everything in flight with `error`.
     pub(crate) fn fail(&mut self, error: &Error) {
         if let State::Failed(_) = self.state {
@@ -228,8 +259,10 @@ impl Channel {
         }
         self.state = State::Failed(error.clone());
         for item in std::mem::take(&mut self.backlog) {
-            if let Queued::Send(send) = item {
-                send.fail(error);
+            match item {
+                Queued::Send(send) => send.fail(error),
+                Queued::Letter(letter) => letter.fail(error),
+                _ => {}
             }
         }
         self.open_sends.drain().for_each(|send| send.fail(error));

@@ -26,13 +26,15 @@ pub(crate) enum Verb {
     Withdraw,
     /// Send `id` was cancelled before it matched.
     Withdrawn,
+    /// A part of a letter on the control context. `id` is 1 if more parts follow.
+    Letter,
 }
 
 /// The most sends to one peer that can wait for an answer at once.
 pub(crate) const MAX_OPEN_SENDS: usize = 1 << 24;
 
 impl Verb {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Eager,
         Self::Synchronous,
         Self::Offer,
@@ -42,6 +44,7 @@ impl Verb {
         Self::Credit,
         Self::Withdraw,
         Self::Withdrawn,
+        Self::Letter,
     ];
 
     /// The verb and the id in a header's control word.

@@ -18,7 +18,9 @@ use twill_transport::{
 use super::{agenda::Agenda, poller::Poller, sleep::Sleep, task::Task, wait::Crowding};
 use crate::{
     Error, ErrorClass, Result, collective,
+    dynamic::Lobby,
     error::fail,
+    post::Mailbox,
     process::{Address, Group, ProcessTable},
     request::{Completer, Origin, Outcome, Request},
 };
@@ -72,6 +74,10 @@ pub struct Engine {
     pub(super) crowding: Crowding,
     pub(super) clock: Box<dyn Clock>,
     pub(crate) collectives: collective::Resources,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) lobby: Lobby,
+    /// As in this process's card.
+    pub(crate) kernel: u64,
     job: Job,
     settings: Settings,
     world: Group,
@@ -101,6 +107,7 @@ impl Engine {
 
         Ok(Arc::new_cyclic(|me| Self {
             concurrent: AtomicBool::new(threads == Threads::Concurrent),
+            kernel: poller.kernel,
             poller: Handover::new(poller),
             processes: ProcessTable::new(name.world(), job.size),
             busy_channels: Agenda::default(),
@@ -112,6 +119,8 @@ impl Engine {
             clock,
             world: Group::strided(Address::own(name.rank()), Address::own(0), 1, job.size),
             collectives,
+            mailbox: Mailbox::default(),
+            lobby: Lobby::default(),
             job,
             settings,
             world_taken: AtomicBool::new(false),
@@ -189,6 +198,7 @@ impl Engine {
     /// Waits until the whole world has called this, serving peers meanwhile, then closes the
     /// transports and tells the launcher.
     pub async fn finalize(&self) -> Result<()> {
+        self.leave_other_worlds().await;
         // A peer enters the fence only after its receives have ended, so nothing is owed after it.
         self.ask(Question::Fence).await?;
         self.close();

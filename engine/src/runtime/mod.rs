@@ -11,6 +11,7 @@ mod progress;
 mod reply;
 mod routes;
 mod sleep;
+mod strangers;
 mod task;
 mod wait;
 

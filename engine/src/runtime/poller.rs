@@ -11,6 +11,7 @@ use super::{
     Engine, Router, Routes,
     loopback::Loopback,
     reply::{self, Replier},
+    strangers::LateTransport,
 };
 use crate::{Error, Result, process::Card};
 
@@ -18,7 +19,10 @@ pub(crate) struct Poller {
     pub(super) routes: Routes,
     /// In order of preference.
     pub(super) fabrics: Vec<Fabric>,
+    /// Opened when this process first meets another world.
+    pub(super) late_transport: Option<LateTransport>,
     pub(super) bootstrap: Box<dyn Bootstrap>,
+    pub(super) kernel: u64,
     /// The launcher's open questions, by ticket.
     questions: Slab<Replier<Result<Answer>>>,
     /// Why the launcher cannot be asked any more.
@@ -36,7 +40,7 @@ pub(super) struct Fabric {
 }
 
 impl Fabric {
-    fn new(transport: Box<dyn Transport>) -> Self {
+    pub(super) fn new(transport: Box<dyn Transport>) -> Self {
         Self { registry: transport.registry(), transport, live: false }
     }
 }
@@ -47,6 +51,8 @@ impl Poller {
         Self {
             routes: Routes::default(),
             fabrics: [loopback].into_iter().chain(transports).map(Fabric::new).collect(),
+            late_transport: None,
+            kernel: bootstrap.kernel(),
             bootstrap,
             questions: Slab::new(),
             launcher_gone: None,
@@ -58,7 +64,7 @@ impl Poller {
     pub(super) fn card(&self, window: usize) -> Card {
         let address = |it: &Fabric| (it.transport.kind(), it.transport.address());
         let addresses = self.fabrics.iter().map(address).collect();
-        Card { identity: self.bootstrap.job().identity, window, addresses }
+        Card { identity: self.bootstrap.job().identity, window, kernel: self.kernel, addresses }
     }
 
     pub(super) fn publish(&mut self, window: usize) -> Result<()> {

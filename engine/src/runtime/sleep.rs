@@ -7,7 +7,7 @@ use std::{
     sync::{
         Condvar, Mutex, PoisonError,
         atomic::{
-            AtomicBool,
+            AtomicBool, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
             fence,
         },
@@ -19,7 +19,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use smallvec::SmallVec;
 use twill_transport::Rest;
 
-use super::{Engine, lock};
+use super::{Engine, lock, strangers::Stopwatch};
 use crate::{Result, error::fail};
 
 pub(super) struct Sleep {
@@ -32,6 +32,8 @@ pub(super) struct Sleep {
     watch_ended: Condvar,
     /// Wakes the watcher. It is made for the first sleep, which a simulated engine never has.
     alarm: std::sync::OnceLock<OwnedFd>,
+    /// Counts the waits that time alone can end.
+    pub(super) stopwatches: AtomicUsize,
 }
 
 impl Sleep {
@@ -42,6 +44,7 @@ impl Sleep {
             watches: Mutex::new(0),
             watch_ended: Condvar::new(),
             alarm: std::sync::OnceLock::new(),
+            stopwatches: AtomicUsize::new(0),
         }
     }
 
@@ -138,11 +141,14 @@ impl Engine {
 
     fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
         self.sleep.stirred.store(false, Relaxed);
-        let Some(rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm()) else {
+        let Some(mut rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm()) else {
             return false;
         };
         let happened = self.look(done);
         if !happened && !self.sleep.stirred.load(Relaxed) {
+            if self.sleep.stopwatches.load(Relaxed) > 0 {
+                rests.push(Rest { descriptor: None, limit: Some(Stopwatch::TICK) });
+            }
             block(alarm, &rests);
         }
         // Followers look again after this watch, so nothing that rang the alarm is missed.

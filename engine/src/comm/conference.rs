@@ -1,0 +1,88 @@
+//! How two groups agree: each gathers to its leader, the leaders swap, and each broadcasts.
+
+use serde::{Deserialize, Serialize};
+use twill_matching::ContextId;
+
+use super::{Comm, create::Minting};
+use crate::{
+    Result,
+    error::fail,
+    post::{Content, Correspondent, Tree},
+    process::{Card, Roster},
+};
+
+/// One group's side of an exchange with another group.
+pub(crate) struct Conference<'a> {
+    pub(crate) tree: Tree<'a>,
+    /// For the leader alone: the other group's leader, or why there is none.
+    pub(crate) counterpart: Option<Result<Correspondent>>,
+}
+
+/// What every member of both groups knows after a round.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Accord<T> {
+    root: [u64; 2],
+    pub(super) ours: Vec<T>,
+    pub(super) theirs: Vec<T>,
+}
+
+impl<T> Accord<T> {
+    /// An id that nobody has used.
+    pub(super) fn root(&self) -> ContextId {
+        ContextId::from_words(self.root)
+    }
+}
+
+impl Conference<'_> {
+    /// Gives everybody the items of both groups, or anybody's error. Nobody leaves before all
+    /// members of both have entered.
+    pub(super) async fn round<T: Content>(&self, mine: Result<Vec<T>>) -> Result<Accord<T>> {
+        let verdict = match (self.tree.gather(mine).await, &self.counterpart) {
+            (Some(ours), Some(Ok(counterpart))) => Some(self.negotiate(counterpart, ours).await),
+            (_, Some(Err(error))) => Some(Err(error.clone())),
+            _ => None,
+        };
+        self.tree.broadcast(verdict).await
+    }
+
+    async fn negotiate<T: Content>(
+        &self,
+        counterpart: &Correspondent,
+        ours: Result<Vec<T>>,
+    ) -> Result<Accord<T>> {
+        let engine = self.tree.engine;
+        let offer = ours.map(|items| (engine.mint().to_words(), items));
+        let [(our_root, ours), (their_root, theirs)] = counterpart.swap(engine, offer).await?;
+        Ok(Accord { root: our_root.min(their_root), ours, theirs })
+    }
+
+    /// The leader's `item`, which speaks for its group.
+    pub(super) fn leaders<T>(&self, item: impl FnOnce() -> T) -> Result<Vec<T>> {
+        Ok(self.tree.leads().then(item).into_iter().collect())
+    }
+
+    /// Makes the intercommunicator between two groups that may know nothing of each other.
+    pub(crate) async fn join(self) -> Result<Comm> {
+        let Tree { engine, group, .. } = self.tree;
+        let (_minting, _meeting) = (Minting::begin(engine), engine.begin_meeting(None));
+        let accord = self.round(self.leaders(|| Roster::of(engine, group))).await?;
+        let [theirs] = &accord.theirs[..] else { fail!(Intern, "the other leader sent no group") };
+        if group.has_other_worlds() || !theirs.is_within(engine.job().identity.name.world()) {
+            self.introduce().await?;
+        }
+        let remote = theirs.to_group(engine)?;
+        if remote.addresses().any(|address| group.contains(address)) {
+            fail!(Group, "the two groups of an intercommunicator must have no process in common");
+        }
+        Comm::inter_from_root(&engine.shared(), accord.root(), group.clone(), remote)
+    }
+
+    /// Gives every member the cards of all, and then agrees that all could accept them.
+    async fn introduce(&self) -> Result<()> {
+        let engine = self.tree.engine;
+        let cards = self.round(Ok(vec![engine.outward_card().await.encode()])).await?;
+        let admit = |card: &Vec<u8>| engine.admit(Card::decode(card)?).map(drop);
+        let admitted = cards.ours.iter().chain(&cards.theirs).try_for_each(admit);
+        self.round::<()>(admitted.map(|()| Vec::new())).await.map(drop)
+    }
+}

@@ -1,0 +1,160 @@
+//! Making intercommunicators, and communicators from them.
+
+use std::sync::Arc;
+
+use twill_matching::ContextId;
+
+use super::{
+    Comm,
+    conference::Conference,
+    create::{Minting, check_tag, elect, groups_subject},
+};
+use crate::{
+    Result,
+    error::fail,
+    post::{Correspondent, Subject, Tree},
+    process::{Address, Group, Roster},
+    runtime::Engine,
+};
+
+/// How a group's leader finds the other group's.
+#[derive(Clone, Copy)]
+pub struct Bridge<'a> {
+    /// A communicator on which the two can talk. No message of the creation is seen on it.
+    pub comm: &'a Comm,
+    /// The other leader's rank there.
+    pub remote_leader: u32,
+    /// Tells apart the creations that the two lead at the same time.
+    pub tag: i32,
+}
+
+impl Bridge<'_> {
+    fn cross(bridge: Option<Self>, group: &Group) -> Result<Correspondent> {
+        let Some(Bridge { comm, remote_leader, tag }) = bridge else {
+            fail!(Comm, "the leader needs a communicator on which to reach the other leader");
+        };
+        check_tag(tag)?;
+        let peer = outsider(comm.targets(), remote_leader, group)?;
+        Ok(Correspondent { peer, subject: Subject::Bridge { context: comm.id().to_words(), tag } })
+    }
+}
+
+/// The process with `rank` in `among`, which must not be in `group`.
+fn outsider(among: &Group, rank: u32, group: &Group) -> Result<Address> {
+    let leader = among.member(rank)?;
+    if group.contains(leader) {
+        fail!(Rank, "the remote leader, rank {rank}, is in the local group; it must be outside");
+    }
+    Ok(leader)
+}
+
+impl Comm {
+    /// An intercommunicator between this group and another that makes the same call. Only the
+    /// member with rank `leader` needs a `bridge`.
+    pub async fn create_inter(&self, leader: u32, bridge: Option<Bridge<'_>>) -> Result<Self> {
+        let tree = self.delegation(leader)?;
+        let counterpart = tree.leads().then(|| Bridge::cross(bridge, self.group()));
+        Conference { tree, counterpart }.join().await
+    }
+
+    /// An intercommunicator between two groups, each given with its leader's rank, with no parent.
+    /// It is `None` if either group is empty.
+    pub async fn from_groups(
+        engine: &Arc<Engine>,
+        (group, leader): (&Group, u32),
+        (remote, remote_leader): (&Group, u32),
+        tag: &str,
+    ) -> Result<Option<Self>> {
+        if group.size() == 0 || remote.size() == 0 {
+            return Ok(None);
+        }
+        if group.rank().is_none() {
+            fail!(Group, "this process is not in the local group");
+        }
+        group.member(leader)?;
+        let peer = outsider(remote, remote_leader, group)?;
+        if remote.addresses().any(|address| group.contains(address)) {
+            fail!(Group, "the local and remote groups overlap; they must be disjoint");
+        }
+        let subject = groups_subject(tag, [group, remote].map(|it| Roster::of(engine, it)).into())?;
+        Conference::with(Tree { engine, group, leader, subject }, peer).join().await.map(Some)
+    }
+
+    /// The intracommunicator of both groups. The group that says `high` comes second.
+    pub async fn merge(&self, high: bool) -> Result<Self> {
+        if self.local().is_none() {
+            fail!(Comm, "only an intercommunicator can be merged");
+        }
+        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let accord = conference.round(conference.leaders(|| high)).await?;
+        let group = match accord.ours.cmp(&accord.theirs) {
+            std::cmp::Ordering::Less => self.group().union(self.targets()),
+            std::cmp::Ordering::Equal => self.everybody(),
+            std::cmp::Ordering::Greater => self.targets().union(self.group()),
+        };
+        Ok(Self::intra(self.engine(), accord.root(), group))
+    }
+
+    /// The members of both groups, in an order that all of them work out alike.
+    pub(crate) fn everybody(&self) -> Group {
+        let Some(remote) = self.remote_group() else { return self.group().clone() };
+        let name = |group: &Group| group.address(0).map(|it| self.engine().processes.name_of(it));
+        match name(self.group()) < name(remote) {
+            true => self.group().union(remote),
+            false => remote.union(self.group()),
+        }
+    }
+
+    pub(super) async fn dup_inter(&self) -> Result<Self> {
+        let (group, remote) = (self.group().clone(), self.targets().clone());
+        let number = self.take_numbers(2);
+        if let (Some(local), Some(id)) = (self.id().child(number), self.id().child(number + 1)) {
+            return Ok(Self::inter(self.engine(), [local, id], group, remote));
+        }
+        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let accord = Box::pin(conference.round::<()>(Ok(Vec::new()))).await?;
+        Self::inter_from_root(self.engine(), accord.root(), group, remote)
+    }
+
+    pub(super) async fn split_inter(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let accord = conference.round(Ok(vec![(colour, key)])).await?;
+        let Some(colour) = colour else { return Ok(None) };
+        let group = elect(self.group(), accord.ours.iter().copied(), colour);
+        let remote = elect(self.targets(), accord.theirs.iter().copied(), colour);
+        let made = || Self::inter_from_root(self.engine(), accord.root(), group, remote.clone());
+        (remote.size() > 0).then(made).transpose()
+    }
+
+    /// The two groups of this intercommunicator, for its next creation.
+    fn conference(&self) -> Result<Conference<'_>> {
+        Ok(Conference::with(self.tree(0, self.take_numbers(1)), self.targets().member(0)?))
+    }
+
+    pub(super) fn inter_from_root(
+        engine: &Arc<Engine>,
+        root: ContextId,
+        group: Group,
+        remote: Group,
+    ) -> Result<Self> {
+        match (root.child(0), root.child(1)) {
+            (Some(local), Some(id)) => Ok(Self::inter(engine, [local, id], group, remote)),
+            _ => fail!(Intern, "a peer sent a context id that it cannot have minted"),
+        }
+    }
+
+    /// Both sides give their local communicators the same id, since no process is in both. The ids
+    /// are activated in order: a later child's activation retires the earlier ones that are absent.
+    fn inter(engine: &Arc<Engine>, [local, id]: [ContextId; 2], group: Group, remote: Group) -> Self {
+        let local = Self::intra(engine, local, group.clone());
+        Self::activate(engine, id, group, remote, Some(local))
+    }
+}
+
+impl<'a> Conference<'a> {
+    /// A conference in which the leaders use the same subject as the groups.
+    fn with(tree: Tree<'a>, peer: Address) -> Self {
+        let subject = tree.subject.clone();
+        Self { counterpart: tree.leads().then_some(Ok(Correspondent { peer, subject })), tree }
+    }
+}

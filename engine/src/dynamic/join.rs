@@ -1,0 +1,62 @@
+//! Meeting the process at the other end of a socket.
+
+use std::{os::fd::BorrowedFd, sync::Arc};
+
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags, recv, send},
+};
+
+use super::{
+    MAX_PORT_NAME,
+    connect::{accept, connect},
+    port::Port,
+};
+use crate::{
+    Result,
+    comm::Comm,
+    error::fail,
+    runtime::{Engine, until},
+};
+
+/// Moves a whole port name by calls of `step`, which is given the offset and never blocks.
+async fn transfer(mut step: impl FnMut(usize) -> Result<usize, Errno>) -> Result<()> {
+    let mut done = 0;
+    while done < MAX_PORT_NAME {
+        let attempt = || Some(step(done)).filter(|it| !matches!(it, Err(Errno::AGAIN | Errno::INTR)));
+        match until(attempt).await {
+            Ok(0) => fail!(Other, "the other end closed the socket instead of joining"),
+            Ok(len) => done += len,
+            Err(errno) => fail!(Other, "cannot join: {errno}; give a connected stream socket"),
+        }
+    }
+    Ok(())
+}
+
+async fn meet(engine: &Arc<Engine>, socket: BorrowedFd<'_>, ours: &str) -> Result<Comm> {
+    // Names of one length leave nothing in the socket, and take nothing that follows them.
+    let (outgoing, mut incoming) = (format!("{ours:MAX_PORT_NAME$}"), [0; MAX_PORT_NAME]);
+    let (awake, flags) = (engine.stopwatch(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    transfer(|done| send(socket, &outgoing.as_bytes()[done..], flags)).await?;
+    transfer(|done| Ok(recv(socket, &mut incoming[done..], RecvFlags::DONTWAIT)?.0)).await?;
+    drop(awake);
+
+    let theirs = String::from_utf8_lossy(&incoming);
+    let (identity, alone) = (Port::parse(&theirs)?.owner.identity, Comm::alone(engine));
+    engine.address_for(identity)?;
+    match engine.job().identity.name.cmp(&identity.name) {
+        std::cmp::Ordering::Less => accept(alone.delegation(0)?, Ok(ours)).await,
+        std::cmp::Ordering::Equal => fail!(Arg, "both ends of the socket are in this process"),
+        std::cmp::Ordering::Greater => connect(alone.delegation(0)?, &theirs, Ok(None)).await,
+    }
+}
+
+impl Comm {
+    /// The intercommunicator between this process and the one that makes the same call at the
+    /// other end of `socket`. The socket is left open, with nothing of this call's in it.
+    pub async fn join(engine: &Arc<Engine>, socket: BorrowedFd<'_>) -> Result<Self> {
+        let port = engine.open_port().await;
+        let joined = meet(engine, socket, &port).await;
+        engine.close_port(&port).await.and(joined)
+    }
+}

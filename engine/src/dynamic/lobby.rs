@@ -1,0 +1,116 @@
+//! What a process keeps about other worlds: its open ports, and whom it still has a use for.
+
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, MutexGuard},
+};
+
+use rustc_hash::FxHashMap;
+use twill_matching::ContextId;
+
+use crate::{
+    post::Correspondent,
+    process::{Address, Group},
+    runtime::{Engine, lock},
+};
+
+#[derive(Default)]
+pub(crate) struct Lobby(Mutex<State>);
+
+#[derive(Default)]
+pub(super) struct State {
+    /// The callers that wait at each open port, oldest first.
+    pub(super) ports: FxHashMap<u64, VecDeque<Correspondent>>,
+    /// Numbers ports and calls.
+    last_number: u64,
+    /// The targets of each communicator that reaches another world.
+    pub(super) comms: FxHashMap<ContextId, Group>,
+    /// The leaders with which a meeting is under way.
+    visitors: Vec<Address>,
+    /// The creations under way, each of which may bring in a process that has been parted from.
+    meetings: usize,
+    /// Those that have been parted from, but that the transports have yet to forget.
+    pub(super) parted: Vec<Address>,
+    /// Whether the world has met its parents.
+    pub(super) met_parents: bool,
+}
+
+impl State {
+    pub(super) fn has_use_for(&self, peer: Address) -> bool {
+        self.visitors.contains(&peer) || self.comms.values().any(|group| group.contains(peer))
+    }
+
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// The processes that the transports can safely forget.
+    ///
+    /// Forgetting closes every connection from a process, also one that it has just made in order
+    /// to meet again. It can have made one only while a port is open or a creation is under way.
+    pub(super) fn take_forgettable(&mut self) -> Vec<Address> {
+        if self.meetings > 0 || !self.ports.is_empty() {
+            return Vec::new();
+        }
+        let parted = std::mem::take(&mut self.parted);
+        parted.into_iter().filter(|&peer| !self.has_use_for(peer)).collect()
+    }
+}
+
+impl Lobby {
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0)
+    }
+
+    #[cold]
+    pub(crate) fn register(&self, id: ContextId, targets: &Group) {
+        let mut state = self.state();
+        state.parted.retain(|&peer| !targets.contains(peer));
+        state.comms.insert(id, targets.clone());
+    }
+
+    #[cold]
+    pub(crate) fn unregister(&self, id: ContextId) {
+        self.state().comms.remove(&id);
+    }
+
+    /// The processes that wait to be forgotten, if that is safe now.
+    pub(crate) fn take_forgettable(&self) -> Vec<Address> {
+        self.state().take_forgettable()
+    }
+}
+
+/// While one exists, no process is forgotten, and the link to its visitor stays.
+pub(crate) struct Meeting<'a> {
+    engine: &'a Engine,
+    visitor: Option<Address>,
+}
+
+impl Engine {
+    /// Must come before this process's first message of a creation that may mix worlds.
+    pub(crate) fn begin_meeting(&self, visitor: Option<Address>) -> Meeting<'_> {
+        let mut state = self.lobby.state();
+        state.meetings += 1;
+        state.visitors.extend(visitor);
+        Meeting { engine: self, visitor }
+    }
+}
+
+impl Drop for Meeting<'_> {
+    fn drop(&mut self) {
+        let mut state = self.engine.lobby.state();
+        state.meetings -= 1;
+        if let Some(at) = state.visitors.iter().position(|&it| Some(it) == self.visitor) {
+            state.visitors.swap_remove(at);
+        }
+        let overdue = !state.parted.is_empty();
+        drop(state);
+        if let Some(visitor) = self.visitor {
+            self.engine.with_channel(visitor, |engine, it| engine.hang_up_if_unused(it));
+        }
+        if overdue {
+            self.engine.forget_parted();
+        }
+    }
+}

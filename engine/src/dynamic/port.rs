@@ -1,0 +1,110 @@
+//! Port names: text that holds all that is needed to reach a port's owner.
+
+use std::fmt;
+
+use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
+use twill_transport::{Identity, JobKey, Kind, ProcessName};
+
+use crate::{Result, error::fail, process::Card};
+
+/// The longest port name, in bytes. With its terminator it fits both C ABIs.
+pub const MAX_PORT_NAME: usize = 255;
+
+const PREFIX: &str = "twill1-";
+const CHECK_LEN: usize = size_of::<u32>();
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Port {
+    /// Never used twice by one owner.
+    pub(super) number: u64,
+    /// The owner's identity, and as many of its addresses as fit.
+    pub(super) owner: Card,
+}
+
+/// A name that was mistyped or cut short must not be taken for another process's.
+fn check(bytes: &[u8]) -> [u8; CHECK_LEN] {
+    let fnv = |hash: u32, byte: &u8| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193);
+    bytes.iter().fold(0x811c_9dc5, fnv).to_le_bytes()
+}
+
+type Fields = (u64, [u8; 8], [u8; 16], Vec<(u8, Vec<u8>)>);
+
+impl Port {
+    pub(super) fn new(number: u64, card: &Card) -> Self {
+        let mut port = Self { number, owner: Card::sketch(card.identity, Vec::new()) };
+        // TCP reaches furthest, and the owner's answer brings whatever is left out.
+        for kind in [Kind::Tcp, Kind::Shm, Kind::Verbs] {
+            let Some(contact) = card.contact(kind) else { continue };
+            port.owner.addresses.push((kind, contact.address.into()));
+            if port.to_string().len() > MAX_PORT_NAME {
+                port.owner.addresses.pop();
+            }
+        }
+        port
+    }
+
+    /// Reads a name. Space around it, such as a file's last newline, does not count.
+    pub(super) fn parse(name: &str) -> Result<Self> {
+        match Self::decode(name.trim()) {
+            Some(port) => Ok(port),
+            None => fail!(
+                Port,
+                "{:?} is no port name of this version of Twill; pass on the whole name that \
+                 opening the port gave",
+                format!("{name:.48}")
+            ),
+        }
+    }
+
+    fn decode(name: &str) -> Option<Self> {
+        let text = name.strip_prefix(PREFIX).filter(|_| name.len() <= MAX_PORT_NAME)?;
+        let bytes = URL_SAFE_NO_PAD.decode(text).ok()?;
+        let (fields, _) = bytes.split_last_chunk().filter(|(fields, sum)| check(fields) == **sum)?;
+        let (number, name, key, addresses): Fields = postcard::from_bytes(fields).ok()?;
+        let name = ProcessName::from_bits(u64::from_le_bytes(name));
+        let known = |(kind, address)| Some((*Kind::ALL.get(usize::from(kind))?, address));
+        let addresses = addresses.into_iter().map(known).collect::<Option<_>>()?;
+        Some(Self { number, owner: Card::sketch(Identity { name, key: JobKey(key) }, addresses) })
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Identity { name, key } = self.owner.identity;
+        let addresses = self.owner.addresses.iter().map(|(kind, it)| (*kind as u8, it.clone()));
+        let fields: Fields = (self.number, name.bits().to_le_bytes(), key.0, addresses.collect());
+        let mut bytes = postcard::to_stdvec(&fields).map_err(|_| fmt::Error)?;
+        bytes.extend(check(&bytes));
+        write!(f, "{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn port(address_len: usize) -> Port {
+        let identity = Identity { name: ProcessName::from_bits(u64::MAX), key: JobKey([7; 16]) };
+        let addresses = Kind::ALL.map(|kind| (kind, vec![kind as u8; address_len]));
+        Port::new(u64::MAX, &Card::sketch(identity, addresses.into()))
+    }
+
+    #[test]
+    fn a_name_holds_the_addresses_that_fit_and_tcp_first() {
+        for (address_len, kinds) in [(40, 3), (60, 2), (128, 1)] {
+            let port = port(address_len);
+            assert_eq!((port.owner.addresses.len(), port.owner.addresses[0].0), (kinds, Kind::Tcp));
+            assert_eq!(Port::parse(&format!("{port}\n")), Ok(port));
+        }
+    }
+
+    #[test]
+    fn a_name_that_is_cut_short_or_has_one_wrong_letter_is_refused() {
+        let name = port(40).to_string();
+        for at in 0..name.len() {
+            let other = if &name[at..=at] == "A" { "B" } else { "A" };
+            assert!(Port::parse(&name[..at]).is_err());
+            assert!(Port::parse(&format!("{}{other}{}", &name[..at], &name[at + 1..])).is_err());
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Starting a new world, and meeting it.
+
+use std::{ffi::OsString, sync::Arc};
+
+use twill_bootstrap::{Command, Question};
+use twill_transport::ProcessName;
+
+use super::connect::{accept, connect};
+use crate::{
+    ErrorClass, Info, Result,
+    comm::Comm,
+    error::fail,
+    post::{Subject, Tree},
+    runtime::Engine,
+};
+
+/// One program of a world that is to be spawned.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The file to run. A bare name is looked for in `PATH`.
+    pub path: OsString,
+    /// Its arguments, without its own name.
+    pub arguments: Vec<OsString>,
+    /// How many processes run it.
+    pub count: u32,
+    /// Where and how: `wdir`, `path`, `host` and `env`.
+    pub hints: Info,
+}
+
+impl Program {
+    /// `count` processes of the program at `path`, with no arguments and no hints.
+    pub fn new(path: impl Into<OsString>, count: u32) -> Self {
+        Self { path: path.into(), arguments: Vec::new(), count, hints: Info::new() }
+    }
+
+    fn command(&self) -> Command {
+        let Self { path, arguments, count, hints } = self.clone();
+        let hints = hints.iter().map(|(key, value)| (key.into(), value.into())).collect();
+        Command { program: path, arguments, count, hints }
+    }
+}
+
+async fn launch(engine: &Engine, programs: &[Program], port: &str) -> Result<()> {
+    let (total, most) = (programs.iter().map(|it| u64::from(it.count)), ProcessName::MAX_WORLD_SIZE);
+    let total: u64 = total.sum();
+    if !(1..=most.into()).contains(&total) {
+        fail!(Arg, "cannot spawn {total} processes; a world has 1 to {most}");
+    }
+    let commands = programs.iter().map(Program::command).collect();
+    let question = Question::Spawn { commands, parent_port: port.into() };
+    engine.request(question, ErrorClass::Spawn, "cannot spawn").await.map(drop)
+}
+
+impl Comm {
+    /// Starts a world that runs `programs`, in rank order, and gives the intercommunicator to it.
+    /// Only the programs of the member with rank `root` count.
+    pub async fn spawn(&self, programs: &[Program], root: u32) -> Result<Self> {
+        let (engine, tree) = (self.engine(), self.delegation(root)?);
+        if !tree.leads() {
+            return accept(tree, Ok("")).await;
+        }
+        let port = engine.open_port().await;
+        let launched = launch(engine, programs, &port).await;
+        let children = accept(tree, launched.map(|()| &*port)).await;
+        engine.close_port(&port).await.and(children)
+    }
+
+    /// In a spawned world, the intercommunicator to its parents, who wait until every process of
+    /// the world has called this. It is `None` in any other world, and after the first call.
+    pub async fn parent(engine: &Arc<Engine>) -> Result<Option<Self>> {
+        let Some(port) = &engine.job().parent_port else { return Ok(None) };
+        if std::mem::replace(&mut engine.lobby.state().met_parents, true) {
+            return Ok(None);
+        }
+        let group = &engine.world_group();
+        let tree = Tree { engine, group, leader: 0, subject: Subject::Parents };
+        connect(tree, port, Ok(None)).await.map(Some)
+    }
+}

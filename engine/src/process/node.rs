@@ -1,0 +1,47 @@
+//! Which processes share a node.
+
+use super::{Address, Group};
+use crate::{
+    Result,
+    runtime::{Engine, lock},
+};
+
+impl Engine {
+    /// The node of the member of a communicator's `group` at `address`. Members get equal numbers
+    /// for the same processes.
+    ///
+    /// Within one world the launcher tells. Its numbers mean nothing to another world, so in a
+    /// group that mixes worlds a node is a running kernel.
+    #[inline]
+    pub(crate) fn node_of(&self, group: &Group, address: Address) -> u64 {
+        if group.has_other_worlds() {
+            return self.kernel_of(address);
+        }
+        self.job().nodes.node_of(address.rank).into()
+    }
+
+    #[cold]
+    fn kernel_of(&self, address: Address) -> u64 {
+        if address == self.world_group().me() {
+            return self.kernel;
+        }
+        let card = lock(&self.processes.peer(address).card);
+        card.as_ref().expect("a creation that mixes worlds learns every member's card").kernel
+    }
+
+    /// Fetches what [`Self::node_of`] needs for a group that is no part of a known communicator's.
+    pub(crate) async fn locate(&self, group: &Group) -> Result<()> {
+        if group.has_other_worlds() {
+            for address in group.addresses() {
+                self.card_of(address).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The members of a communicator's `group` that share this process's node.
+    pub(crate) fn neighbours_in(&self, group: &Group) -> Group {
+        let here = self.node_of(group, group.me());
+        group.of(group.addresses().filter(|&address| self.node_of(group, address) == here))
+    }
+}

@@ -1,0 +1,95 @@
+//! What the runtime does for processes of other worlds: it reaches, admits and forgets them.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use twill_transport::{Identity, Transport};
+
+use super::{Engine, lock, poller::Fabric};
+use crate::{
+    Result,
+    error::fail,
+    process::{Address, Card},
+};
+
+/// Opens a transport that the job did not need for itself, if the node has it.
+pub(super) type LateTransport = Box<dyn FnOnce() -> Option<Box<dyn Transport>> + Send>;
+
+/// Tells how long a wait has lasted. While one exists, no sleep is longer than [`Self::TICK`].
+pub(crate) struct Stopwatch<'a> {
+    engine: &'a Engine,
+    start: Duration,
+}
+
+impl Stopwatch<'_> {
+    pub(super) const TICK: Duration = Duration::from_millis(20);
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.engine.clock.now().saturating_sub(self.start)
+    }
+}
+
+impl Drop for Stopwatch<'_> {
+    fn drop(&mut self) {
+        self.engine.sleep.stopwatches.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Engine {
+    pub(crate) fn stopwatch(&self) -> Stopwatch<'_> {
+        self.sleep.stopwatches.fetch_add(1, Relaxed);
+        self.rouse();
+        Stopwatch { engine: self, start: self.clock.now() }
+    }
+
+    /// This process's card for another world, which may be on any node.
+    pub(crate) async fn outward_card(&self) -> Card {
+        self.query(&self.poller, |engine, poller| {
+            if let Some(transport) = poller.late_transport.take().and_then(|open| open()) {
+                poller.fabrics.push(Fabric::new(transport));
+                poller.fabrics.sort_by_key(|fabric| fabric.transport.kind());
+                // A thread that sleeps does not watch it yet.
+                engine.rouse();
+            }
+            poller.card(engine.window)
+        })
+        .await
+    }
+
+    /// The address of the process with `identity`, unless its world's name is another world's too.
+    pub(crate) fn address_for(&self, identity: Identity) -> Result<Address> {
+        let Identity { name, key } = identity;
+        let address = Address { world: self.processes.world_index(name.world()), rank: name.rank() };
+        let fits = match address.world {
+            0 => key == self.job().identity.key && name.rank() < self.job().size,
+            _ => key == self.processes.key_of_world(address, key),
+        };
+        if !fits {
+            let world = name.world();
+            fail!(Port, "two different jobs have drawn the world name {world}; restart one of them");
+        }
+        Ok(address)
+    }
+
+    /// Files the card that a process has sent, and gives its address.
+    pub(crate) fn admit(&self, card: Card) -> Result<Address> {
+        let address = self.address_for(card.identity)?;
+        *lock(&self.processes.peer(address).card) = Some(Arc::new(card));
+        // A connection may be waiting for it.
+        self.rouse();
+        Ok(address)
+    }
+
+    /// Has the transports release what they hold for the processes that have been parted from.
+    pub(crate) fn forget_parted(&self) {
+        self.with(&self.poller, |engine, poller| {
+            for peer in engine.lobby.take_forgettable() {
+                engine.with_channel(peer, |_, channel| channel.hang_up());
+                let name = engine.processes.name_of(peer);
+                poller.fabrics.iter_mut().for_each(|fabric| fabric.transport.forget(name));
+            }
+        });
+    }
+}
