@@ -75,6 +75,14 @@ fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transpo
             Err(error) => warn_once_a_node(job, &error, "ranks on this node will use the network"),
         }
     }
+    if allows(Kind::Verbs) && (spans_nodes || opened.is_empty()) {
+        match twill_transport_verbs::open(job.identity, settings) {
+            Ok(verbs) => opened.push(verbs),
+            Err(error) if !allows(Kind::Tcp) => return Err(error.into()),
+            Err(TransportError::Absent { .. }) => {}
+            Err(error) => warn_once_a_node(job, &error, "falling back to TCP"),
+        }
+    }
     if allows(Kind::Tcp) {
         let has = |kind| opened.iter().any(|transport| transport.kind() == kind);
         let needed = !has(Kind::Verbs) && (spans_nodes || !has(Kind::Shm));
