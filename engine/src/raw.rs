@@ -7,10 +7,13 @@
 pub use twill_matching::ContextId;
 
 pub use crate::{
-    comm::{ANY_SOURCE, ANY_TAG, Bridge, Comm, MAX_TAG, Message, Mode, NO_PROCESS, Persistent, SendBuffer},
+    comm::{
+        ANY_SOURCE, ANY_TAG, Bridge, Comm, MAX_TAG, Message, Mode, NO_PROCESS, Persistent,
+        SendBuffer,
+    },
     dynamic::{MAX_PORT_NAME, Program},
     process::{Address, Group, Likeness, RankRange},
-    session::PROCESS_SETS,
     request::{Completer, Outcome, Request, Status},
     runtime::{Account, Census, Clock, Engine, Parts, Threads},
+    session::PROCESS_SETS,
 };

@@ -128,7 +128,11 @@ impl Comm {
     }
 
     /// As [`Self::create_group`], with no parent.
-    pub async fn from_group(engine: &Arc<Engine>, group: &Group, tag: &str) -> Result<Option<Self>> {
+    pub async fn from_group(
+        engine: &Arc<Engine>,
+        group: &Group,
+        tag: &str,
+    ) -> Result<Option<Self>> {
         let subject = groups_subject(tag, vec![Roster::of(engine, group)])?;
         Self::found(engine, group, subject).await
     }
@@ -191,7 +195,12 @@ impl Comm {
     pub(crate) fn delegation(&self, leader: u32) -> Result<Tree<'_>> {
         self.check_intra("lead it to another group")?;
         if leader >= self.size() {
-            fail!(Root, "the root is {}, but the ranks are 0 to {}", leader as i32, self.size() - 1);
+            fail!(
+                Root,
+                "the root is {}, but the ranks are 0 to {}",
+                leader as i32,
+                self.size() - 1
+            );
         }
         Ok(self.tree(leader, self.take_numbers(1)))
     }

@@ -145,7 +145,12 @@ impl Comm {
 
     /// Both sides give their local communicators the same id, since no process is in both. The ids
     /// are activated in order: a later child's activation retires the earlier ones that are absent.
-    fn inter(engine: &Arc<Engine>, [local, id]: [ContextId; 2], group: Group, remote: Group) -> Self {
+    fn inter(
+        engine: &Arc<Engine>,
+        [local, id]: [ContextId; 2],
+        group: Group,
+        remote: Group,
+    ) -> Self {
         let local = Self::intra(engine, local, group.clone());
         Self::activate(engine, id, group, remote, Some(local))
     }

@@ -119,7 +119,9 @@ impl Engine {
         let welcome = match self.read_from_stranger::<Vec<u8>>(&owner, timeout).await {
             Some(Ok(card)) => self.take_welcome(peer, &card).await,
             Some(Err(error)) if error.class() == ErrorClass::Port => return Err(error),
-            Some(Err(error)) => fail!(Port, "the port's owner has ended or is out of reach: {error}"),
+            Some(Err(error)) => {
+                fail!(Port, "the port's owner has ended or is out of reach: {error}")
+            }
             None => Err(port_error(format_args!(
                 "nobody accepted at the port within {:?}; the hint \"timeout\" gives the seconds \
                  to wait",
@@ -161,7 +163,8 @@ async fn conclude(tree: Tree<'_>, contact: Option<Result<Contact<'_>>>) -> Resul
 /// Only the leader's `port` counts.
 pub(super) async fn accept(tree: Tree<'_>, port: Result<&str>) -> Result<Comm> {
     let engine = tree.engine;
-    let contact = if tree.leads() { Some(async { engine.answer(port?).await }.await) } else { None };
+    let contact =
+        if tree.leads() { Some(async { engine.answer(port?).await }.await) } else { None };
     conclude(tree, contact).await
 }
 

@@ -23,7 +23,8 @@ use crate::{
 async fn transfer(mut step: impl FnMut(usize) -> Result<usize, Errno>) -> Result<()> {
     let mut done = 0;
     while done < MAX_PORT_NAME {
-        let attempt = || Some(step(done)).filter(|it| !matches!(it, Err(Errno::AGAIN | Errno::INTR)));
+        let attempt =
+            || Some(step(done)).filter(|it| !matches!(it, Err(Errno::AGAIN | Errno::INTR)));
         match until(attempt).await {
             Ok(0) => fail!(Other, "the other end closed the socket instead of joining"),
             Ok(len) => done += len,

@@ -59,7 +59,8 @@ impl Port {
     fn decode(name: &str) -> Option<Self> {
         let text = name.strip_prefix(PREFIX).filter(|_| name.len() <= MAX_PORT_NAME)?;
         let bytes = URL_SAFE_NO_PAD.decode(text).ok()?;
-        let (fields, _) = bytes.split_last_chunk().filter(|(fields, sum)| check(fields) == **sum)?;
+        let (fields, _) =
+            bytes.split_last_chunk().filter(|(fields, sum)| check(fields) == **sum)?;
         let (number, name, key, addresses): Fields = postcard::from_bytes(fields).ok()?;
         let name = ProcessName::from_bits(u64::from_le_bytes(name));
         let known = |(kind, address)| Some((*Kind::ALL.get(usize::from(kind))?, address));

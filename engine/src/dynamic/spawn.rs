@@ -41,7 +41,8 @@ impl Program {
 }
 
 async fn launch(engine: &Engine, programs: &[Program], port: &str) -> Result<()> {
-    let (total, most) = (programs.iter().map(|it| u64::from(it.count)), ProcessName::MAX_WORLD_SIZE);
+    let (total, most) =
+        (programs.iter().map(|it| u64::from(it.count)), ProcessName::MAX_WORLD_SIZE);
     let total: u64 = total.sum();
     if !(1..=most.into()).contains(&total) {
         fail!(Arg, "cannot spawn {total} processes; a world has 1 to {most}");

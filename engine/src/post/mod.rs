@@ -69,7 +69,10 @@ fn seal<T: Content>(subject: &Subject, content: &Result<T>) -> Vec<u8> {
 pub(crate) fn open<T: Content>(body: &[u8]) -> Result<T> {
     let content: Result<T, Complaint> = postcard::from_bytes(body).map_err(|error| {
         let advice = "do all ranks make the same call, with the same version of Twill?";
-        Error::new(ErrorClass::Intern, format!("a peer's letter makes no sense ({error}); {advice}"))
+        Error::new(
+            ErrorClass::Intern,
+            format!("a peer's letter makes no sense ({error}); {advice}"),
+        )
     })?;
     content.map_err(|(class, text)| Error::new(*CLASSES.get(class).unwrap_or(&CLASSES[0]), text))
 }
@@ -96,7 +99,11 @@ impl Correspondent {
     }
 
     /// Writes `ours` and reads theirs. Either side's error is the result on both.
-    pub(crate) async fn swap<T: Content>(&self, engine: &Engine, ours: Result<T>) -> Result<[T; 2]> {
+    pub(crate) async fn swap<T: Content>(
+        &self,
+        engine: &Engine,
+        ours: Result<T>,
+    ) -> Result<[T; 2]> {
         let written = self.write(engine, &ours);
         let theirs = self.read(engine).await;
         written.await?;

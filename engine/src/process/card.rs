@@ -75,7 +75,8 @@ impl Card {
         }
         let identity =
             Identity { name: ProcessName::from_bits(front.name), key: JobKey(front.key) };
-        let card = Self { identity, window: front.window as usize, kernel: front.kernel, addresses };
+        let card =
+            Self { identity, window: front.window as usize, kernel: front.kernel, addresses };
         (front.version == WIRE_VERSION && rest.is_empty()).then_some(card)
     }
 }

@@ -39,7 +39,14 @@ impl Group {
         let members = Members::Stride { first, step };
         let has_other_worlds = first.world != 0;
         let rank = members.rank_of(me, size);
-        Self(Arc::new(Shared { members, size, me, rank, has_other_worlds, layout: OnceLock::new() }))
+        Self(Arc::new(Shared {
+            members,
+            size,
+            me,
+            rank,
+            has_other_worlds,
+            layout: OnceLock::new(),
+        }))
     }
 
     /// The distinct processes at `addresses`. It takes constant memory if they form a stride.
@@ -57,7 +64,14 @@ impl Group {
         let rank = addresses.iter().position(|&address| address == me).map(|rank| rank as u32);
         let has_other_worlds = addresses.iter().any(|address| address.world != 0);
         let members = Members::Table { addresses: addresses.into(), ranks: OnceLock::new() };
-        Self(Arc::new(Shared { members, size, me, rank, has_other_worlds, layout: OnceLock::new() }))
+        Self(Arc::new(Shared {
+            members,
+            size,
+            me,
+            rank,
+            has_other_worlds,
+            layout: OnceLock::new(),
+        }))
     }
 
     /// The number of members.

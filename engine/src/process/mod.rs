@@ -9,8 +9,8 @@ mod sparse;
 mod table;
 
 pub use algebra::{Likeness, RankRange};
-pub(crate) use roster::Roster;
 pub(crate) use card::Card;
 pub use group::Group;
+pub(crate) use roster::Roster;
 pub use table::Address;
 pub(crate) use table::ProcessTable;

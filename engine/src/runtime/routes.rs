@@ -36,11 +36,8 @@ impl Routes {
             return;
         }
         self.failed.push((peer, error.clone()));
-<<<<<<< HEAD
         engine.with(&engine.poller, |_, poller| poller.bootstrap.report_loss());
-=======
         engine.mailbox.lose(peer, &error);
->>>>>>> ad183d5 (Add groups, intercommunicators and dynamic processes)
         self.contexts.active().for_each(|context| tell(engine, context, peer, &error));
         engine.with_channel(peer, move |_, channel| channel.fail(&error));
         engine.rouse();

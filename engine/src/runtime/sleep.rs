@@ -141,7 +141,8 @@ impl Engine {
 
     fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
         self.sleep.stirred.store(false, Relaxed);
-        let Some(mut rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm()) else {
+        let Some(mut rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm())
+        else {
             return false;
         };
         let happened = self.look(done);

@@ -61,14 +61,18 @@ impl Engine {
     /// The address of the process with `identity`, unless its world's name is another world's too.
     pub(crate) fn address_for(&self, identity: Identity) -> Result<Address> {
         let Identity { name, key } = identity;
-        let address = Address { world: self.processes.world_index(name.world()), rank: name.rank() };
+        let address =
+            Address { world: self.processes.world_index(name.world()), rank: name.rank() };
         let fits = match address.world {
             0 => key == self.job().identity.key && name.rank() < self.job().size,
             _ => key == self.processes.key_of_world(address, key),
         };
         if !fits {
             let world = name.world();
-            fail!(Port, "two different jobs have drawn the world name {world}; restart one of them");
+            fail!(
+                Port,
+                "two different jobs have drawn the world name {world}; restart one of them"
+            );
         }
         Ok(address)
     }
