@@ -1,1 +1,30 @@
-//! The measurements behind twill bench.
+//! The measurements behind `twill bench`, on Twill's safe API.
+//!
+//! Every rank of a job calls [`run`] with the same [`Plan`]. Rank 0 gets the [`Report`].
+
+mod machine;
+mod pattern;
+mod plan;
+mod report;
+mod runner;
+mod sampling;
+pub mod table;
+mod workload;
+
+pub use plan::{Benchmark, Plan, Sizes};
+pub use report::{Algorithm, Environment, Process, ReadError, Report, Row, SCHEMA, Series};
+pub use runner::{Progress, run};
+
+/// Why a run stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Communication failed.
+    #[error(transparent)]
+    Engine(#[from] twill::Error),
+    /// The plan does not suit the job or the machine.
+    #[error("{0}")]
+    Unfit(String),
+    /// A rank received other data than was sent.
+    #[error("wrong data: {0}")]
+    Corrupt(String),
+}

@@ -1,5 +1,6 @@
 //! The twill program, as a library so that tests elsewhere can build a launcher of their own.
 
+mod bench;
 pub mod run;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
@@ -12,6 +13,8 @@ use clap::Parser;
 enum Command {
     /// Start a job (also under the names mpiexec and mpirun)
     Run,
+    /// Measure latency, bandwidth, message rate and collectives
+    Bench(Box<bench::Options>),
 }
 
 /// Does what this process's command line says.
@@ -25,6 +28,7 @@ pub fn main() -> ExitCode {
         Some("run") => run::main(&words[2..]),
         _ => match Command::parse() {
             Command::Run => run::main(&[]),
+            Command::Bench(options) => bench::main(&options),
         },
     }
 }

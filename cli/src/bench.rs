@@ -1,0 +1,164 @@
+//! `twill bench`: starts ranks unless a launcher has, and shows what they measure.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use twill::Communicator;
+use twill_benches::{Benchmark, Plan, Progress, Sizes, table};
+
+/// Marks the copies of this command that it starts itself.
+const RANK_FLAG: &str = "as-rank";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure
+    #[arg(required = true, value_name = "BENCHMARK", value_parser = benchmark_names())]
+    benchmarks: Vec<Benchmark>,
+    /// Sizes and doubling ranges, such as 0,100,1K-4M [default: 1-4M; for rate, 1-4K]
+    #[arg(long, alias = "size", value_name = "LIST")]
+    sizes: Option<Sizes>,
+    /// About how long to measure each size, such as 20ms or 2s
+    #[arg(long, default_value = "100ms", value_parser = time)]
+    time: Duration,
+    /// Write a report as JSON to FILE, or to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+    json: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Starting ranks, as in twill run")]
+    launch: Launch,
+    #[arg(long = RANK_FLAG, hide = true)]
+    is_rank: bool,
+}
+
+#[derive(clap::Args)]
+struct Launch {
+    /// The number of ranks [default: one for each slot of the hosts, else 2]
+    #[arg(short = 'n', long = "np", value_name = "N")]
+    ranks: Option<OsString>,
+    /// The hosts and their slots, such as a,b:4
+    #[arg(long)]
+    hosts: Option<OsString>,
+    /// The same from a file
+    #[arg(long, value_name = "FILE")]
+    hostfile: Option<OsString>,
+    /// N slots on every host
+    #[arg(long, value_name = "N")]
+    ppn: Option<OsString>,
+    /// How to reach other hosts [default: ssh]
+    #[arg(long, value_name = "COMMAND")]
+    rsh: Option<OsString>,
+    /// core or none
+    #[arg(long, value_name = "WHAT")]
+    bind_to: Option<OsString>,
+}
+
+impl Launch {
+    /// The options that were given, for `twill run`.
+    fn words(&self) -> Vec<OsString> {
+        let options = [
+            ("-n", &self.ranks),
+            ("--hosts", &self.hosts),
+            ("--hostfile", &self.hostfile),
+            ("--ppn", &self.ppn),
+            ("--rsh", &self.rsh),
+            ("--bind-to", &self.bind_to),
+        ];
+        let given =
+            options.into_iter().flat_map(|(flag, value)| Some([flag.into(), value.clone()?]));
+        given.flatten().collect()
+    }
+
+    fn sets_count(&self) -> bool {
+        [&self.ranks, &self.hosts, &self.hostfile, &self.ppn].iter().any(|it| it.is_some())
+    }
+}
+
+fn benchmark_names() -> impl TypedValueParser<Value = Benchmark> {
+    PossibleValuesParser::new(Benchmark::ALL.map(Benchmark::name)).try_map(|name| name.parse())
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [("", 1.0), ("s", 1.0), ("ms", 1e-3), ("min", 60.0)];
+    let unit = units.into_iter().find(|(name, _)| *name == unit.trim()).map(|(_, unit)| unit);
+    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
+    let seconds = seconds.filter(|seconds| (1e-3..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected from 1ms to 60min, such as 20ms or 2s")
+}
+
+pub fn main(options: &Options) -> ExitCode {
+    let launched =
+        ["PMI_FD", "PMI_PORT", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
+    let is_rank = options.is_rank || launched && options.launch.words().is_empty();
+    let outcome = if is_rank { take_part(options) } else { start_ranks(&options.launch) };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("twill: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn start_ranks(launch: &Launch) -> Result<ExitCode> {
+    let mut words = launch.words();
+    if !launch.sets_count() {
+        words.extend(["-n", "2"].map(OsString::from));
+    }
+    let program = env::current_exe().context("cannot find this program's own file")?;
+    words.extend(["--".into(), program.into(), "bench".into(), format!("--{RANK_FLAG}").into()]);
+    words.extend(env::args_os().skip(2));
+    Ok(crate::run::main(&words))
+}
+
+fn take_part(options: &Options) -> Result<ExitCode> {
+    let universe = twill::init()?;
+    if let Err(error) = measure(&universe.world(), options) {
+        universe.abort(1, &format!("{error:#}"));
+    }
+    universe.finalize()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn measure(world: &Communicator, options: &Options) -> Result<()> {
+    let json_file = options.json.as_ref().filter(|path| path.as_os_str() != "-");
+    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
+    if let Some(path) = json_file.filter(|_| world.rank() == 0) {
+        // Found out before the run, and an earlier report is kept until there is a new one.
+        File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
+    }
+    if cfg!(debug_assertions) && world.rank() == 0 {
+        eprintln!("twill: this is a debug build; measure with cargo run --release");
+    }
+    // The table is also the display of progress, so it moves aside for JSON.
+    let json_to_stdout = options.json.is_some() && json_file.is_none();
+    let mut screen: Box<dyn Write> =
+        if json_to_stdout { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+    let mut gap = "";
+    let show = |progress: Progress<'_>| {
+        let text = match progress {
+            Progress::Began(benchmark, transports, environment) => {
+                let gap = std::mem::replace(&mut gap, "\n");
+                format!("{gap}{}\n", table::heading(benchmark, transports, environment))
+            }
+            Progress::Measured(benchmark, row) => table::line(benchmark, row) + "\n",
+        };
+        // A reader that has left, such as `head`, is no reason to lose the report.
+        _ = screen.write_all(text.as_bytes());
+    };
+
+    let Options { benchmarks, sizes, time, .. } = options;
+    let plan = Plan { benchmarks: benchmarks.clone(), sizes: sizes.clone(), time_per_size: *time };
+    let Some(report) = twill_benches::run(world, &plan, show)? else { return Ok(()) };
+    if let Some(path) = json_file {
+        fs::write(path, report.to_json()).with_context(|| cannot_write(path))?;
+    } else if json_to_stdout {
+        io::stdout().write_all(report.to_json().as_bytes()).context("cannot write the report")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! `twill bench`, from the command line to the report.
+
+use std::{fs, process::Command};
+
+use twill_benches::Report;
+
+use crate::harness::{TWILL, run, twill};
+
+const EVERYTHING: &str = "pingpong bandwidth rate allreduce barrier";
+const QUICK: &str = "--time 1ms --sizes 0,8,100K";
+
+fn bench(arguments: &str) -> Command {
+    let mut command = Command::new(TWILL);
+    command.arg("bench").args(arguments.split_whitespace());
+    command
+}
+
+fn report(command: &mut Command) -> Report {
+    Report::from_json(&run(command).succeeds().stdout).unwrap()
+}
+
+#[test]
+fn with_no_launcher_it_starts_two_ranks_and_prints_a_row_for_each_size() {
+    let table = run(&mut bench(&format!("pingpong {QUICK}"))).succeeds().stdout;
+    let lines: Vec<_> = table.lines().map(str::trim).collect();
+    let starts = ["pingpong over shm: 2 ranks on 1 node", "size", "0 B", "8 B", "100 KiB"];
+    assert_eq!(lines.len(), starts.len(), "{table}");
+    assert!(lines.iter().zip(starts).all(|(line, start)| line.starts_with(start)), "{table}");
+}
+
+#[test]
+fn every_benchmark_runs_on_an_odd_number_of_ranks_and_names_its_transport() {
+    for transport in ["shm", "tcp"] {
+        let mut command = bench(&format!("{EVERYTHING} -n 5 {QUICK} --json"));
+        command.env("TWILL_TRANSPORTS", transport).env("TWILL_TCP_INTERFACE", "lo");
+        let Report { environment, benchmarks, .. } = report(&mut command);
+        assert_eq!(environment.ranks.len(), 5);
+        assert_eq!(environment.settings["TWILL_TRANSPORTS"], transport);
+        assert!(benchmarks.iter().map(|series| &series.name).eq(EVERYTHING.split(' ')));
+        for series in benchmarks {
+            assert_eq!(series.transports, [transport]);
+            assert_eq!(series.rows.len(), if series.name == "barrier" { 1 } else { 3 });
+            for row in series.rows.iter().filter(|row| row.bytes > 0) {
+                assert!(row.samples >= 10 && row.min_ns > 0.0, "{row:?}");
+                assert!([row.min_ns, row.median_ns, row.p99_ns].is_sorted(), "{row:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn under_a_launcher_it_is_one_of_the_ranks() {
+    let mut command = twill("-n 3");
+    command.args([TWILL, "bench", "barrier", "--time", "1ms", "--json"]);
+    assert_eq!(report(&mut command).environment.ranks.len(), 3);
+}
+
+#[test]
+fn a_report_in_a_file_leaves_the_table_on_standard_output() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("a run; $one.json");
+    fs::write(&path, "longer than the report ".repeat(1000)).unwrap();
+    let table = run(bench("barrier --time 1ms --json").arg(&path)).succeeds().stdout;
+    assert!(table.starts_with("barrier over shm"), "{table}");
+    Report::from_json(&fs::read_to_string(path).unwrap()).unwrap();
+}
+
+#[test]
+fn mistakes_are_named_before_anything_is_measured() {
+    for (arguments, status, cause) in [
+        ("pingpang", 2, "pingpong"),
+        ("rate --sizes 8,lots", 2, "\"lots\""),
+        ("rate --time 0", 2, "from 1ms"),
+        ("rate -n many", 2, "\"many\""),
+        ("barrier rate -n 1", 1, "rate needs at least 2 ranks"),
+        ("rate --json /no/such/directory/report.json", 1, "cannot write /no/such"),
+    ] {
+        assert_eq!(run(&mut bench(arguments)).fails(status, cause).stdout, "", "{arguments}");
+    }
+}
