@@ -7,7 +7,7 @@ use twill_benches::Report;
 use crate::harness::{TWILL, run, twill};
 
 const EVERYTHING: &str = "pingpong bandwidth rate allreduce barrier";
-const QUICK: &str = "--time 1ms --sizes 0,8,100K";
+const QUICK: &str = "--time 1ms --sizes 0,8,20K";
 
 fn bench(arguments: &str) -> Command {
     let mut command = Command::new(TWILL);
@@ -23,7 +23,7 @@ fn report(command: &mut Command) -> Report {
 fn with_no_launcher_it_starts_two_ranks_and_prints_a_row_for_each_size() {
     let table = run(&mut bench(&format!("pingpong {QUICK}"))).succeeds().stdout;
     let lines: Vec<_> = table.lines().map(str::trim).collect();
-    let starts = ["pingpong over shm: 2 ranks on 1 node", "size", "0 B", "8 B", "100 KiB"];
+    let starts = ["pingpong over shm: 2 ranks on 1 node", "size", "0 B", "8 B", "20 KiB"];
     assert_eq!(lines.len(), starts.len(), "{table}");
     assert!(lines.iter().zip(starts).all(|(line, start)| line.starts_with(start)), "{table}");
 }
