@@ -1,0 +1,97 @@
+//! Twill's device layer against a peer that is written on the `ibverbs` crate.
+
+use std::slice;
+
+use twill_transport::settings::Settings;
+use twill_transport_verbs::{Options, device::*, select};
+
+use crate::end::{pattern, until};
+
+const LEN: usize = 10_000;
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_on_the_ibverbs_crate_echoes_a_message_and_is_read_from() {
+    let options = Options::new(&Settings::from_env().unwrap());
+    let survey = select::Survey::take(&select::library().unwrap(), &options).unwrap();
+    let (chosen, gid) = survey.choose().unwrap()[0];
+
+    let devices = ibverbs::devices().unwrap();
+    let named = |it: &ibverbs::Device<'_>| it.name().unwrap().to_str() == Ok(chosen.device.name());
+    let context = devices.iter().find(named).unwrap().open().unwrap();
+    let (their_queue, their_domain) =
+        (context.create_cq(4, 0).unwrap(), context.alloc_pd().unwrap());
+    let mut their_memory = their_domain.allocate::<u8>(LEN).unwrap();
+    let mut builder =
+        their_domain.create_qp(&their_queue, &their_queue, ibverbs::ibv_qp_type::IBV_QPT_RC);
+    let theirs =
+        builder.set_gid_index(gid.index.into()).allow_remote_rw().set_timeout(18).build().unwrap();
+    let endpoint = theirs.endpoint();
+
+    let domain = Domain::new(&chosen.device).unwrap();
+    let buffers = Buffers::new(&domain, 3, LEN, Permissions::LOCAL_WRITE).unwrap();
+    let completions = CompletionQueue::new(&Channel::new(&chosen.device).unwrap(), 4).unwrap();
+    let shape = Shape {
+        service: Service::Reliable(Permissions::LOCAL_READ),
+        port: chosen.port.number,
+        completions: completions.clone(),
+        sends: 2,
+        receives: Receives::Own(1),
+        segments: 1,
+        inline: 0,
+    };
+    let ours = QueuePair::new(&domain, shape).unwrap();
+    let global = GlobalRoute { destination: gid.gid, source_index: gid.index, traffic_class: 0 };
+    let path = Path {
+        route: Route {
+            port: chosen.port.number,
+            lid: endpoint.lid,
+            service_level: 0,
+            global: Some(global),
+        },
+        mtu: chosen.port.mtu,
+        remote: endpoint.num,
+        first_packet: 0,
+        reads_in_flight: 1,
+        ack_timeout: 18,
+        retries: 6,
+        not_ready_retries: 0,
+    };
+    ours.connect(&path).unwrap();
+    let mut theirs =
+        theirs.handshake(ibverbs::QueuePairEndpoint { num: ours.number(), ..endpoint }).unwrap();
+
+    let our_next = || {
+        let mut one = [Completion::default()];
+        until("a request completes", || completions.poll(&mut one).unwrap() == 1);
+        one[0].outcome().unwrap()
+    };
+    let their_next = || {
+        let mut one = [ibverbs::ibv_wc::default()];
+        until("the peer's request completes", || their_queue.poll(&mut one).unwrap().len() == 1);
+        assert_eq!(one[0].error(), None);
+    };
+    let message = pattern(3, LEN);
+    // SAFETY: the memory outlives the queue pairs, and is touched only between completions.
+    unsafe {
+        let bytes = |index| slice::from_raw_parts_mut(buffers.region(index, LEN).start, LEN);
+        let post = |verb, index| {
+            let segments = &[buffers.segment(index, LEN)];
+            ours.post(Request { id: 0, verb, segments, signalled: true, inline: false }).unwrap();
+            our_next();
+        };
+        bytes(0).copy_from_slice(&message);
+        theirs.post_receive(&mut their_memory, .., 0).unwrap();
+        post(Verb::Send, 0);
+        their_next();
+
+        ours.post_receive(0, &[buffers.segment(1, LEN)]).unwrap();
+        theirs.post_send(&mut their_memory, .., 0).unwrap();
+        their_next();
+        assert_eq!(our_next(), Arrival { len: LEN, immediate: None });
+
+        let at = Remote { address: their_memory.as_ptr() as u64, key: their_memory.rkey().key };
+        post(Verb::Read(at), 2);
+        assert!(bytes(1) == message && bytes(2) == message);
+    }
+}

@@ -1,0 +1,19 @@
+//! The verbs transport on a real device. `hw-tests/bed/run` runs these on Soft-RoCE.
+
+mod across_nodes;
+#[cfg(feature = "rdma-crates")]
+mod bindings;
+mod end;
+#[cfg(feature = "rdma-crates")]
+mod foreign_peer;
+mod pages;
+
+mod conformance {
+    use twill_transport::{conformance::Supports, conformance_tests};
+
+    conformance_tests!(
+        #[ignore = "needs an RDMA device"]
+        crate::end::open,
+        Supports::ALL
+    );
+}
