@@ -17,7 +17,7 @@ use crate::{
 mod generated {
     use std::ffi::{c_char, c_void};
 
-    use twill::raw::Mode;
+    use twill::raw::{Group, Mode};
 
     use super::{guard, guard_inline, unsupported};
     use crate::{

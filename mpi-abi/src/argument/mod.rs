@@ -29,7 +29,7 @@ mod text;
 
 use std::{ffi::c_void, ptr::NonNull};
 
-pub use blocks::{LaterCount, LaterType};
+pub use blocks::{Later, LaterCount, LaterType};
 pub use envelope::{AnyTag, Destination, Source};
 pub use form::Form;
 pub use handles::{CHandle, HandleCell, Handles};

@@ -83,6 +83,11 @@ by_pointer! {
 }
 
 impl Numbers {
+    /// Whether the array is the constant, such as `MPI_ERRCODES_IGNORE`.
+    pub fn is(self, constant: isize) -> bool {
+        self.start.addr() == constant as usize
+    }
+
     /// The first `len`, which may have any sign.
     pub fn signed(self, len: usize) -> Result<Vec<isize>> {
         check_array(self.start, len, self.name)?;

@@ -2,6 +2,7 @@
 
 use twill::{Info, raw::Group};
 
+use super::groups::likeness_constant;
 use crate::{
     argument::{HandleCell, Out},
     fault::{Result, fault},
@@ -38,6 +39,10 @@ pub fn comm_remote_size(comm: &Communicator, size: Out) -> Result {
 
 pub fn comm_remote_group(comm: &Communicator, group: HandleCell) -> Result {
     group.set(Members::create(remote(comm)?.clone(), comm.session)?)
+}
+
+pub fn comm_compare(comm: &Communicator, other: &Communicator, result: Out) -> Result {
+    result.set(likeness_constant(comm.raw()?.compare(other.raw()?)))
 }
 
 pub fn comm_get_info(comm: &Communicator, info: HandleCell) -> Result {

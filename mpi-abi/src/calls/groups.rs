@@ -1,8 +1,12 @@
 //! Groups.
 
+use twill::raw::{Group, Likeness, RankRange};
+
 use crate::{
-    argument::{HandleCell, Out},
-    fault::Result,
+    abi::ABI,
+    argument::{HandleCell, Numbers, Out},
+    fault::{Result, fault},
+    handle::Handle,
     objects::{Members, Object},
 };
 
@@ -12,6 +16,76 @@ pub fn group_size(group: &Members, size: Out) -> Result {
 
 pub fn group_rank(group: &Members, rank: Out) -> Result {
     rank.set_or_undefined(group.raw.rank())
+}
+
+pub fn group_translate_ranks(
+    group: &Members,
+    count: usize,
+    ranks: Numbers,
+    other: &Members,
+    translated: Numbers,
+) -> Result {
+    let translate = |rank: i32| match rank {
+        _ if rank == ABI.PROC_NULL => Ok(rank),
+        _ => Ok(group
+            .raw
+            .translate(rank_of(rank)?, &other.raw)?
+            .map_or(ABI.UNDEFINED, |rank| rank as i32)),
+    };
+    translated.write(ranks.ints(count)?.into_iter().map(translate).collect::<Result<Vec<_>>>()?)
+}
+
+pub fn likeness_constant(likeness: Likeness) -> i32 {
+    match likeness {
+        Likeness::Identical => ABI.IDENT,
+        Likeness::Congruent => ABI.CONGRUENT,
+        Likeness::Similar => ABI.SIMILAR,
+        Likeness::Unequal => ABI.UNEQUAL,
+    }
+}
+
+pub fn group_compare(group: &Members, other: &Members, result: Out) -> Result {
+    result.set(likeness_constant(group.raw.compare(&other.raw)))
+}
+
+pub fn rank_of(rank: i32) -> Result<u32> {
+    rank.try_into().map_err(|_| fault!(ERR_RANK, "there is no rank {rank}; ranks start at 0"))
+}
+
+type Choice<T> = fn(&Group, &[T]) -> twill::Result<Group>;
+
+pub fn by_ranks(
+    choose: Choice<u32>,
+    group: &Members,
+    count: usize,
+    ranks: Numbers,
+    new: HandleCell,
+) -> Result {
+    let ranks: Vec<_> = ranks.ints(count)?.into_iter().map(rank_of).collect::<Result<_>>()?;
+    new.set(Members::create(choose(&group.raw, &ranks)?, group.session)?)
+}
+
+pub fn by_ranges(
+    choose: Choice<RankRange>,
+    group: &Members,
+    count: usize,
+    ranges: Numbers,
+    new: HandleCell,
+) -> Result {
+    let numbers = ranges.ints(3 * count)?;
+    let range = |&[first, last, stride]: &[i32; 3]| RankRange { first, last, stride };
+    let ranges: Vec<_> = numbers.as_chunks().0.iter().map(range).collect();
+    new.set(Members::create(choose(&group.raw, &ranges)?, group.session)?)
+}
+
+pub fn of_two(
+    combine: fn(&Group, &Group) -> Group,
+    group: &Members,
+    other: &Members,
+    new: HandleCell,
+) -> Result {
+    let session = if group.session == Handle::NONE { other.session } else { group.session };
+    new.set(Members::create(combine(&group.raw, &other.raw), session)?)
 }
 
 pub fn group_free(group: HandleCell) -> Result {

@@ -8,7 +8,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use super::buffered;
+use super::{buffered, dynamic};
 use crate::{
     abi::ABI,
     argument::{Address, Out},
@@ -37,7 +37,7 @@ fn start(level: i32) -> Result {
     }
     Communicator::create_predefined(&process::open(level, false)?.engine)?;
     STARTED.get_or_init(|| (thread::current().id(), level));
-    Ok(())
+    dynamic::parent().map(drop)
 }
 
 pub fn init(_argc: Address, _argv: Address) -> Result {

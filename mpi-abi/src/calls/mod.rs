@@ -9,6 +9,7 @@ pub mod communicators;
 pub mod completion;
 pub mod conversions;
 pub mod creation;
+pub mod dynamic;
 pub mod environment;
 pub mod error_codes;
 pub mod error_handlers;

@@ -2,7 +2,7 @@
 
 use twill::{
     Info,
-    raw::{Engine, Group},
+    raw::{Group, PROCESS_SETS},
 };
 
 use crate::{
@@ -13,19 +13,8 @@ use crate::{
     process,
 };
 
-type ProcessSet = (&'static str, fn(&Engine) -> Group);
-
-const PROCESS_SETS: &[ProcessSet] =
-    &[("mpi://WORLD", Engine::world_group), ("mpi://SELF", Engine::self_group)];
-
 fn process_set(name: &str) -> Result<Group> {
-    match PROCESS_SETS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
-        Some((_, group)) => Ok(group(&process::running()?.engine)),
-        None => {
-            let known: Vec<_> = PROCESS_SETS.iter().map(|(name, _)| *name).collect();
-            fail!(ERR_ARG, "there is no process set \"{name:.64}\"; there are {}", known.join(", "))
-        }
-    }
+    Ok(process::running()?.engine.process_set(name)?)
 }
 
 pub fn session_init(info: Info, handler: Handler, session: HandleCell) -> Result {
@@ -58,7 +47,7 @@ pub fn session_get_num_psets(_: &Session, _: Info, count: Out) -> Result {
 
 pub fn session_get_nth_pset(_: &Session, _: Info, n: usize, room: Out, name: TextOut) -> Result {
     match PROCESS_SETS.get(n) {
-        Some((text, _)) => name.set_within(text, room),
+        Some(text) => name.set_within(text, room),
         None => fail!(ERR_ARG, "n is {n}, but there are {} process sets", PROCESS_SETS.len()),
     }
 }

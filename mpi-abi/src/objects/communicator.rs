@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     abi::ABI,
-    calls::{error_codes, lifetime},
+    argument::HandleCell,
+    calls::{dynamic, error_codes, lifetime},
     fault::{Fault, Result, fail, fault},
     handle::{Handle, Kind, Table},
     lock, process,
@@ -152,9 +153,36 @@ impl Communicator {
         self.handle
     }
 
-    /// The handle for what was made from this communicator, which is null for a process left out.
-    pub fn child(&self, raw: impl Into<Option<Comm>>) -> Result<Handle> {
-        raw.into().map_or(Ok(Self::null()), |raw| Ok(self.reserve_child()?.fill(raw)))
+    /// Runs a creation on this communicator. `new` is null for a process left out, or on failure.
+    pub fn create<'a, F, C>(&'a self, new: HandleCell, make: impl FnOnce(&'a Comm) -> F) -> Result
+    where
+        F: Future<Output = twill::Result<C>>,
+        C: Into<Option<Comm>>,
+    {
+        let raw = self.raw()?;
+        new.set(Self::null())?;
+        match raw.engine().block_on(make(raw))?.into() {
+            Some(made) => new.set(self.reserve_child()?.fill(made)),
+            None => Ok(()),
+        }
+    }
+
+    /// The same, with `arguments` that only `root` has. If they are bad it goes on without them,
+    /// so that the creation fails at every member and none is left waiting.
+    pub fn create_from_root<'a, T, F: Future<Output = twill::Result<Comm>>>(
+        &'a self,
+        root: u32,
+        new: HandleCell,
+        arguments: impl FnOnce() -> Result<T>,
+        make: impl FnOnce(&'a Comm, Option<T>) -> F,
+    ) -> Result {
+        match (self.raw()?.rank() == root).then(arguments).transpose() {
+            Ok(arguments) => self.create(new, |raw| make(raw, arguments)),
+            Err(fault) => {
+                let _ = self.create(new, |raw| make(raw, None));
+                Err(fault)
+            }
+        }
     }
 
     /// The engine's communicator.
@@ -176,6 +204,7 @@ impl Communicator {
         }
         self.attributes.clear(&handle)?;
         self.buffer.detach()?;
+        dynamic::forget_if_parent(handle);
         COMMUNICATORS.remove(handle);
         Ok(())
     }

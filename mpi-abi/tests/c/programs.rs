@@ -34,6 +34,11 @@ programs! {
     derived_types_pick_their_bytes: "datatypes",
     every_collective_works_in_every_form: "collectives",
     threads_create_communicators_at_once: "threads_create",
+    a_session_needs_no_world: "groups_first",
+    intercommunicators_come_and_go_with_no_barrier: "intercomm_churn",
+    every_rank_spawns_from_itself: "spawn_from_self",
+    groups_and_communicators_are_made_in_every_way: "creation",
+    jobs_meet_by_spawn_port_name_and_socket: "dynamic",
     infos_attributes_and_queries_work: "environment",
     an_early_message_reaches_its_communicator: "early_message",
 }
