@@ -1,36 +1,198 @@
-//! Typed collectives.
+//! Typed collectives. Each is described once, and comes blocking, nonblocking and persistent.
 
-use super::{Communicator, Threading, lend, lend_mut};
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use super::{Communicator, Request, Scope, Threading, lend, point_to_point::lend_to_request};
 use crate::{
-    Result,
-    collective::{Allreduce, Barrier, Choice, Kind, Layout},
+    Buffer, Result,
+    collective::{self as raw, Choice, Collective, Kind, Layout, Root, cut},
     datatype::{Datatype, Element},
+    error::fail,
     op::Op,
+    raw::Comm,
 };
 
+/// The collectives of a communicator as requests of a scope, which borrows their buffers.
+///
+/// ```
+/// # fn main() -> twill::Result<()> {
+/// use twill::op::Op;
+///
+/// let universe = twill::init()?;
+/// let world = universe.world();
+/// let (mut total, mut largest) = ([0], [0.0]);
+/// world.scope(|scope| {
+///     world.nonblocking(scope).allreduce(&[1], &mut total, &Op::SUM)?;
+///     let mut step = world.persistent(scope).allreduce_in_place(&mut largest, &Op::MAX)?;
+///     for error in [0.5, 0.25] {
+///         step.data().unwrap()[0] = error;
+///         step.start()?;
+///         step.wait()?;
+///     }
+///     Ok(())
+/// })?;
+/// assert_eq!((total, largest), ([world.size()], [0.25]));
+/// # universe.finalize() }
+/// ```
+#[derive(Clone, Copy)]
+pub struct Collectives<'c, 's, 'env> {
+    comm: &'c Comm,
+    scope: &'s Scope<'s, 'env>,
+    persistent: bool,
+}
+
 impl<T: Threading> Communicator<'_, T> {
+    /// Collectives that start at once, and end when their request or `scope` is waited for.
+    pub fn nonblocking<'s, 'env>(&self, scope: &'s Scope<'s, 'env>) -> Collectives<'_, 's, 'env> {
+        Collectives { comm: &self.raw, scope, persistent: false }
+    }
+
+    /// Collectives to [start](Request::start) many times. With the forms that work in place,
+    /// [`Request::data`] changes the input in between.
+    pub fn persistent<'s, 'env>(&self, scope: &'s Scope<'s, 'env>) -> Collectives<'_, 's, 'env> {
+        Collectives { comm: &self.raw, scope, persistent: true }
+    }
+
     /// Waits until every member has entered.
     #[inline]
     pub fn barrier(&self) -> Result<()> {
-        self.raw.run(&Barrier)
+        self.raw.run(&raw::Barrier)
     }
 
-    /// Gives every member the reduction of all members' `data`, element by element.
-    #[inline]
-    pub fn allreduce<E: Element>(&self, data: &[E], result: &mut [E], op: &Op) -> Result<()> {
-        let reduction = op.bind(&Datatype::of::<E>())?;
-        // SAFETY: the collective is complete on return.
-        let (send, receive) = unsafe { (Some(lend(data)), lend_mut(result)) };
-        self.raw.run(&Allreduce { send, receive, reduction })
-    }
-
-    /// How the members lie on nodes.
+    /// How the members lie on nodes. An intercommunicator gives that of its local group.
     pub fn layout(&self) -> &Layout {
-        self.raw.layout().expect("this API has only intracommunicators")
+        self.raw.group().layout(self.raw.engine())
     }
 
-    /// The algorithm that a collective of `kind` on `bytes` settles on, and why.
+    /// The algorithm that a collective of `kind` and `bytes` runs, and why. See [`Comm::choice`].
     pub fn choice(&self, kind: Kind, bytes: usize, op: Option<&Op>) -> Choice {
-        self.raw.choice(kind, bytes, op).expect("this API has only intracommunicators")
+        let local = self.raw.local().unwrap_or(&self.raw);
+        local.choice(kind, bytes, op).expect("a local group has an intracommunicator")
     }
+}
+
+impl<'s> Collectives<'_, 's, '_> {
+    /// Ends once every member has entered.
+    pub fn barrier(self) -> Result<Request<'s, ()>> {
+        // SAFETY: a barrier has no buffers.
+        unsafe { self.request(raw::Barrier, Request::NO_DATA) }
+    }
+
+    /// # Safety
+    /// The collective's buffers are borrowed for `'s`, and `data` is the one borrowed mutably.
+    unsafe fn request<E>(
+        self,
+        collective: impl Collective,
+        data: NonNull<[E]>,
+    ) -> Result<Request<'s, E>> {
+        let ledger = &self.scope.ledger;
+        ledger.admit(self.comm)?;
+        // SAFETY: the caller's promise, and the scope waits for the request.
+        Ok(unsafe {
+            if self.persistent {
+                Request::persistent(ledger, self.comm.collective_init(collective)?, data)
+            } else {
+                Request::started(ledger, self.comm.start(collective)?, data)
+            }
+        })
+    }
+}
+
+/// `whole` in consecutive blocks of `counts` elements.
+fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
+    let (total, held) = (counts.iter().fold(0usize, |sum, &n| sum.saturating_add(n)), whole.len());
+    if total.checked_mul(size_of::<E>()) != Some(held) {
+        let held = held / size_of::<E>().max(1);
+        fail!(Count, "the counts add up to {total} elements, but their buffer has {held}");
+    }
+    Ok(cut(whole, counts.iter().map(|count| count * size_of::<E>())))
+}
+
+/// Each row gives a method's slice to read, its slice to write and its other arguments, and then
+/// the raw collective, in which the two slices have become buffers.
+macro_rules! collectives {
+    ($($(#[$doc:meta])*
+       fn $name:ident<$bound:ident>($($input:ident)?; $output:ident $(, $argument:ident: $type:ty)*) $raw:expr;
+    )*) => {
+        /// Blocking collectives. A buffer that only the root uses may be empty elsewhere. Blocks
+        /// lie one after another in rank order, and are equal unless counts are given.
+        impl<T: Threading> Communicator<'_, T> {$(
+            $(#[$doc])*
+            #[inline]
+            pub fn $name<E: $bound>(&self, $($input: &[E],)? $output: &mut [E] $(, $argument: $type)*) -> Result<()> {
+                // SAFETY: the collective is complete on return.
+                let ($($input,)? ($output, _),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                self.raw.run(&$raw)
+            }
+        )*}
+
+        impl<'s> Collectives<'_, 's, '_> {$(
+            $(#[$doc])*
+            pub fn $name<E: $bound>(self, $($input: &'s [E],)? $output: &'s mut [E] $(, $argument: $type)*) -> Result<Request<'s, E>> {
+                // SAFETY: both borrows outlast the scope.
+                let ($($input,)? ($output, data),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                let collective = $raw;
+                // SAFETY: as above.
+                unsafe { self.request(collective, data) }
+            }
+        )*}
+    };
+}
+
+macro_rules! reducing {
+    ($name:ident, $send:expr, $receive:ident, $op:ident $(, $field:ident: $value:expr)?) => {
+        raw::$name { send: $send, receive: $receive, reduction: $op.bind(&Datatype::of::<E>())? $(, $field: $value)? }
+    };
+}
+
+collectives! {
+    /// Copies the root's `buffer` to all.
+    fn bcast<Pod>(; buffer, root: impl Into<Root>) raw::Bcast { buffer, root: root.into() };
+    /// Collects each rank's `send` at the root.
+    fn gather<Pod>(send; receive, root: impl Into<Root>)
+        raw::Gather { send: Some(send), receive, root: root.into() };
+    /// Collects each rank's `send` at the root, which alone needs the `counts`.
+    fn gatherv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
+        raw::Gatherv { send: Some(send), receive: blocks::<E>(&receive, counts)?, root: root.into() };
+    /// Deals out the root's `send`.
+    fn scatter<Pod>(send; receive, root: impl Into<Root>)
+        raw::Scatter { send, receive: Some(receive), root: root.into() };
+    /// Deals out the root's `send`. The root alone needs the `counts`.
+    fn scatterv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
+        raw::Scatterv { send: blocks::<E>(&send, counts)?, receive: Some(receive), root: root.into() };
+    /// Collects each rank's `send` at every rank.
+    fn allgather<Pod>(send; receive) raw::Allgather { send: Some(send), receive };
+    /// Fills in the other ranks' blocks around this rank's own.
+    fn allgather_in_place<Pod>(; receive) raw::Allgather { send: None, receive };
+    /// Collects each rank's `send`, of `counts[rank]` elements, at every rank.
+    fn allgatherv<Pod>(send; receive, counts: &[usize])
+        raw::Allgatherv { send: Some(send), receive: blocks::<E>(&receive, counts)? };
+    /// Sends a block to each rank, and receives one from each.
+    fn alltoall<Pod>(send; receive) raw::Alltoall { send: Some(send), receive };
+    /// Swaps a block with each rank.
+    fn alltoall_in_place<Pod>(; receive) raw::Alltoall { send: None, receive };
+    /// Sends a block to each rank, and receives one from each, of the given counts.
+    fn alltoallv<Pod>(send; receive, send_counts: &[usize], receive_counts: &[usize])
+        raw::Alltoallv { send: Some(blocks::<E>(&send, send_counts)?), receive: blocks::<E>(&receive, receive_counts)? };
+    /// Combines all ranks' `send`, element by element, at the root.
+    fn reduce<Element>(send; receive, op: &Op, root: impl Into<Root>)
+        reducing!(Reduce, Some(send), receive, op, root: root.into());
+    /// Combines all ranks' `send`, element by element. Every rank gets the same bits.
+    fn allreduce<Element>(send; receive, op: &Op) reducing!(Allreduce, Some(send), receive, op);
+    /// Replaces `data` with the combination of all ranks' `data`.
+    fn allreduce_in_place<Element>(; data, op: &Op) reducing!(Allreduce, None, data, op);
+    /// Combines all ranks' `send`, and deals out the result in equal blocks.
+    fn reduce_scatter_block<Element>(send; receive, op: &Op)
+        reducing!(ReduceScatterBlock, Some(send), receive, op);
+    /// Combines all ranks' `send`, and deals out the result in blocks of `counts`.
+    fn reduce_scatter<Element>(send; receive, counts: &[usize], op: &Op)
+        reducing!(ReduceScatter, Some(send), receive, op, lengths: counts.iter().map(|n| n.saturating_mul(size_of::<E>())).collect());
+    /// Combines the `send` of the ranks up to this one.
+    fn scan<Element>(send; receive, op: &Op) reducing!(Scan, Some(send), receive, op);
+    /// Replaces `data` with the combination of the `data` of the ranks up to this one.
+    fn scan_in_place<Element>(; data, op: &Op) reducing!(Scan, None, data, op);
+    /// Combines the `send` of the ranks before this one. Rank 0's `receive` stays as it is.
+    fn exscan<Element>(send; receive, op: &Op) reducing!(Exscan, Some(send), receive, op);
 }

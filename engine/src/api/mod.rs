@@ -9,6 +9,7 @@ mod scope;
 mod universe;
 
 use bytemuck::Pod;
+pub use collective::Collectives;
 pub use communicator::Communicator;
 pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_some};
 pub use point_to_point::Message;

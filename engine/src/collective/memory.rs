@@ -213,7 +213,7 @@ pub(super) fn part(buffer: &Buffer, range: Range<usize>) -> Buffer {
 }
 
 /// `whole` in consecutive parts of `lengths`.
-pub(super) fn cut(whole: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<Buffer> {
+pub(crate) fn cut(whole: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<Buffer> {
     let mut at = 0;
     let next = |len| {
         at += len;

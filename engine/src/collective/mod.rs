@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub(crate) use call::State;
 pub use layout::Layout;
+pub(crate) use memory::cut;
 pub use operations::{
     Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Collective, Exchange,
     Exscan, Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan, Scatter,

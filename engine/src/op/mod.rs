@@ -12,6 +12,7 @@ mod table;
 mod tests;
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 pub use kernel::vector_instructions;
@@ -85,6 +86,16 @@ struct User {
     only: Option<Datatype>,
 }
 
+impl User {
+    /// A panic ends the process, since unwinding would free buffers that messages still use.
+    fn call(&self, input: *const u8, inout: *mut u8, count: usize, datatype: &Datatype) {
+        let call = AssertUnwindSafe(|| (self.function)(input, inout, count, datatype));
+        if catch_unwind(call).is_err() {
+            std::process::abort();
+        }
+    }
+}
+
 /// A predefined or user-defined operation. Cloning is cheap.
 #[derive(Clone)]
 pub struct Op(Kind);
@@ -115,7 +126,7 @@ impl Op {
 
     /// An operation whose `function(input, inout, count, datatype)` sets each of `count` items
     /// at `inout` to `input op inout`. It must be associative. Unless it `commutes`, operands are
-    /// combined in rank order.
+    /// combined in rank order. If it panics, the process aborts.
     pub fn user(
         commutes: bool,
         function: impl Fn(*const u8, *mut u8, usize, &Datatype) + Send + Sync + 'static,
@@ -178,7 +189,7 @@ impl Op {
             unsafe { (datatype.buffer(input, count)?, datatype.buffer(inout, count)?) };
         match (&self.0, from.bytes()) {
             _ if from.is_empty() => {}
-            (Kind::User(user), _) => (user.function)(input, inout, count, datatype),
+            (Kind::User(user), _) => user.call(input, inout, count, datatype),
             (_, Some(data)) => reduction.accumulate(data, &to, 0),
             (_, None) => {
                 let mut data = vec![0; from.len()];

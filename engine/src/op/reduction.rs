@@ -162,7 +162,7 @@ unsafe fn combine_user(
         // SAFETY: the terms of `combine`.
         unsafe { out.copy_from(right, len) };
         let base = |data: *const u8| displaced(data, first.wrapping_neg());
-        return (user.function)(base(left), base(out), count, datatype);
+        return user.call(base(left), base(out), count, datatype);
     }
     let step = (PIECE / size).clamp(1, count);
     let (low, span) = datatype.span(step).expect("no more items than the user's buffer holds");
@@ -180,7 +180,7 @@ unsafe fn combine_user(
             let laid_out = |base| datatype.buffer(base, items).expect("the span was computed");
             laid_out(input).write(0, std::slice::from_raw_parts(left.add(at), len));
             laid_out(inout).write(0, std::slice::from_raw_parts(right.add(at), len));
-            (user.function)(input, inout, items, datatype);
+            user.call(input, inout, items, datatype);
             laid_out(inout).read(0, std::slice::from_raw_parts_mut(out.add(at), len));
         }
     }

@@ -1,5 +1,6 @@
 //! The virtual machine that all processes share: its clock, its events and its two fabrics.
 
+mod commons;
 mod link;
 mod memory;
 mod traffic;
@@ -54,6 +55,7 @@ pub(crate) struct Network {
     hosts: Vec<Host>,
     wires: Vec<Wire>,
     exposed: BTreeMap<u64, memory::Exposed>,
+    memories: commons::Memories,
     traffic: Traffic,
 }
 
@@ -100,6 +102,7 @@ impl Shared {
             hosts: Vec::new(),
             wires: Vec::new(),
             exposed: BTreeMap::new(),
+            memories: Vec::new(),
             traffic: Traffic::default(),
         })))
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twill_transport::{
-    Contact, Error, Flow, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
+    Commons, Contact, Error, Flow, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
 };
 
 use super::{Event, Network, Packet, Pid, Reach, Shared, link::VirtualLink};
@@ -71,6 +71,10 @@ impl Transport for VirtualTransport {
     fn disarm(&mut self) {}
 
     fn forget(&mut self, _: ProcessName) {}
+
+    fn commons(&self) -> Option<Arc<dyn Commons>> {
+        Some(Arc::new(self.clone()))
+    }
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {
         Some(Arc::new(self.clone()))

@@ -1,3 +1,4 @@
 //! Tests that run the engine in the simulator.
 
+mod collectives;
 mod simulator;

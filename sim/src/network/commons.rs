@@ -1,0 +1,47 @@
+//! Memory that the processes of one virtual node share, for their collectives.
+
+use std::sync::{Arc, Weak};
+
+use twill_transport::{Commons, Invitation, Mapping, Region};
+
+use super::VirtualTransport;
+
+pub(super) struct Memory {
+    node: u32,
+    region: Region,
+    _words: Vec<u128>,
+}
+
+/// By invitation, from 1.
+pub(super) type Memories = Vec<Weak<Memory>>;
+
+struct View(Arc<Memory>);
+
+// SAFETY: the view keeps the words alive, and they are reached only through the region.
+unsafe impl Mapping for View {
+    fn region(&self) -> Region {
+        self.0.region
+    }
+}
+
+impl Commons for VirtualTransport {
+    fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)> {
+        let mut network = self.network.lock();
+        let mut words = vec![0; len.div_ceil(size_of::<u128>())];
+        let region = Region { start: words.as_mut_ptr().cast(), len };
+        let memory = Arc::new(Memory { node: network.hosts[self.pid].node, region, _words: words });
+        network.memories.push(Arc::downgrade(&memory));
+        let mut invitation = Invitation::default();
+        invitation.0[..8].copy_from_slice(&network.memories.len().to_le_bytes());
+        Some((Box::new(View(memory)), invitation))
+    }
+
+    fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
+        let mut network = self.network.lock();
+        let number = usize::from_le_bytes(*invitation.0.first_chunk()?);
+        let memory = network.memories.get(number.checked_sub(1)?)?.upgrade()?;
+        let isolation = network.conditions.isolation;
+        let fits = memory.node == network.hosts[self.pid].node && memory.region.len == len;
+        (fits && !network.happens(isolation)).then(|| Box::new(View(memory)) as _)
+    }
+}
