@@ -23,17 +23,21 @@
 
 mod audit;
 mod conditions;
+mod costs;
 mod launcher;
 mod layout;
 mod message;
 mod network;
+mod random;
 mod rank;
 mod scheduler;
 mod simulation;
 
 pub use conditions::{Conditions, Fabric};
+pub use costs::{Cost, creation_costs};
 pub use layout::Layout;
 pub use message::{InFlight, receive, send};
 pub use network::{Count, Traffic};
+pub use random::Scenario;
 pub use rank::Rank;
 pub use simulation::{Failure, Run, Simulation, seeds};

@@ -43,11 +43,15 @@ impl InFlight {
         &self.request
     }
 
+    /// Waits for its end.
+    pub async fn outcome(&mut self) -> &Outcome {
+        let _ = (&mut self.request).await;
+        self.request.outcome().expect("the request is complete")
+    }
+
     /// Waits for its end, and gives the whole buffer back.
     pub async fn finish(mut self) -> (Outcome, Vec<u8>) {
-        let _ = (&mut self.request).await;
-        let outcome = self.request.outcome().expect("the request is complete").clone();
-        (outcome, std::mem::take(&mut self.bytes))
+        (self.outcome().await.clone(), std::mem::take(&mut self.bytes))
     }
 
     /// Waits for its end, and gives the bytes that were received.

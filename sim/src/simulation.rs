@@ -43,6 +43,8 @@ pub struct Run<T> {
     pub results: Vec<T>,
     /// The traffic since the start, or since the last [`Rank::settle`].
     pub traffic: Traffic,
+    /// The messages delivered in the whole run.
+    pub deliveries: u64,
     /// The virtual time that it took.
     pub elapsed: Duration,
     /// A digest of every delivery and its time, which a replay reproduces.
@@ -165,6 +167,7 @@ impl<'a> Simulation<'a> {
         Ok(Run {
             results: results.take().into_values().collect(),
             traffic: network.take_traffic(),
+            deliveries: network.deliveries,
             elapsed: Duration::from_nanos(network.now),
             fingerprint: network.fingerprint,
         })

@@ -46,6 +46,7 @@ pub(crate) struct Network {
     pub(crate) rng: Rng,
     pub(crate) conditions: Conditions,
     pub(crate) launcher: Launcher,
+    pub(crate) deliveries: u64,
     /// A digest of every delivery and its time.
     pub(crate) fingerprint: u64,
     /// Counts the readings of the clock in this turn, which gives away a blocking call.
@@ -95,6 +96,7 @@ impl Shared {
             rng,
             conditions,
             launcher: Launcher::default(),
+            deliveries: 0,
             fingerprint: 0,
             clock_readings: 0,
             serial: 0,

@@ -93,6 +93,7 @@ impl Network {
         if std::mem::take(&mut wire.awaited) {
             self.schedule(self.now, Event::Wake(from));
         }
+        self.deliveries += 1;
         let header = &packet.header;
         for word in [self.now, packet.wire as u64, header.context[1], header.control.into()] {
             self.fingerprint =

@@ -1,4 +1,5 @@
 //! Tests that run the engine in the simulator.
 
 mod collectives;
+mod random_programs;
 mod simulator;

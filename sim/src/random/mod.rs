@@ -1,0 +1,46 @@
+//! Random programs of creation, traffic, collectives and freeing.
+//!
+//! A seed gives a [`Plan`]: one list of steps for the whole job, written against a serial model of
+//! every communicator. A step waits only for steps up to itself, so the program is legal and must
+//! end. Each process plays its part at its own pace, and checks what it sees against the model.
+
+mod plan;
+mod play;
+
+use fastrand::Rng;
+use plan::Plan;
+use play::{Ledger, Player};
+
+use crate::{Failure, Run, Simulation};
+
+/// One random program. Whatever is `None` comes from the seed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scenario {
+    /// The seed of the program, the layout, the conditions and the schedule.
+    pub seed: u64,
+    /// The number of ranks that are launched.
+    pub ranks: Option<u32>,
+    /// The number of creations, bursts of messages, collectives and frees.
+    pub operations: Option<u32>,
+}
+
+impl Scenario {
+    /// Runs it. Each rank's result is the number of receives that it checked.
+    pub fn run(self) -> Result<Run<u64>, Failure> {
+        let (plan, ledger) = (self.plan(), Ledger::default());
+        let simulation = Simulation::new(self.seed).ranks(plan.ranks).most_turns(plan.most_turns());
+        simulation.try_run(async |rank| Player::launched(&plan, &ledger, &rank).play().await)
+    }
+
+    /// The program, a step on each line.
+    pub fn listing(self) -> String {
+        self.plan().steps.iter().enumerate().map(|(at, step)| format!("{at}: {step:?}\n")).collect()
+    }
+
+    fn plan(self) -> Plan {
+        let mut rng = Rng::with_seed(!self.seed).fork();
+        let most = crate::conditions::pick(&mut rng, [3, 5, 9, 9, 17, 33]);
+        let (ranks, operations) = (rng.u32(1..=most), rng.u32(5..60));
+        Plan::new(rng, self.ranks.unwrap_or(ranks), self.operations.unwrap_or(operations))
+    }
+}
