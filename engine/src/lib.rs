@@ -35,7 +35,11 @@ mod session;
 
 pub use api::*;
 pub use buffer::{Buffer, Scatter};
+pub use comm::Attribute;
 pub use error::{Error, ErrorClass, Result};
 pub use info::Info;
-pub use raw::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS, SendBuffer, Status};
+pub use raw::{
+    ANY_SOURCE, ANY_TAG, Group, Likeness, MAX_TAG, Mode, NO_PROCESS, Program, RankRange,
+    SendBuffer, Status,
+};
 pub use twill_transport::Kind as TransportKind;

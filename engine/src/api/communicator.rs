@@ -46,13 +46,13 @@ impl<T: Threading> Communicator<'_, T> {
 
     /// A communicator with the same members, whose messages never mix with this one's.
     pub fn dup(&self) -> Result<Self> {
-        self.block_on(self.raw.dup()).map(Self::new)
+        Ok(Self::new(self.block_on(self.raw.dup())?.with_notes(self.raw.notes_for_duplicate())))
     }
 
     /// A communicator for each colour, ranked by key and then by rank here. A process with no
     /// colour gets none.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        Ok(self.block_on(self.raw.split(colour, key))?.map(Self::new))
+        self.make(self.raw.split(colour, key))
     }
 
     /// The transport that carries messages to `rank`. It connects if need be.

@@ -3,18 +3,27 @@
 mod collective;
 mod communicator;
 mod completion;
+mod creation;
+mod dynamic;
+mod intercommunicator;
+mod notes;
 mod point_to_point;
 mod request;
 mod scope;
+mod session;
 mod universe;
 
 use bytemuck::Pod;
 pub use collective::Collectives;
 pub use communicator::Communicator;
 pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_some};
+pub use creation::Duplication;
+pub use dynamic::Port;
+pub use intercommunicator::Intercommunicator;
 pub use point_to_point::Message;
 pub use request::Request;
 pub use scope::Scope;
+pub use session::Session;
 pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple};
 
 use crate::Buffer;

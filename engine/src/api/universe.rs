@@ -1,6 +1,10 @@
 //! Joining a job and leaving it.
 
-use std::{marker::PhantomData, sync::Arc, time::Duration};
+use std::{
+    marker::PhantomData,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use super::Communicator;
 use crate::{
@@ -45,6 +49,7 @@ mod sealed {
 pub struct Universe<T: Threading = Funneled> {
     world: Comm,
     alone: Comm,
+    pub(super) parent: Mutex<Option<Comm>>,
     threading: PhantomData<T>,
 }
 
@@ -65,6 +70,7 @@ impl<T: Threading> Universe<T> {
         Ok(Self {
             world: Comm::world(&engine)?,
             alone: Comm::alone(&engine),
+            parent: Mutex::new(engine.block_on(Comm::parent(&engine))?),
             threading: PhantomData,
         })
     }

@@ -4,6 +4,7 @@ mod buffered;
 mod conference;
 mod create;
 mod inter;
+mod notes;
 mod persistent;
 mod point_to_point;
 mod probe;
@@ -16,6 +17,9 @@ use std::sync::{
 pub use buffered::SendBuffer;
 pub(crate) use conference::Conference;
 pub use inter::Bridge;
+pub use notes::Attribute;
+pub(crate) use notes::TypeKey;
+use once_cell::race::OnceBox;
 pub use persistent::Persistent;
 pub use point_to_point::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS};
 pub use probe::Message;
@@ -48,6 +52,7 @@ struct Shared {
     children: AtomicU64,
     collectives: AtomicU32,
     collective_state: collective::State,
+    notes: OnceBox<notes::Notes>,
 }
 
 impl Comm {
@@ -87,6 +92,7 @@ impl Comm {
             children: AtomicU64::new(0),
             collectives: AtomicU32::new(0),
             collective_state: collective::State::default(),
+            notes: OnceBox::new(),
         }))
     }
 

@@ -1,6 +1,6 @@
 //! Parting from other worlds, by disconnecting or by finalizing.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use crate::{
     Error, ErrorClass, Result,
@@ -72,6 +72,8 @@ impl Comm {
             }
             let channel = &engine.processes.peer(other.peer).channel;
             engine.query(channel, |engine, channel| engine.hang_up_if_unused(channel)).await;
+            // The next link starts with a whole window.
+            engine.processes.peer(other.peer).owed.store(0, Relaxed);
             engine.lobby.state().parted.push(other.peer);
         }
         engine.forget_parted();

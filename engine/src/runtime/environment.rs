@@ -11,7 +11,7 @@ use twill_transport::{
     settings::{self, Settings},
 };
 
-use super::{Clock, Engine, Parts, Threads};
+use super::{Clock, Engine, Parts, Threads, strangers::LateTransport};
 use crate::{Result, process::Address};
 
 struct SystemClock(Instant);
@@ -31,11 +31,13 @@ impl Engine {
         let settings = Settings::from_env()?;
         let bootstrap = twill_bootstrap::join()?;
         let transports = open_transports(bootstrap.job(), &settings)?;
+        let late = late_verbs(bootstrap.job(), &settings, &transports);
         let clock = Box::new(SystemClock(Instant::now()));
         // SAFETY: the caller's promise.
         let engine =
             unsafe { Self::new(Parts { bootstrap, transports, clock, settings }, threads)? };
         engine.sleep.prepare()?;
+        engine.with(&engine.poller, |_, poller| poller.late_transport = late);
         if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
             engine.block_on(engine.show_transports())?;
         }
@@ -93,6 +95,28 @@ fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transpo
         }
     }
     Ok(opened)
+}
+
+/// Verbs for a job on one node, which needs it only if it meets another world.
+fn late_verbs(
+    job: &Job,
+    settings: &Settings,
+    opened: &[Box<dyn Transport>],
+) -> Option<LateTransport> {
+    let allowed = settings.get(&settings::TRANSPORTS).is_none_or(|it| it.contains(&Kind::Verbs));
+    let has_shm = opened.iter().any(|transport| transport.kind() == Kind::Shm);
+    if !allowed || !has_shm || job.nodes.spans_nodes(job.size) {
+        return None;
+    }
+    let (job, settings) = (job.clone(), settings.clone());
+    Some(Box::new(move || match twill_transport_verbs::open(job.identity, &settings) {
+        Ok(verbs) => Some(verbs),
+        Err(TransportError::Absent { .. }) => None,
+        Err(error) => {
+            warn_once_a_node(&job, &error, "other jobs cannot be reached by it");
+            None
+        }
+    }))
 }
 
 fn warn_once_a_node(job: &Job, error: &TransportError, consequence: &str) {

@@ -1,5 +1,7 @@
 //! The Rust API in real jobs of several processes.
 
+mod creation;
+mod dynamic;
 mod endings;
 mod harness;
 mod point_to_point;
