@@ -107,6 +107,7 @@ impl Engine {
     async fn call(&self, name: &str, timeout: Option<Duration>) -> Result<Contact<'_>> {
         let Port { number: port, owner: sketch } = Port::parse(name)?;
         let peer = self.address_for(sketch.identity)?;
+        self.start_afresh(peer);
         let meeting = self.begin_meeting(Some(peer));
         if peer.world != 0 {
             lock(&self.processes.peer(peer).card).get_or_insert_with(|| Arc::new(sketch));

@@ -75,6 +75,11 @@ impl Lobby {
         self.state().comms.remove(&id);
     }
 
+    /// Whether a communicator or a meeting has `peer`.
+    pub(crate) fn has_use_for(&self, peer: Address) -> bool {
+        self.state().has_use_for(peer)
+    }
+
     /// The processes that wait to be forgotten, if that is safe now.
     pub(crate) fn take_forgettable(&self) -> Vec<Address> {
         self.state().take_forgettable()

@@ -85,7 +85,7 @@ impl Comm {
 async fn ties(tree: &Tree<'_>) -> Ties {
     let (engine, mut ties) = (tree.engine, Ties(Vec::new()));
     for (rank, peer) in tree.group.addresses().enumerate() {
-        if peer.world != 0 && !engine.lobby.state().has_use_for(peer) {
+        if peer.world != 0 && !engine.lobby.has_use_for(peer) {
             let linked = engine.settle(peer).await || tree.neighbours().any(|it| it == peer);
             ties.set(rank, Ties::SPARE | if linked { Ties::LINKED } else { 0 });
         }
@@ -125,6 +125,8 @@ impl Engine {
             if waited - probed >= PROBE_INTERVAL && last.is_none_or(|it| it.is_complete()) {
                 let target = Correspondent { peer: stranger.peer, subject: Subject::Probe };
                 (probe, probed) = (Some(target.write(self, &Ok(()))), waited);
+                // A link may take a message though it is closed, and say so only when it is asked.
+                self.with_channel(stranger.peer, |engine, channel| channel.schedule(engine));
             }
             timeout.is_some_and(|timeout| waited >= timeout).then_some(None)
         })

@@ -48,6 +48,16 @@ impl Mailbox {
     pub(crate) fn lose(&self, peer: Address, error: &Error) {
         self.with(peer, |sender| sender.lost = Some(error.clone()));
     }
+
+    /// Undoes [`Self::lose`], and says whether there was anything to undo.
+    pub(crate) fn pardon(&self, peer: Address) -> bool {
+        self.with(peer, |sender| sender.lost.take().inspect(|_| sender.parts.clear()).is_some())
+    }
+
+    /// The number of letters that wait to be read.
+    pub(crate) fn unread(&self) -> usize {
+        lock(&self.0).values().map(|sender| sender.letters.len()).sum()
+    }
 }
 
 impl Engine {

@@ -252,6 +252,13 @@ impl Channel {
         }
     }
 
+    /// Lets a channel that has failed connect again.
+    pub(crate) fn pardon(&mut self) {
+        if let State::Failed(_) = self.state {
+            self.state = State::Unused;
+        }
+    }
+
     /// Drops the link, and ends everything in flight with `error`.
     pub(crate) fn fail(&mut self, error: &Error) {
         if let State::Failed(_) = self.state {

@@ -20,6 +20,8 @@ pub struct Census {
     pub pending: Vec<(ContextId, Envelope)>,
     /// Creations that have yet to learn their root.
     pub minting: usize,
+    /// Letters of creations that nobody has read.
+    pub letters: usize,
     /// Sends and control messages that have not ended.
     pub sends: usize,
     /// Matched receives whose data has yet to come.
@@ -49,13 +51,14 @@ impl Census {
         self.counts().iter().all(|(count, _)| *count == 0)
     }
 
-    fn counts(&self) -> [(usize, &'static str); 8] {
+    fn counts(&self) -> [(usize, &'static str); 9] {
         [
             (self.contexts.len(), "contexts"),
             (self.posted.len(), "posted receives"),
             (self.unexpected.len(), "unexpected messages"),
             (self.pending.len(), "pending messages"),
             (self.minting, "creations"),
+            (self.letters, "unread letters"),
             (self.sends, "sends"),
             (self.fetches, "fetches"),
             (self.tasks, "tasks"),
@@ -86,6 +89,7 @@ impl Engine {
         let poller = self.await_turn(&self.poller);
         let contexts = &poller.routes.contexts;
         census.minting = contexts.minting();
+        census.letters = self.mailbox.unread();
         census.pending = contexts.pending().map(|(id, (envelope, _))| (id, *envelope)).collect();
         for id in contexts.ids() {
             census.contexts.extend((id != ContextId::CONTROL).then_some(id));

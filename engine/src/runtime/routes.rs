@@ -43,6 +43,11 @@ impl Routes {
         engine.rouse();
     }
 
+    /// Undoes [`Self::lose`] for a process that no context has.
+    pub(super) fn pardon(&mut self, peer: Address) {
+        self.failed.retain(|(known, _)| *known != peer);
+    }
+
     fn activate(&mut self, engine: &Engine, id: ContextId, context: SharedContext) {
         self.contexts.activate(id, context, |context, (envelope, message)| {
             engine.with(context, move |engine, it| it.replay(engine, envelope, &message));

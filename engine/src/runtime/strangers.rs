@@ -80,10 +80,20 @@ impl Engine {
     /// Files the card that a process has sent, and gives its address.
     pub(crate) fn admit(&self, card: Card) -> Result<Address> {
         let address = self.address_for(card.identity)?;
+        self.start_afresh(address);
         *lock(&self.processes.peer(address).card) = Some(Arc::new(card));
         // A connection may be waiting for it.
         self.rouse();
         Ok(address)
+    }
+
+    /// Gives a process that is being met a new chance. A link that it closed on parting may have
+    /// looked like its death.
+    pub(crate) fn start_afresh(&self, peer: Address) {
+        if peer.world != 0 && !self.lobby.has_use_for(peer) && self.mailbox.pardon(peer) {
+            self.with_routes(move |_, routes| routes.pardon(peer));
+            self.with_channel(peer, |_, channel| channel.pardon());
+        }
     }
 
     /// Has the transports release what they hold for the processes that have been parted from.

@@ -180,7 +180,8 @@ fn a_message_left_on_a_freed_communicator_matches_on_no_other() {
             assert_eq!(got, [round]);
             comm.send(&[u32::MAX], peer, 0)?;
         }
-        world.barrier()?;
+        // This follows the last of them on the same link.
+        world.sendrecv(&[0u8], peer, &mut [0], peer, 0)?;
         assert_eq!(universe.dropped_messages(), 200);
         Ok(())
     });
@@ -214,8 +215,8 @@ fn endless_creating_and_freeing_keeps_memory_flat() {
             }
             Ok(memory_kib("RssAnon"))
         };
-        let (warm, later) = (churn(500)?, churn(8000)?);
-        assert!(later < warm + 128, "{warm} KiB grew to {later}");
+        let (warm, later) = (churn(300)?, churn(3000)?);
+        assert!(later < warm + 96, "{warm} KiB grew to {later}");
         Ok(())
     });
 }

@@ -1,6 +1,7 @@
 //! Spawning, ports, and parting from other worlds.
 
 use std::{
+    collections::HashSet,
     env, fs,
     io::{Read, Write},
     os::unix::net::{UnixListener, UnixStream},
@@ -43,10 +44,12 @@ fn succeeds(mut child: Child) {
     assert!(child.wait().unwrap().success());
 }
 
-/// The numbers of open descriptors and of shared mappings.
+/// The numbers of open descriptors and of shared segments that are mapped.
 fn holdings() -> (usize, usize) {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    (fs::read_dir("/proc/self/fd").unwrap().count(), maps.matches("/memfd:").count())
+    let shared = maps.lines().filter(|line| line.contains("/memfd:"));
+    let inodes: HashSet<_> = shared.map(|line| line.split_whitespace().nth(4)).collect();
+    (fs::read_dir("/proc/self/fd").unwrap().count(), inodes.len())
 }
 
 /// Has every pair across `inter` exchange a small and a large message.
@@ -280,10 +283,8 @@ fn two_jobs_join_over_a_socket_and_leave_it_empty() {
         assert_eq!(&word, b"after");
         inter.disconnect()?;
         other.map(succeeds);
-        assert_eq!(
-            class(universe.join_over(UnixStream::pair().unwrap().0)),
-            Some(ErrorClass::Other)
-        );
+        let (widowed, _) = UnixStream::pair().unwrap();
+        assert_eq!(class(universe.join_over(widowed)), Some(ErrorClass::Other));
         Ok(())
     });
 }
