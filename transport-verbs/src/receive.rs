@@ -1,5 +1,6 @@
 //! The receiving side, which is the [`Transport`] that the engine holds.
 
+mod caller;
 mod callers;
 mod queue;
 
@@ -14,7 +15,7 @@ use std::{
 };
 
 use bytemuck::bytes_of;
-pub use callers::Caller;
+pub use caller::Caller;
 use callers::{Callers, REPLY};
 use queue::Queue;
 use rustc_hash::FxHashSet;
@@ -92,12 +93,12 @@ impl Endpoint {
     #[cold]
     fn examine(&mut self, completion: &Completion, sink: &mut dyn Sink) -> Flow {
         let number = completion.queue_pair();
-        if self.callers.get(number).is_none() {
-            // The control thread announces a caller before it lets it send.
-            self.take_news();
-            if self.callers.get(number).is_some() {
-                return self.deliver(completion, sink);
-            }
+        let was_unknown = self.callers.get(number).is_none();
+        // The control thread tells of a caller before it may send, and of its closing before its
+        // queue pair may go and fail a reply.
+        self.take_news();
+        if was_unknown && self.callers.get(number).is_some() {
+            return self.deliver(completion, sink);
         }
         if completion.id() & REPLY != 0 {
             self.callers.reply_ended(completion);

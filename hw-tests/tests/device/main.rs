@@ -1,6 +1,7 @@
 //! The verbs transport on a real device. `hw-tests/bed/run` runs these on Soft-RoCE.
 
 mod across_nodes;
+mod allocation;
 #[cfg(feature = "rdma-crates")]
 mod bindings;
 mod end;

@@ -113,6 +113,19 @@ fn a_peer_that_shut_down_is_an_error_only_for_further_messages() {
 }
 
 #[test]
+fn a_grant_that_finds_its_caller_gone_in_good_order_is_no_loss() {
+    let fabric = Fabric::default();
+    let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, Adapter::routed_roce));
+    let mut link = a.link(&mut b);
+    // These use up the credit, so one of them asks for more.
+    let sent = 1 + burst(&mut *link, 1000, 8);
+    drop((link, a));
+    while b.transport.poll(&mut b.inbox) {}
+    b.progress();
+    assert_eq!((b.inbox.total(), &b.inbox.lost[..]), (sent, &[][..]));
+}
+
+#[test]
 fn messages_in_flight_when_their_link_is_dropped_still_arrive() {
     let fabric = Fabric::default();
     let unprobed = Options { timeout: Duration::from_secs(3600), ..options() };

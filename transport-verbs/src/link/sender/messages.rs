@@ -1,0 +1,135 @@
+//! Sending messages, and the credits and buffers that they take.
+
+use std::{io, slice, sync::atomic::Ordering::SeqCst};
+
+use bytemuck::bytes_of;
+use twill_transport::Header;
+
+use super::Sender;
+use crate::{
+    control::Command,
+    device::{Segment, Verb},
+    link::lane::Hold,
+    sizes::{HEADER, MAX_INLINE},
+    wire::ASKS,
+};
+
+/// The most send buffers that one link's messages hold.
+const MAX_BUFFERS: usize = 32;
+
+impl Sender {
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.credits > 0
+            && self.lanes[0].has_slot()
+            && (HEADER + len <= self.inline || self.buffers < MAX_BUFFERS)
+    }
+
+    /// Sends a message for which there is room, and says whether there was a buffer for it too.
+    #[inline]
+    pub fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
+        if HEADER + payload.len() > self.inline {
+            let copy = &mut |space: &mut [u8]| space.copy_from_slice(payload);
+            return self.send_buffered(header, payload.len(), copy);
+        }
+        let header = self.spend_credit(header);
+        let segments = [Segment::inline(bytes_of(&header)), Segment::inline(payload)];
+        // SAFETY: both segments are borrowed.
+        let posted =
+            unsafe { self.lanes[0].send_inline(&segments[..1 + usize::from(!payload.is_empty())]) };
+        if !matches!(posted, Ok(false)) {
+            return self.follow_up(posted.map(drop));
+        }
+        true
+    }
+
+    pub fn send_with(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        if HEADER + len > self.inline {
+            return self.send_buffered(header, len, fill);
+        }
+        let payload = &mut [0; MAX_INLINE - HEADER][..len];
+        fill(payload);
+        self.send(header, payload)
+    }
+
+    fn send_buffered(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        let Some(buffer) = self.take_buffer() else { return false };
+        let region = self.node.send_buffers.region(buffer, HEADER + len);
+        // SAFETY: this link owns the buffer, and has not posted it yet.
+        let (front, payload) =
+            unsafe { slice::from_raw_parts_mut(region.start, region.len) }.split_at_mut(HEADER);
+        fill(payload);
+        front.copy_from_slice(bytes_of(&self.spend_credit(header)));
+        self.buffers += 1;
+        let segment = self.node.send_buffers.segment(buffer, region.len);
+        // SAFETY: the hold keeps the buffer.
+        let posted = unsafe { self.lanes[0].post(Verb::Send, segment, Hold::Message(buffer)) };
+        self.follow_up(posted)
+    }
+
+    /// Polls after a signalled send, when the message is already on its way. A message that could
+    /// not be posted counts as taken, and is lost with its link.
+    #[inline(never)]
+    fn follow_up(&mut self, posted: io::Result<()>) -> bool {
+        match posted {
+            Ok(()) => _ = self.reap(),
+            Err(error) => self.fail(0, format_args!("a send cannot be posted: {error}")),
+        }
+        true
+    }
+
+    #[inline]
+    fn spend_credit(&mut self, header: &Header) -> Header {
+        self.credits -= 1;
+        self.sent += 1;
+        let asks = self.credits <= self.low_water && !self.asked;
+        self.asked |= asks;
+        Header { frame: if asks { ASKS } else { 0 }, ..*header }
+    }
+
+    pub(super) fn take_grant(&mut self, credits: u32) {
+        self.credits = self.credits.saturating_add(credits);
+        (self.low_water, self.asked) = (credits / 2, false);
+    }
+
+    /// The last credit always asks for more, so this is for a link that was given none at the
+    /// start, or gave its own back.
+    pub fn ask_if_penniless(&mut self) {
+        if self.credits == 0 && !self.asked && self.ending.is_none() {
+            self.asked = true;
+            self.node.commands.push(Command::Ask(self.number));
+        }
+    }
+
+    /// Gives up the credits in hand, and says how many were ever given up.
+    pub fn return_credits(&mut self) -> u64 {
+        self.reap();
+        self.returned += u64::from(std::mem::take(&mut self.credits));
+        self.returned
+    }
+
+    pub fn take_buffer(&mut self) -> Option<usize> {
+        let buffer = self.node.free_buffers.pop();
+        if buffer.is_some() {
+            return buffer;
+        }
+        self.arm_for_sleep();
+        self.reap();
+        let buffer = self.ending.is_none().then(|| self.node.free_buffers.pop())?;
+        // Links that the engine has stopped calling hold the rest.
+        if buffer.is_none() && self.buffers == 0 && !self.node.starved.swap(true, SeqCst) {
+            self.node.commands.push(Command::Sweep);
+        }
+        buffer
+    }
+}
