@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use twill_transport::Region;
+use twill_transport::{Region, copy_short};
 
 /// Where the bytes of a message lie, when they do not lie side by side.
 pub trait Scatter: Send + Sync {
@@ -19,33 +19,44 @@ pub trait Scatter: Send + Sync {
     unsafe fn unpack(&self, base: *mut u8, offset: usize, data: &[u8]);
 }
 
-/// The memory of one send or receive.
-#[derive(Clone)]
+/// The memory of one send or receive. It is two words, so that it travels in registers.
 pub struct Buffer {
+    /// The first byte, or if `len` has the [`SCATTERED`] bit, a counted pointer to a [`Scattered`].
     base: *mut u8,
     len: usize,
-    scatter: Option<Arc<dyn Scatter>>,
+}
+
+/// No allocation is so long that its length has this bit.
+const SCATTERED: usize = 1 << (usize::BITS - 1);
+
+struct Scattered {
+    base: *mut u8,
+    scatter: Arc<dyn Scatter>,
 }
 
 // SAFETY: whoever makes a buffer lends its memory to the engine, on whichever thread progresses.
 unsafe impl Send for Buffer {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Buffer {}
+// SAFETY: it is part of a buffer.
+unsafe impl Send for Scattered {}
+// SAFETY: it is part of a buffer.
+unsafe impl Sync for Scattered {}
 
 impl Buffer {
     /// No bytes.
-    pub const EMPTY: Self = Self { base: std::ptr::dangling_mut(), len: 0, scatter: None };
+    pub const EMPTY: Self = Self { base: std::ptr::dangling_mut(), len: 0 };
 
     /// The `len` bytes at `start`.
     ///
     /// # Safety
     /// Until each operation given the buffer is complete, the bytes stay valid. Nothing else
     /// writes them, nor reads them if the operation receives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn contiguous(start: *const u8, len: usize) -> Self {
         // C passes null for nothing, which a slice may not hold.
         let base = if len == 0 { std::ptr::dangling_mut() } else { start.cast_mut() };
-        Self { base, len, scatter: None }
+        Self { base, len: len & !SCATTERED }
     }
 
     /// The `len` bytes that `scatter` places from `base`.
@@ -53,50 +64,62 @@ impl Buffer {
     /// # Safety
     /// As for [`Self::contiguous`].
     pub unsafe fn scattered(base: *const u8, len: usize, scatter: Arc<dyn Scatter>) -> Self {
-        Self { base: base.cast_mut(), len, scatter: Some(scatter) }
+        let parts = Arc::into_raw(Arc::new(Scattered { base: base.cast_mut(), scatter }));
+        Self { base: parts.cast_mut().cast(), len: len | SCATTERED }
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.len
+        self.len & !SCATTERED
     }
 
     /// Whether there are none.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
+    }
+
+    #[inline(always)]
+    fn is_contiguous(&self) -> bool {
+        self.len & SCATTERED == 0
+    }
+
+    #[inline(always)]
+    fn parts(&self) -> Option<&Scattered> {
+        // SAFETY: the terms of `base`, and this buffer holds one count.
+        (!self.is_contiguous()).then(|| unsafe { &*self.base.cast() })
     }
 
     /// The memory, if it is in one piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn region(&self) -> Option<Region> {
-        self.scatter.is_none().then_some(Region { start: self.base, len: self.len })
+        self.is_contiguous().then_some(Region { start: self.base, len: self.len })
     }
 
     /// The bytes, if they are in one piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: the constructor's terms.
-        self.scatter.is_none().then(|| unsafe { std::slice::from_raw_parts(self.base, self.len) })
+        self.is_contiguous().then(|| unsafe { std::slice::from_raw_parts(self.base, self.len) })
     }
 
     /// Fills `out` with the bytes from `offset` on.
     #[inline]
     pub(crate) fn read(&self, offset: usize, out: &mut [u8]) {
-        assert!(offset <= self.len && out.len() <= self.len - offset);
+        assert!(offset <= self.len() && out.len() <= self.len() - offset);
         // SAFETY: the range is inside the buffer, which the constructor's terms keep valid.
         unsafe {
-            match &self.scatter {
+            match self.parts() {
                 None => self.base.add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()),
-                Some(scatter) => scatter.pack(self.base, offset, out),
+                Some(Scattered { base, scatter }) => scatter.pack(*base, offset, out),
             }
         }
     }
 
     /// A copy of the bytes.
     pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut copy = vec![0; self.len];
+        let mut copy = vec![0; self.len()];
         self.read(0, &mut copy);
         copy
     }
@@ -104,13 +127,52 @@ impl Buffer {
     /// Stores `data` from `offset` on. The buffer must have been given for receiving.
     #[inline]
     pub(crate) fn write(&self, offset: usize, data: &[u8]) {
-        assert!(offset <= self.len && data.len() <= self.len - offset);
+        assert!(offset <= self.len() && data.len() <= self.len() - offset);
         // SAFETY: the range is inside the buffer, which the constructor's terms keep valid.
         unsafe {
-            match &self.scatter {
+            match self.parts() {
                 None => self.base.add(offset).copy_from_nonoverlapping(data.as_ptr(), data.len()),
-                Some(scatter) => scatter.unpack(self.base, offset, data),
+                Some(Scattered { base, scatter }) => scatter.unpack(*base, offset, data),
             }
+        }
+    }
+
+    /// Stores `data` at the start if the buffer is in one piece and has room, and says if it did.
+    #[inline(always)]
+    pub(crate) fn write_plainly(&self, data: &[u8]) -> bool {
+        // A scattered buffer's length is negative.
+        let fits = data.len() as isize <= self.len as isize;
+        if fits {
+            // SAFETY: as in `write`.
+            let room = unsafe { std::slice::from_raw_parts_mut(self.base, data.len()) };
+            if data.len() <= 32 { copy_short(room, data) } else { room.copy_from_slice(data) }
+        }
+        fits
+    }
+}
+
+impl Clone for Buffer {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        if !self.is_contiguous() {
+            // SAFETY: the terms of `base`, and this buffer holds one count.
+            unsafe { Arc::increment_strong_count(self.base.cast::<Scattered>()) };
+        }
+        Self { base: self.base, len: self.len }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        unsafe fn release(parts: *const Scattered) {
+            // SAFETY: the caller gives up its count.
+            unsafe { Arc::decrement_strong_count(parts) };
+        }
+        if !self.is_contiguous() {
+            // SAFETY: the terms of `base`, and this buffer holds one count.
+            unsafe { release(self.base.cast()) };
         }
     }
 }

@@ -48,7 +48,7 @@ impl From<Envelope> for Pattern {
 }
 
 /// An envelope or a pattern, as the one word under which it is filed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key(u64);
 
 impl Key {
@@ -56,6 +56,16 @@ impl Key {
     pub(crate) fn of(pattern: impl Into<Pattern>) -> Self {
         let Pattern { source, tag } = pattern.into();
         Self(u64::from(source) | u64::from(tag as u32) << 32)
+    }
+
+    /// Programs number their tags in runs, so sixteen neighbours stay in one cache line of buckets.
+    /// All else is mixed by a folded multiplication.
+    #[inline(always)]
+    pub(crate) fn hash(self) -> usize {
+        const RUN: u64 = 15 << 32;
+        let product = u128::from(self.0 & !RUN) * 0x9e37_79b9_7f4a_7c15;
+        let folded = (product >> 64) as u64 ^ product as u64;
+        ((folded ^ folded >> 32) ^ (self.0 & RUN) >> 32) as usize
     }
 
     #[inline(always)]

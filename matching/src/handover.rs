@@ -25,6 +25,7 @@ impl Sharing {
     /// # Safety
     /// While a cell is entered with this value, no other thread uses that cell, and successive
     /// users are ordered by some other synchronisation.
+    #[inline(always)]
     pub const unsafe fn exclusive() -> Self {
         Self { concurrent: false }
     }

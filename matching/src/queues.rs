@@ -37,16 +37,34 @@ impl<R, M> Queues<R, M> {
         let found = self.posted.take(accepts, move |posted| {
             posted.find(accepts, |index| {
                 if !index.has_wildcards() {
-                    return index.oldest_of(&[Key::of(envelope)]);
+                    return index.oldest_under(Key::of(envelope));
                 }
                 let Envelope { source, tag } = envelope;
                 let any_tag = if tag >= 0 { Pattern::ANY_TAG } else { tag };
                 let any = Pattern::ANY_SOURCE;
                 let keys = [(source, tag), (any, tag), (source, any_tag), (any, any_tag)];
-                index.oldest_of(&keys.map(|(source, tag)| Key::of(Pattern { source, tag })))
+                index.oldest_of(keys.map(|(source, tag)| Key::of(Pattern { source, tag })))
             })
         });
         found.map(|(_, receive)| receive)
+    }
+
+    /// The short path of [`Self::take_posted`]: removes the oldest receive if a message with
+    /// `envelope` matches it and it is `served`. `None` says nothing about other receives.
+    #[inline(always)]
+    pub fn take_oldest_posted(
+        &mut self,
+        envelope: Envelope,
+        served: impl FnOnce(&R) -> bool,
+    ) -> Option<R> {
+        let (key, oldest) = self.posted.recent.front().filter(|_| self.posted.indexed == 0)?;
+        if !key.pattern().accepts(envelope)
+            || self.posted.recent.capacity() > KEPT
+            || !served(oldest)
+        {
+            return None;
+        }
+        self.posted.recent.pop_front().map(|(_, receive)| receive)
     }
 
     /// Removes the message that a receive with `pattern` matches.
@@ -67,13 +85,13 @@ impl<R, M> Queues<R, M> {
     /// Adds a receive for which [`Self::take_unexpected`] found nothing.
     #[inline(always)]
     pub fn push_posted(&mut self, pattern: Pattern, receive: R) {
-        self.posted.recent.push_back((Key::of(pattern), receive));
+        self.posted.push(Key::of(pattern), receive);
     }
 
     /// Adds a message for which [`Self::take_posted`] found nothing.
     #[inline]
     pub fn push_unexpected(&mut self, envelope: Envelope, message: M) {
-        self.unexpected.recent.push_back((Key::of(envelope), message));
+        self.unexpected.push(Key::of(envelope), message);
     }
 
     /// Removes the oldest receive that was posted with `pattern` and is `chosen`.
@@ -151,6 +169,21 @@ impl<T> Queue<T> {
         self.recent.len() + self.indexed
     }
 
+    #[inline(always)]
+    fn push(&mut self, key: Key, item: T) {
+        // With growing out of the way, the entry is built in place instead of on the stack.
+        if self.recent.len() == self.recent.capacity() {
+            self.grow_and_push(key, item);
+        } else {
+            self.recent.push_back((key, item));
+        }
+    }
+
+    #[cold]
+    fn grow_and_push(&mut self, key: Key, item: T) {
+        self.recent.push_back((key, item));
+    }
+
     /// Removes the oldest entry if it `fits`, and otherwise the one that `search` finds.
     #[inline(always)]
     fn take(
@@ -171,7 +204,7 @@ impl<T> Queue<T> {
     }
 
     /// The oldest entry that `fits`. `lookup` finds the same in an index.
-    #[inline]
+    #[inline(always)]
     fn find(
         &mut self,
         fits: impl Fn(Key) -> bool,
@@ -189,10 +222,11 @@ impl<T> Queue<T> {
         lookup(self.index_all()).map(Place::Indexed)
     }
 
+    #[inline(always)]
     fn find_message(&mut self, pattern: Pattern) -> Option<Place> {
         let fits = |key: Key| pattern.accepts(key.envelope());
         if pattern.is_exact() {
-            return self.find(fits, |index| index.oldest_of(&[Key::of(pattern)]));
+            return self.find(fits, |index| index.oldest_under(Key::of(pattern)));
         }
         let indexed = self.index().and_then(|all| all.by_age().find(|&at| fits(all.get(at).0)));
         let recent = || self.recent.iter().position(|(key, _)| fits(*key)).map(Place::Recent);
@@ -226,6 +260,7 @@ impl<T> Queue<T> {
         self.index.as_deref().filter(|_| self.indexed > 0)
     }
 
+    #[inline(never)]
     fn index_all(&mut self) -> &Index<T> {
         let index = self.index.get_or_insert_default();
         self.indexed += self.recent.len();
@@ -244,7 +279,7 @@ impl<T> Queue<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, place: Place) -> Option<(Key, T)> {
         match place {
             Place::Recent(at) => {

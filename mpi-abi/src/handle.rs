@@ -116,7 +116,7 @@ impl<T: Send> Table<T> {
     }
 
     /// As [`Self::insert`], but with no atomic operation unless other `threads` may be here too.
-    #[inline]
+    #[inline(always)]
     pub fn insert_among(
         &self,
         threads: bool,
@@ -141,7 +141,7 @@ impl<T: Send> Table<T> {
     }
 
     /// As [`Self::remove`], but with no atomic operation unless other `threads` may be here too.
-    #[inline]
+    #[inline(always)]
     pub fn remove_among(&self, threads: bool, handle: Handle) -> Option<T> {
         let slot = self.live(handle)?;
         slot.handle.store(vacant(handle), Relaxed);

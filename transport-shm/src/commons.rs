@@ -3,7 +3,10 @@
 //! The kernel lets only the maker's own user do that. Where it cannot be done, as between
 //! containers, collectives use the rings.
 
-use std::{os::fd::{AsRawFd, OwnedFd}, ptr};
+use std::{
+    os::fd::{AsRawFd, OwnedFd},
+    ptr,
+};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::{
@@ -54,7 +57,8 @@ impl Commons for NodeCommons {
         if fs::readlink(&path, Vec::new()).ok()?.as_bytes() != expected.as_bytes() {
             return None;
         }
-        let file = with_room(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())).ok()?;
+        let file =
+            with_room(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())).ok()?;
         let sealed = fs::fcntl_get_seals(&file).ok()?.contains(SealFlags::SHRINK);
         if !sealed || fs::fstat(&file).ok()?.st_size != len as i64 {
             return None;

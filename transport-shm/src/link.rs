@@ -7,7 +7,7 @@ use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Trans
 
 use crate::{
     attach::PeerMemory,
-    cpu, descriptors,
+    descriptors,
     distance::Distance,
     local::Local,
     outbound::{Dial, Outbound, obstacle},
@@ -169,7 +169,7 @@ impl Link for RingLink {
         // The usual case calls nothing, so it saves no registers.
         let len = payload.len();
         if len <= INLINE
-            && self.producer.push(header, 0, len, |room| cpu::copy_short(room, payload))
+            && self.producer.push(header, 0, len, |room| twill_transport::copy_short(room, payload))
         {
             return self.announce();
         }

@@ -10,6 +10,7 @@
 mod commons;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod copy;
 mod error;
 mod header;
 mod link;
@@ -19,6 +20,7 @@ mod receive;
 pub mod settings;
 
 pub use commons::{Commons, Invitation, Mapping};
+pub use copy::copy_short;
 pub use error::Error;
 pub use header::Header;
 pub use link::{Activity, Limits, Link, Sent};

@@ -9,10 +9,7 @@ use crate::{
     Buffer, Error, ErrorClass, Result,
     error::fail,
     process::Address,
-    protocol::{
-        Receive,
-        wire::{self, Offer},
-    },
+    protocol::wire::{self, Offer},
     request::{Completer, Origin, Outcome, Request, Slot, Status},
 };
 
@@ -75,12 +72,17 @@ impl Comm {
             Ok(None) => return FROM_NO_PROCESS.into(),
             Err(error) => return error.into(),
         };
+        match self.engine().intercept(&self.0.context, self.id(), pattern, &buffer) {
+            Some(status) => status.into(),
+            None => self.post_and_wait(pattern, buffer),
+        }
+    }
+
+    #[inline(never)]
+    fn post_and_wait(&self, pattern: Pattern, buffer: Buffer) -> Outcome {
         let slot = Slot::pending();
         // SAFETY: the slot stays here until it is done, since not even a panic leaves a wait.
-        self.post(
-            pattern,
-            Receive { buffer, completer: unsafe { Completer::new(NonNull::from(&slot)) } },
-        );
+        self.post(pattern, buffer, unsafe { Completer::new(NonNull::from(&slot)) });
         self.engine().wait_for(|| slot.is_done().then_some(()));
         slot.into_outcome()
     }
@@ -129,13 +131,19 @@ impl Comm {
     #[inline(always)]
     fn receive_matching(&self, pattern: Pattern, buffer: Buffer) -> Request {
         let (request, completer) = Request::start(Origin::Receive { context: self.id(), pattern });
-        self.post(pattern, Receive { buffer, completer });
+        self.post(pattern, buffer, completer);
         request
     }
 
     #[inline(always)]
-    fn post(&self, pattern: Pattern, receive: Receive) {
-        self.engine().with(&self.0.context, move |engine, it| it.post(engine, pattern, receive));
+    fn post(&self, pattern: Pattern, buffer: Buffer, completer: Completer) {
+        // Not `Engine::with`, whose closure would take the receive through memory.
+        let (engine, context) = (self.engine(), &self.0.context);
+        match context.enter(engine.sharing()) {
+            Some(mut context) => context.post(engine, pattern, buffer, completer),
+            None => engine
+                .hand_over(context, move |engine, it| it.post(engine, pattern, buffer, completer)),
+        }
     }
 
     /// Where a send goes, or `None` for [`NO_PROCESS`].

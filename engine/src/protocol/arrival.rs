@@ -1,9 +1,10 @@
 //! Takes each message from a transport to its context, the pending list or its channel.
 
-use twill_matching::{ContextId, ContextState};
+use twill_matching::{ContextId, ContextState, Handover, Sharing};
 use twill_transport::{Flow, Header, ProcessName, Sink};
 
 use super::{
+    Context,
     message::{Arrival, Unexpected},
     wire::{self, Offer, Verb},
 };
@@ -14,11 +15,22 @@ use crate::{
 };
 
 impl Sink for Router<'_> {
+    #[inline(never)]
     fn deliver(&mut self, from: ProcessName, header: &Header, payload: &[u8]) -> Flow {
         if header.control == Verb::Eager.with(0)
-            && let Some(from) = self.engine.processes.own_address(from)
+            && let Some(sender) = self.engine.processes.own_address(from)
+            && let Some(context) = self.routes.recent(ContextId::from_words(header.context))
         {
-            return self.route(header, Arrival { from, control: Verb::Eager.with(0), payload });
+            // Two copies, so that neither has to remember which kind of entry it made.
+            let sharing = self.engine.sharing();
+            let flow = match sharing.is_concurrent() {
+                true => arrive_in_order(context, Sharing::CONCURRENT, header, payload),
+                false => arrive_in_order(context, sharing, header, payload),
+            };
+            if let Some(flow) = flow {
+                self.engine.refund(sender, payload.len());
+                return flow;
+            }
         }
         self.deliver_otherwise(from, header, payload)
     }
@@ -30,11 +42,20 @@ impl Sink for Router<'_> {
     }
 }
 
+#[inline(always)]
+fn arrive_in_order(
+    context: &Handover<Context>,
+    sharing: Sharing,
+    header: &Header,
+    payload: &[u8],
+) -> Option<Flow> {
+    context.enter(sharing)?.arrive_in_order(wire::envelope(header), payload)
+}
+
 impl Router<'_> {
-    #[inline(always)]
     fn route(&mut self, header: &Header, message: Arrival<'_>) -> Flow {
         let (id, envelope) = (ContextId::from_words(header.context), wire::envelope(header));
-        if let Some(context) = self.routes.contexts.get(id)
+        if let Some(context) = self.routes.find(id)
             && let Some(mut context) = context.enter(self.engine.sharing())
         {
             return context.arrive(self.engine, envelope, message);
@@ -65,7 +86,7 @@ impl Router<'_> {
         let message = Arrival { from, control: header.control, payload };
         match Verb::decode(header.control) {
             Some((Verb::Eager, 0) | (Verb::Synchronous, _)) => return self.route(&header, message),
-            Some((Verb::Offer, _)) if payload.len() == size_of::<Offer>() => {
+            Some((Verb::Offer, _)) if payload.len() >= size_of::<Offer>() => {
                 return self.route(&header, message);
             }
             Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),

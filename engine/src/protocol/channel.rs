@@ -127,6 +127,7 @@ impl Channel {
     }
 
     /// Completes a send whose last byte the link has taken.
+    #[inline(always)]
     pub(super) fn finish_send(&mut self, engine: &Engine, sent: Sent, completer: Completer) {
         if sent == Sent::Gone {
             return completer.complete(Outcome::SUCCESS);
@@ -201,12 +202,13 @@ impl Channel {
     }
 
     fn flush(&mut self, engine: &Engine) -> bool {
-        let mut moved = false;
+        let mut moved = self.flush_eagerly(engine);
         while let Some(item) = self.backlog.pop_front() {
             if let Some(item) = self.transmit(engine, item) {
                 self.backlog.push_front(item);
                 break;
             }
+            self.flush_eagerly(engine);
             moved = true;
         }
         moved

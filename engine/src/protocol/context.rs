@@ -5,9 +5,9 @@ use twill_transport::Flow;
 
 use super::message::{Arrival, Receive, Unexpected};
 use crate::{
-    Error,
+    Buffer, Error,
     process::{Address, Group},
-    request::Outcome,
+    request::{Completer, Outcome, Status},
     runtime::Engine,
 };
 
@@ -35,17 +35,44 @@ impl Context {
         Self { id, queues: Queues::default(), senders, life: Life::Open, failed: Vec::new() }
     }
 
+    /// Whether a receive would be the only one, and would have to wait for an arrival.
     #[inline(always)]
-    pub(crate) fn post(&mut self, engine: &Engine, pattern: Pattern, receive: Receive) {
-        match self.queues.take_unexpected(pattern) {
-            None if self.failed.is_empty() => self.queues.push_posted(pattern, receive),
-            None => self.post_after_failure(pattern, receive),
-            Some((envelope, message)) => engine.pair(receive, envelope, message.view()),
+    pub(super) fn is_quiet(&self) -> bool {
+        self.queues.posted_len() == 0 && self.has_nothing_to_tell()
+    }
+
+    #[inline(always)]
+    fn has_nothing_to_tell(&self) -> bool {
+        self.queues.unexpected_len() == 0 && self.failed.is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        engine: &Engine,
+        pattern: Pattern,
+        buffer: Buffer,
+        completer: Completer,
+    ) {
+        if self.has_nothing_to_tell() {
+            self.queues.push_posted(pattern, Receive { buffer, completer });
+        } else {
+            self.match_or_post(engine, pattern, buffer, completer);
         }
     }
 
-    #[cold]
-    fn post_after_failure(&mut self, pattern: Pattern, receive: Receive) {
+    #[inline(never)]
+    fn match_or_post(
+        &mut self,
+        engine: &Engine,
+        pattern: Pattern,
+        buffer: Buffer,
+        completer: Completer,
+    ) {
+        let receive = Receive { buffer, completer };
+        if let Some((envelope, message)) = self.queues.take_unexpected(pattern) {
+            return engine.pair(receive, envelope, message.view());
+        }
         match self.failure_for(pattern) {
             Some(error) => receive.completer.complete(error),
             None => self.queues.push_posted(pattern, receive),
@@ -56,6 +83,22 @@ impl Context {
     pub(crate) fn failure_for(&self, pattern: Pattern) -> Option<Error> {
         let (_, error) = self.failed.iter().find(|(rank, _)| could_come_from(pattern, *rank))?;
         Some(error.clone())
+    }
+
+    /// The short path of [`Self::arrive`]: an eager message that fits the oldest receive. The
+    /// caller refunds its credit.
+    #[inline(always)]
+    pub(super) fn arrive_in_order(&mut self, envelope: Envelope, payload: &[u8]) -> Option<Flow> {
+        if self.life != Life::Open {
+            return None;
+        }
+        let receive = self.queues.take_oldest_posted(
+            envelope,
+            #[inline(always)]
+            |it| it.buffer.write_plainly(payload),
+        )?;
+        receive.completer.complete(Status::of(envelope, payload.len()));
+        Some(if self.queues.posted_len() == 0 { Flow::Pause } else { Flow::Continue })
     }
 
     /// Asks for a pause when no receive is left, since somebody then probably waits to return.

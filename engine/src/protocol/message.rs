@@ -39,17 +39,18 @@ pub(crate) struct Unexpected {
 /// A message that waits for its context.
 pub(crate) type Early = (Envelope, Unexpected);
 
-impl Arrival<'_> {
+impl<'a> Arrival<'a> {
     #[inline]
     pub(super) fn keep(self) -> Unexpected {
         let payload = SmallVec::from_slice(self.payload);
         Unexpected { from: self.from, control: self.control, payload }
     }
 
-    /// The offer, if this is one. Its length was checked on arrival.
-    fn offer(self) -> Option<Offer> {
-        (self.control as u8 == Verb::Offer as u8)
-            .then(|| bytemuck::pod_read_unaligned(self.payload))
+    /// The offer if this is one, and the bytes that came with it. Its length was checked on arrival.
+    fn offer(self) -> Option<(Offer, &'a [u8])> {
+        let (offer, head) = (self.control as u8 == Verb::Offer as u8)
+            .then(|| self.payload.split_at(size_of::<Offer>()))?;
+        Some((bytemuck::pod_read_unaligned(offer), head))
     }
 
     fn id(self) -> usize {
@@ -69,7 +70,7 @@ impl Unexpected {
 
     /// The length of the whole message.
     pub(crate) fn len(&self) -> usize {
-        self.view().offer().map_or(self.payload.len(), |offer| offer.len())
+        self.view().offer().map_or(self.payload.len(), |(offer, _)| offer.len())
     }
 
     /// Whether this is the send `id` of `sender`, which waits for an answer.
@@ -97,10 +98,10 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn pair(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
         let len = message.payload.len();
-        if message.control != Verb::Eager.with(0) || len > receive.buffer.len() {
+        if message.control != Verb::Eager.with(0) || !receive.buffer.write_plainly(message.payload)
+        {
             return self.pair_otherwise(receive, envelope, message);
         }
-        receive.buffer.write(0, message.payload);
         receive.completer.complete(Status::of(envelope, len));
         self.refund(message.from, len);
     }
@@ -108,10 +109,10 @@ impl Engine {
     #[inline(never)]
     fn pair_otherwise(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
         let room = receive.buffer.len();
-        if let Some(offer) = message.offer() {
+        if let Some((offer, head)) = message.offer() {
             let outcome = outcome_of(envelope, offer.len(), room);
-            let fetch = Fetch::new(receive, outcome, message.id(), offer);
-            return self.with_channel(message.from, |engine, channel| channel.fetch(engine, fetch));
+            self.fetch(message.from, Fetch::new(receive, outcome, message.id(), offer), head);
+            return self.refund_for(message);
         }
         let len = message.payload.len();
         receive.buffer.write(0, &message.payload[..len.min(room)]);
@@ -130,11 +131,18 @@ impl Engine {
         self.release(message.view(), Verb::Withdrawn.control(message.view().id(), [0; 2]));
     }
 
+    /// A bare offer is the one message that costs no credit.
+    fn refund_for(&self, message: Arrival<'_>) {
+        match message.offer() {
+            Some((_, [])) => {}
+            Some((_, head)) => self.refund(message.from, head.len()),
+            None => self.refund(message.from, message.payload.len()),
+        }
+    }
+
     /// Returns the message's credit, and gives a sender that waits its `answer`.
     fn release(&self, message: Arrival<'_>, answer: Header) {
-        if message.offer().is_none() {
-            self.refund(message.from, message.payload.len());
-        }
+        self.refund_for(message);
         if message.control != Verb::Eager.with(0) {
             self.send_control(message.from, answer);
         }

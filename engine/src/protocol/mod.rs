@@ -9,6 +9,7 @@ mod channel;
 mod context;
 mod credit;
 mod fetch;
+mod intercept;
 mod letter;
 mod message;
 mod send;

@@ -14,13 +14,18 @@ use crate::{
     runtime::Engine,
 };
 
+/// The most bytes that go with an offer: about what is copied during one round trip.
+const HEAD: usize = 4096 - size_of::<Offer>();
+
 /// A send that could not end at once.
 pub(crate) struct Send {
     header: Header,
     buffer: Buffer,
     synchronous: bool,
+    /// The bytes that went with its offer.
+    head: usize,
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
-    exposure: Option<Exposure>,
+    exposure: Option<Box<Exposure>>,
     completer: Completer,
 }
 
@@ -50,7 +55,7 @@ impl Send {
             && let (Some(registry), Some(region)) = (&connection.registry, self.buffer.region())
         {
             // SAFETY: the buffer is lent until the send completes, and the exposure ends before.
-            self.exposure = unsafe { registry.expose(region, Access::Read) }.ok();
+            self.exposure = unsafe { registry.expose(region, Access::Read) }.ok().map(Box::new);
         }
         Offer::new(self.buffer.len(), self.exposure.as_ref().map(|it| (connection.kind, it.key)))
     }
@@ -106,7 +111,7 @@ impl Engine {
         let (request, completer) = Request::start(Origin::Send { peer });
         self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
             (Sent::Full, _) => {
-                let send = Send { header, buffer, synchronous, exposure: None, completer };
+                let send = Send { header, buffer, synchronous, head: 0, exposure: None, completer };
                 channel.submit(engine, Queued::Send(send));
             }
             (_, State::Failed(error)) => completer.complete(error.clone()),
@@ -116,20 +121,48 @@ impl Engine {
     }
 }
 
-impl Channel {
+impl Connection {
     /// [`Sent::Full`] also stands for any other reason why the message cannot go eagerly now.
     #[inline(always)]
-    fn send_eagerly(&mut self, header: &Header, bytes: &[u8]) -> Sent {
-        let State::Up(connection) = &mut self.state else { return Sent::Full };
+    fn send_eagerly(&mut self, credit: &mut usize, header: &Header, bytes: &[u8]) -> Sent {
         let cost = credit::cost(bytes.len());
-        if bytes.len() > connection.limits.eager || cost > self.credit || !self.backlog.is_empty() {
+        if bytes.len() > self.limits.eager || cost > *credit {
             return Sent::Full;
         }
-        let sent = connection.link.send(header, bytes);
+        let sent = self.link.send(header, bytes);
         if sent != Sent::Full {
-            self.credit -= cost;
+            *credit -= cost;
         }
         sent
+    }
+}
+
+impl Channel {
+    #[inline(always)]
+    fn send_eagerly(&mut self, header: &Header, bytes: &[u8]) -> Sent {
+        match &mut self.state {
+            State::Up(link) if self.backlog.is_empty() => {
+                link.send_eagerly(&mut self.credit, header, bytes)
+            }
+            _ => Sent::Full,
+        }
+    }
+
+    /// The short path of flushing: sends the plain messages at the front of the backlog from where
+    /// they lie, and says if any went.
+    pub(super) fn flush_eagerly(&mut self, engine: &Engine) -> bool {
+        let waiting = self.backlog.len();
+        while let State::Up(connection) = &mut self.state
+            && let Some(Queued::Send(send @ Send { synchronous: false, .. })) = self.backlog.front()
+            && let Some(bytes) = send.buffer.bytes()
+            && let sent @ (Sent::Gone | Sent::Buffered) =
+                connection.send_eagerly(&mut self.credit, &send.header, bytes)
+            && let Some(Queued::Send(Send { completer, exposure, .. })) = self.backlog.pop_front()
+        {
+            drop(exposure);
+            self.finish_send(engine, sent, completer);
+        }
+        self.backlog.len() < waiting
     }
 
     /// Gives `send` back if the link has no room.
@@ -156,13 +189,24 @@ impl Channel {
         } else {
             let offer = send.offer(connection);
             let header = Header { control: Verb::Offer.with(id), ..send.header };
-            connection.link.send(&header, bytemuck::bytes_of(&offer))
+            // A message that will go in pieces brings its first, which hides the wait for the answer.
+            let head = HEAD.min(connection.limits.eager.saturating_sub(size_of::<Offer>()));
+            let brings_head =
+                send.exposure.is_none() && credit::cost(head) <= self.credit && head < len;
+            send.head = if brings_head { head } else { 0 };
+            connection.link.send_with(&header, size_of::<Offer>() + send.head, &mut |out| {
+                let (front, rest) = out.split_at_mut(size_of::<Offer>());
+                front.copy_from_slice(bytemuck::bytes_of(&offer));
+                send.buffer.read(0, rest);
+            })
         };
         if !self.note(engine, sent) {
             return Some(send);
         }
         if eager {
             self.credit -= credit::cost(len);
+        } else if send.head > 0 {
+            self.credit -= credit::cost(send.head);
         }
         if stays_open {
             self.open_sends.insert(send);
@@ -184,12 +228,12 @@ impl Channel {
         };
         match verb {
             Verb::Accept => {
-                let Send { buffer, completer, .. } = send;
-                let end = buffer.len().min(words[1] as usize);
+                let Send { buffer, completer, head, .. } = send;
+                let end = (words[1] as usize).clamp(head, buffer.len());
                 self.streams.push_back(Stream {
                     buffer,
                     receive: words[0],
-                    offset: 0,
+                    offset: head,
                     end,
                     completer,
                 });

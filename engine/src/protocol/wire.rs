@@ -12,7 +12,7 @@ pub(crate) enum Verb {
     Eager,
     /// A whole message whose sender waits for [`Self::Taken`] with its `id`.
     Synchronous,
-    /// An envelope with an [`Offer`] as payload. The sender waits for an answer with its `id`.
+    /// An envelope with an [`Offer`] as payload, and perhaps the first bytes after it. The sender waits for an answer with its `id`.
     Offer,
     /// The receiver has all that it wants of send `id`.
     Taken,

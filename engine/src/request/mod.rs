@@ -113,7 +113,7 @@ impl Drop for Request {
             // SAFETY: the slot came from a box, and its completer has let go of it.
             pool::give(unsafe { Box::from_raw(self.0.as_ptr()) });
         } else {
-            pool::adopt(Self(self.0));
+            pool::adopt(ManuallyDrop::new(Self(self.0)));
         }
     }
 }

@@ -1,24 +1,50 @@
 //! Each thread's spare request slots, so that starting an operation needs no allocation and no
 //! atomic operation.
 
-use std::cell::RefCell;
+use std::{
+    cell::{Cell, RefCell},
+    mem::ManuallyDrop,
+};
 
 use super::{Request, Slot};
 
 /// The most spare slots that a thread keeps.
-const KEPT: usize = 1 << 14;
+const KEPT: u32 = 1 << 14;
+
+/// A list through the slots themselves. It has no destructor, so using it needs no check.
+struct Spares {
+    first: Cell<ManuallyDrop<Option<Box<Slot>>>>,
+    /// How many more it may hold: none until [`Cleaner`] is there to free them, and none after.
+    room: Cell<u32>,
+}
+
+/// Frees the spares when its thread ends.
+struct Cleaner(Cell<bool>);
 
 thread_local! {
-    // The boxes are what is being recycled.
-    #[allow(clippy::vec_box)]
-    static SPARE: RefCell<Vec<Box<Slot>>> = const { RefCell::new(Vec::new()) };
+    static SPARES: Spares = const { Spares { first: Cell::new(ManuallyDrop::new(None)), room: Cell::new(0) } };
+    static CLEANER: Cleaner = const { Cleaner(Cell::new(false)) };
     static ORPHANS: RefCell<Orphans> = const { RefCell::new(Orphans(Vec::new())) };
+}
+
+impl Spares {
+    #[inline(always)]
+    fn replace_first(&self, slot: Option<Box<Slot>>) -> Option<Box<Slot>> {
+        ManuallyDrop::into_inner(self.first.replace(ManuallyDrop::new(slot)))
+    }
+
+    #[inline(always)]
+    fn pop(&self) -> Option<Box<Slot>> {
+        let mut slot = self.replace_first(None)?;
+        self.first.set(ManuallyDrop::new(slot.next_spare.take()));
+        self.room.set(self.room.get() + 1);
+        Some(slot)
+    }
 }
 
 #[inline(always)]
 pub(super) fn take() -> Box<Slot> {
-    let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
-    spare.ok().flatten().unwrap_or_else(allocate)
+    SPARES.with(Spares::pop).unwrap_or_else(allocate)
 }
 
 #[cold]
@@ -27,32 +53,48 @@ fn allocate() -> Box<Slot> {
 }
 
 #[inline(always)]
-pub(super) fn give(slot: Box<Slot>) {
-    // A thread that is ending frees the slot instead.
-    let _ = SPARE.try_with(|spare| {
-        let mut spare = spare.borrow_mut();
-        if spare.len() < KEPT {
-            spare.push(slot);
+pub(super) fn give(mut slot: Box<Slot>) {
+    SPARES.with(|spares| match spares.room.get().checked_sub(1) {
+        Some(room) => {
+            spares.room.set(room);
+            slot.next_spare = ManuallyDrop::new(spares.replace_first(None));
+            spares.first.set(ManuallyDrop::new(Some(slot)));
         }
+        None => open_or_free(slot),
     });
+}
+
+#[cold]
+fn open_or_free(slot: Box<Slot>) {
+    if CLEANER.try_with(|cleaner| cleaner.0.replace(true)) == Ok(false) {
+        SPARES.with(|spares| spares.room.set(KEPT));
+        give(slot);
+    }
+}
+
+impl Drop for Cleaner {
+    fn drop(&mut self) {
+        SPARES.with(|spares| {
+            while spares.pop().is_some() {}
+            spares.room.set(0);
+        });
+    }
 }
 
 /// Requests dropped before their end. Keeping them here spares every completion an atomic swap.
 struct Orphans(Vec<Request>);
 
 #[cold]
-pub(super) fn adopt(request: Request) {
-    let mut request = Some(request);
+pub(super) fn adopt(request: ManuallyDrop<Request>) {
+    // A thread that is ending has nowhere to keep it, and leaves the slot to its completer for good.
     let _ = ORPHANS.try_with(|orphans| {
         let Orphans(orphans) = &mut *orphans.borrow_mut();
         if orphans.len() == orphans.capacity() {
             orphans.retain(|orphan| !orphan.is_complete());
             orphans.reserve(orphans.len());
         }
-        orphans.extend(request.take());
+        orphans.push(ManuallyDrop::into_inner(request));
     });
-    // With nowhere to wait, the slot is left to its completer for good.
-    std::mem::forget(request);
 }
 
 impl Drop for Orphans {

@@ -31,6 +31,8 @@ pub(crate) struct Slot {
     /// Written by the completer before `done` is set, and read only after. Has no error until then.
     outcome: UnsafeCell<Outcome>,
     pub(crate) origin: Origin,
+    /// While it is spare, the next spare slot.
+    pub(super) next_spare: ManuallyDrop<Option<Box<Slot>>>,
 }
 
 // SAFETY: `done` orders the one write of `outcome` before every read.
@@ -51,6 +53,7 @@ impl Slot {
             unwanted: AtomicBool::new(false),
             outcome: UnsafeCell::new(Outcome::SUCCESS),
             origin: Origin::Other,
+            next_spare: ManuallyDrop::new(None),
         }
     }
 
@@ -58,7 +61,9 @@ impl Slot {
     pub(super) fn reset(&mut self, origin: Origin) {
         *self.done.get_mut() = false;
         *self.unwanted.get_mut() = false;
-        self.outcome.get_mut().error = None;
+        if let error @ Some(_) = &mut self.outcome.get_mut().error {
+            clear(error);
+        }
         self.origin = origin;
     }
 
@@ -82,6 +87,11 @@ impl Slot {
     pub(crate) fn mark_unwanted(&self) {
         self.unwanted.store(true, Relaxed);
     }
+}
+
+#[cold]
+fn clear(error: &mut Option<Error>) {
+    *error = None;
 }
 
 /// The right and the duty to complete one request. Dropping it completes it with an error.

@@ -276,7 +276,7 @@ impl Engine {
     }
 
     #[cold]
-    fn hand_over<T>(
+    pub(crate) fn hand_over<T>(
         &self,
         cell: &Handover<T>,
         operation: impl FnOnce(&Self, &mut T) + Send + 'static,

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use slab::Slab;
 use smallvec::SmallVec;
 use twill_bootstrap::{Answer, Bootstrap, Question};
-use twill_transport::{Registry, Rest, Transport};
+use twill_matching::Sharing;
+use twill_transport::{Registry, Rest, Sink, Transport};
 
 use super::{
     Engine, Router, Routes,
@@ -45,6 +46,18 @@ impl Fabric {
     }
 }
 
+/// The transports that have ever had work.
+pub(crate) struct LiveTransports<'a>(&'a mut [Fabric]);
+
+impl LiveTransports<'_> {
+    /// Polls each, and says whether anything happened.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let live = self.0.iter_mut().filter(|fabric| fabric.live);
+        live.fold(false, |happened, fabric| happened | fabric.transport.poll(sink))
+    }
+}
+
 impl Poller {
     pub(super) fn new(bootstrap: Box<dyn Bootstrap>, transports: Vec<Box<dyn Transport>>) -> Self {
         let loopback: Box<dyn Transport> = Box::new(Loopback::new(bootstrap.job().identity.name));
@@ -76,11 +89,8 @@ impl Poller {
     #[inline(always)]
     pub(super) fn poll(&mut self, engine: &Engine) -> bool {
         let mut router = Router { engine, routes: &mut self.routes };
-        let mut happened = false;
-        for fabric in self.fabrics.iter_mut().filter(|fabric| fabric.live) {
-            happened |= fabric.transport.poll(&mut router);
-        }
-        happened | (!self.questions.is_empty() && self.hear_launcher())
+        LiveTransports(&mut self.fabrics).poll(&mut router)
+            | (!self.questions.is_empty() && self.hear_launcher())
     }
 
     /// Does what is too dear for every poll, and says whether anything happened.
@@ -141,6 +151,25 @@ impl Poller {
 }
 
 impl Engine {
+    /// Lends out the transports, unless progress has more to do than to poll them.
+    #[inline(always)]
+    pub(crate) fn listen<T>(
+        &self,
+        sharing: Sharing,
+        body: impl FnOnce(Router<'_>, LiveTransports<'_>) -> Option<T>,
+    ) -> Option<T> {
+        if self.busy_channels.is_occupied() | self.tasks.is_occupied() | self.is_crowded() {
+            return None;
+        }
+        let poller = &mut *self.poller.enter(sharing)?;
+        // The round in which the count wraps is the one that tends.
+        poller.polls = poller.polls.checked_add(1).filter(|_| poller.questions.is_empty())?;
+        body(
+            Router { engine: self, routes: &mut poller.routes },
+            LiveTransports(&mut poller.fabrics),
+        )
+    }
+
     /// Asks the launcher. The question leaves now, not when the answer is first awaited.
     pub fn ask(&self, question: Question) -> impl Future<Output = Result<Answer>> + Send + use<> {
         let (replier, answer) = reply::channel();

@@ -1,6 +1,6 @@
 //! Where arrivals go: the directory of contexts, and what must stay in step with it.
 
-use std::sync::Arc;
+use std::{ptr::NonNull, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use twill_matching::{ContextId, Directory, Handover};
@@ -21,7 +21,15 @@ pub(crate) struct Routes {
     /// The indices of the worlds that messages have come from, without the process table's lock.
     pub(crate) worlds: FxHashMap<WorldName, u32>,
     failed: Vec<(Address, Error)>,
+    /// The context of the last arrival. It is active in `contexts`, which keeps it alive.
+    recent: Option<Recent>,
 }
+
+/// Not an `Arc`, whose count would cost an atomic operation at each change of context.
+struct Recent(ContextId, NonNull<Handover<Context>>);
+
+// SAFETY: it stands for a shared reference to a cell, which is `Sync`.
+unsafe impl Send for Recent {}
 
 /// The [`Sink`](twill_transport::Sink) that transports deliver to.
 pub(crate) struct Router<'a> {
@@ -30,6 +38,29 @@ pub(crate) struct Router<'a> {
 }
 
 impl Routes {
+    /// The context `id`, if the last arrival was for it too.
+    #[inline(always)]
+    pub(crate) fn recent(&self, id: ContextId) -> Option<&Handover<Context>> {
+        let Recent(_, context) = self.recent.as_ref().filter(|recent| recent.0 == id)?;
+        // SAFETY: the terms of `recent`.
+        Some(unsafe { context.as_ref() })
+    }
+
+    /// The context `id`, if it is active, which then becomes the recent one.
+    #[inline]
+    pub(crate) fn find(&mut self, id: ContextId) -> Option<&Handover<Context>> {
+        if self.recent(id).is_none() {
+            self.recent = Some(Recent(id, NonNull::from(&**self.contexts.get(id)?)));
+        }
+        self.recent(id)
+    }
+
+    /// The only way in which an active context leaves the directory.
+    fn retire(&mut self, id: ContextId) -> Vec<Early> {
+        self.recent = None;
+        self.contexts.retire(id)
+    }
+
     /// Fails everything that waits for `peer`, now and later.
     pub(crate) fn lose(&mut self, engine: &Engine, peer: Address, error: Error) {
         if self.failed.iter().any(|(known, _)| *known == peer) {
@@ -81,7 +112,7 @@ impl Engine {
 
     /// Ends the context `id`, or passes over a child id that this process has no use for.
     pub(crate) fn retire(&self, id: ContextId) {
-        self.with_routes(move |engine, routes| engine.discard_all(routes.contexts.retire(id)));
+        self.with_routes(move |engine, routes| engine.discard_all(routes.retire(id)));
     }
 
     pub(crate) fn discard_all(&self, messages: Vec<Early>) {
