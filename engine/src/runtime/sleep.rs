@@ -153,9 +153,10 @@ impl Engine {
             block(alarm, &rests);
         }
         // Followers look again after this watch, so nothing that rang the alarm is missed.
-        let _ = rustix::io::read(alarm, &mut [0; 8]);
+        let roused = rustix::io::read(alarm, &mut [0; 8]).is_ok();
         self.with(&self.poller, |_, poller| poller.disarm());
-        happened || self.tend_every(Duration::ZERO)
+        // Arming again at once beside a busy thread would make each of its messages a system call.
+        happened || self.tend_every(Duration::ZERO) || roused
     }
 
     /// Ends this process if its launcher has died, since nobody else would.
