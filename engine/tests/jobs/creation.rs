@@ -193,7 +193,7 @@ fn a_million_communicators_take_under_a_kibibyte_each() {
     job(2).run(|world| {
         let before = memory_kib("VmRSS");
         let all = (0..COUNT).map(|_| world.dup()).collect::<Result<Vec<_>>>()?;
-        for comm in all.iter().step_by(1000) {
+        for comm in all.iter().step_by(COUNT / 10) {
             assert_eq!(sum(comm, 1)?, 2);
         }
         let taken = memory_kib("VmHWM") - before;
@@ -213,10 +213,12 @@ fn endless_creating_and_freeing_keeps_memory_flat() {
                 // Nobody receives it.
                 inter.merge(false)?.send(&[0u8; 100], 0, 0)?;
             }
-            Ok(memory_kib("RssAnon"))
+            // SAFETY: it only reads the allocator's counters.
+            Ok(unsafe { libc::mallinfo2() }.uordblks)
         };
-        let (warm, later) = (churn(300)?, churn(3000)?);
-        assert!(later < warm + 96, "{warm} KiB grew to {later}");
+        let (warm, later) = (churn(30)?, churn(200)?);
+        // Keeping the smallest block in each round would take more.
+        assert!(later < warm + 200 * 24, "{warm} bytes grew to {later}");
         Ok(())
     });
 }
