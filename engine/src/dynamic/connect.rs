@@ -202,3 +202,27 @@ impl Comm {
         connect(self.delegation(root)?, port, timeout_in(hints)).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use twill_transport::{Identity, JobKey, ProcessName, WorldName};
+
+    use super::*;
+    use crate::runtime::Threads;
+
+    #[test]
+    fn a_job_that_has_drawn_the_name_of_a_known_world_is_refused() {
+        // SAFETY: only this thread uses it.
+        let engine = unsafe { Engine::from_environment(Threads::OneAtATime) }.unwrap();
+        let own = engine.job().identity.name;
+        let other = ProcessName::new(WorldName::from_bits(own.world().bits() + 1), 0);
+        engine.address_for(Identity { name: other, key: JobKey([1; 16]) }).unwrap();
+        for name in [own, other] {
+            let twin = Card::sketch(Identity { name, key: JobKey([2; 16]) }, Vec::new());
+            let (port, alone) = (Port::new(1, &twin).to_string(), Comm::alone(&engine));
+            let error = engine.block_on(alone.connect(&port, &Info::new(), 0)).err().unwrap();
+            assert_eq!(error.class(), ErrorClass::Port);
+            assert!(error.to_string().contains("two different jobs"), "{error}");
+        }
+    }
+}

@@ -7,6 +7,7 @@ use twill::{
 
 use crate::{
     argument::{HandleCell, Out, TextOut},
+    calls::dynamic,
     fault::{Result, fail},
     handle::Kind,
     objects::{Handler, Hints, Members, Object, Session},
@@ -21,7 +22,11 @@ pub fn session_init(info: Info, handler: Handler, session: HandleCell) -> Result
     let handler = handler.suiting(Kind::Session)?;
     let wanted = info.get("thread_level").unwrap_or("MPI_THREAD_MULTIPLE");
     let begin = || match process::thread_levels().into_iter().find(|(_, name)| *name == wanted) {
-        Some(level) => session.set(Session::begin(level, handler.clone())?),
+        Some(level) => {
+            session.set(Session::begin(level, handler.clone())?)?;
+            // Parents wait for this, and a spawned program need never ask for them.
+            dynamic::parent().map(drop)
+        }
         None => {
             fail!(ERR_INFO_VALUE, "thread_level is \"{wanted}\", which names no MPI_THREAD_ level")
         }
