@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# Shared by the scripts that run on node0 of the bed.
+set -euo pipefail
+
+# With no TCP, a job that fails to use verbs fails.
+export TWILL_TRANSPORTS=shm,verbs
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+# on HOSTS COMMAND...: runs a job with one rank for each slot of HOSTS.
+on() {
+    timeout 120 twill run --rsh node-sh --bind-to none --hosts "$@" </dev/null
+}
+
+# counter NAME HOST...: the sum of one of Soft-RoCE's counters.
+counter() {
+    local name=$1 host
+    shift
+    for host; do node-sh "$host" rdma statistic show link rxe0/1; done |
+        awk -v name="$name" '{ for (i = 1; i < NF; i++) if ($i == name) { sum += $(i + 1); found = 1 } }
+            END { if (found) print sum; else exit 1 }'
+}
+
+# across HOSTS: the transport's own test between processes.
+across() {
+    local folder
+    folder=$(mktemp -d -p "$BED")
+    on "$1" env SHARED_FOLDER="$folder" device-tests --ignored across_nodes:: >"$folder/log" 2>&1 ||
+        fail "$(<"$folder/log")"
+    grep -q '1 passed' "$folder/log" || fail "$(<"$folder/log")"
+    rm -r "$folder"
+}

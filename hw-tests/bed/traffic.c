@@ -1,0 +1,116 @@
+/* Traffic for the Soft-RoCE bed, for any MPI library.
+ *
+ *   traffic integrity        every pair exchanges checked messages of many sizes
+ *   traffic flood COUNT      every rank sends COUNT small messages to rank 0, which starts late
+ *   traffic pingpong COUNT   the first and last ranks exchange COUNT small messages each way
+ *   traffic cut COMMAND      rank 0 runs COMMAND, and then all pass a token for ever
+ *   traffic counted COUNT    rank 0 calls counted_send and counted_receive, for callgrind
+ */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+
+static int rank, size;
+
+static void require(int holds, const char *what) {
+    if (holds) return;
+    fprintf(stderr, "rank %d: %s\n", rank, what);
+    MPI_Abort(WORLD, 3);
+}
+
+static unsigned char byte_at(int sender, int length, int offset) {
+    return (unsigned char)((offset + 7 * sender + length) % 251);
+}
+
+static void integrity(void) {
+    static const int lengths[] = {0, 8, 188, 189, 4096, 8192, 8193, 65535, 65536, (1 << 20) + 3};
+    for (size_t i = 0; i < sizeof lengths / sizeof *lengths; i++) {
+        int length = lengths[i];
+        unsigned char *out = malloc(length + 1), *in = malloc(length + 1);
+        require(out && in, "out of memory");
+        for (int at = 0; at < length; at++) out[at] = byte_at(rank, length, at);
+        for (int step = 1; step < size; step++) {
+            int to = (rank + step) % size, from = (rank + size - step) % size;
+            memset(in, 0xff, length);
+            MPI_Sendrecv(out, length, MPI_BYTE, to, 0, in, length, MPI_BYTE, from, 0, WORLD,
+                         MPI_STATUS_IGNORE);
+            for (int at = 0; at < length; at++)
+                require(in[at] == byte_at(from, length, at), "a message is damaged");
+        }
+        free(out);
+        free(in);
+    }
+}
+
+static void send_word(long word, int to) { MPI_Send(&word, 1, MPI_LONG, to, 0, WORLD); }
+
+static long receive_word(int from) {
+    long word;
+    MPI_Recv(&word, 1, MPI_LONG, from, 0, WORLD, MPI_STATUS_IGNORE);
+    return word;
+}
+
+static void flood(int count) {
+    MPI_Barrier(WORLD);
+    if (rank == 0) sleep(1);
+    for (int i = 0; i < count; i++) {
+        if (rank > 0) send_word(i, 0);
+        for (int from = 1; rank == 0 && from < size; from++)
+            require(receive_word(from) == i, "a message is lost or out of order");
+    }
+}
+
+static void pingpong(int count) {
+    for (int i = 0; i < count; i++) {
+        if (rank == size - 1) send_word(receive_word(0), 0);
+        if (rank != 0) continue;
+        send_word(i, size - 1);
+        require(receive_word(size - 1) == i, "the echo differs");
+    }
+}
+
+static void cut(const char *command) {
+    pingpong(1);
+    MPI_Barrier(WORLD);
+    if (rank == 0) require(system(command) == 0, "the command failed");
+    for (;;) pingpong(1);
+}
+
+__attribute__((noinline)) void counted_send(long *word) {
+    MPI_Send(word, 1, MPI_LONG, 1, 0, WORLD);
+}
+
+__attribute__((noinline)) void counted_receive(long *word) {
+    MPI_Recv(word, 1, MPI_LONG, 1, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
+static void counted(int count) {
+    pingpong(300);
+    for (long i = 0, word = 0; i < count; i++) {
+        if (rank == 1) send_word(receive_word(0), 0);
+        if (rank != 0) continue;
+        counted_send(&word);
+        /* The answer arrives meanwhile, so that no waiting is counted. */
+        usleep(20000);
+        counted_receive(&word);
+    }
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    const char *mode = argc > 1 ? argv[1] : "", *argument = argc > 2 ? argv[2] : "0";
+    if (!strcmp(mode, "integrity")) integrity();
+    else if (!strcmp(mode, "flood")) flood(atoi(argument));
+    else if (!strcmp(mode, "pingpong")) pingpong(atoi(argument));
+    else if (!strcmp(mode, "cut")) cut(argument);
+    else if (!strcmp(mode, "counted")) counted(atoi(argument));
+    else require(0, "expected integrity, flood, pingpong, cut or counted");
+    MPI_Finalize();
+    return 0;
+}
