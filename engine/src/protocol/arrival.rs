@@ -86,7 +86,7 @@ impl Router<'_> {
         let message = Arrival { from, control: header.control, payload };
         match Verb::decode(header.control) {
             Some((Verb::Eager, 0) | (Verb::Synchronous, _)) => return self.route(&header, message),
-            Some((Verb::Offer, _)) if payload.len() >= size_of::<Offer>() => {
+            Some((Verb::Offer, _)) if payload.len() == size_of::<Offer>() => {
                 return self.route(&header, message);
             }
             Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),

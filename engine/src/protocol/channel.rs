@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use rustc_hash::FxHashMap;
 use slab::Slab;
 use twill_transport::{Header, Kind, Limits, Link, Registry, Sent};
 
@@ -9,6 +10,7 @@ use super::{
     credit,
     fetch::Fetch,
     letter::Letter,
+    push::Inflow,
     send::{Send, Stream},
 };
 use crate::{
@@ -54,10 +56,14 @@ pub(crate) struct Channel {
     pub(super) backlog: VecDeque<Queued>,
     /// Sends that wait for the receiver's answer, by id.
     pub(super) open_sends: Slab<Send>,
-    /// Accepted sends that go in pieces, one after the other.
+    /// Accepted and pushed sends that go in pieces, one after the other.
     pub(super) streams: VecDeque<Stream>,
     /// Matched offers from the peer whose data has yet to come, by id.
     pub(super) fetches: Slab<Fetch>,
+    /// The number of messages that were pushed to the peer.
+    pub(super) pushes: u64,
+    /// Messages that the peer is pushing, by number.
+    pub(super) inflows: FxHashMap<u64, Inflow>,
     /// Sends that the link still holds. Completing them would let the caller leave them there.
     unflushed: Vec<Completer>,
     /// Whether progress calls [`Self::advance`].
@@ -74,6 +80,8 @@ impl Channel {
             open_sends: Slab::new(),
             streams: VecDeque::new(),
             fetches: Slab::new(),
+            pushes: 0,
+            inflows: FxHashMap::default(),
             unflushed: Vec::new(),
             on_agenda: false,
         }
@@ -218,7 +226,7 @@ impl Channel {
     pub(crate) fn count(&self, engine: &Engine, owed: usize, census: &mut Census) {
         census.sends +=
             self.backlog.len() + self.open_sends.len() + self.streams.len() + self.unflushed.len();
-        census.fetches += self.fetches.len();
+        census.fetches += self.fetches.len() + self.inflows.len();
         census.accounts.push(Account {
             peer: engine.processes.name_of(self.peer),
             held: matches!(self.state, State::Up(_)).then_some(self.credit),
@@ -242,6 +250,7 @@ impl Channel {
 
     fn carries_messages(&self) -> bool {
         !(self.open_sends.is_empty() && self.streams.is_empty() && self.fetches.is_empty())
+            || !self.inflows.is_empty()
             || self.backlog.iter().any(|item| matches!(item, Queued::Send(_)))
     }
 
@@ -276,6 +285,7 @@ impl Channel {
         }
         self.open_sends.drain().for_each(|send| send.fail(error));
         self.fetches.drain().for_each(|fetch| fetch.fail(error));
+        self.fail_inflows(error);
         let streams = self.streams.drain(..).map(|stream| stream.completer);
         streams.chain(self.unflushed.drain(..)).for_each(|send| send.complete(error.clone()));
     }

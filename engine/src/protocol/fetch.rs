@@ -5,6 +5,7 @@ use twill_transport::{Header, Operation, Region, Ticket, Transfer};
 use super::{
     channel::{Channel, Queued, State},
     message::Receive,
+    push,
     wire::{Offer, Verb},
 };
 use crate::{Error, process::Address, request::Outcome, runtime::Engine};
@@ -17,15 +18,13 @@ pub(super) struct Fetch {
     /// The sender's id.
     send: usize,
     offer: Offer,
-    /// The bytes that have come with the offer and in pieces.
-    received: usize,
-    /// Whether pieces were asked for.
-    accepted: bool,
+    /// The bytes that have come in pieces, once pieces were asked for.
+    received: Option<usize>,
 }
 
 impl Fetch {
     pub(super) fn new(receive: Receive, outcome: Outcome, send: usize, offer: Offer) -> Self {
-        Self { receive, outcome, send, offer, received: 0, accepted: false }
+        Self { receive, outcome, send, offer, received: None }
     }
 
     pub(super) fn fail(self, error: &Error) {
@@ -41,23 +40,18 @@ impl Fetch {
     }
 
     fn ask_for_pieces(&mut self, id: usize) -> Header {
-        self.accepted = true;
+        self.received = Some(0);
         Verb::Accept.control(self.send, [id as u64, self.wanted() as u64])
     }
 }
 
 impl Channel {
-    fn fetch(&mut self, engine: &Engine, fetch: Fetch, head: &[u8]) {
-        if fetch.wanted() <= head.len() {
-            fetch.receive.buffer.write(0, &head[..fetch.wanted()]);
+    pub(super) fn fetch(&mut self, engine: &Engine, fetch: Fetch) {
+        if fetch.wanted() == 0 {
             return self.finish_get(engine, fetch);
         }
-        let id = self.fetches.insert(Fetch { received: head.len(), ..fetch });
-        // Asking comes first, so that the sender copies the next piece while the head is copied here.
+        let id = self.fetches.insert(fetch);
         self.submit(engine, Queued::Fetch(id));
-        if let Some(fetch) = self.fetches.get(id) {
-            fetch.receive.buffer.write(0, head);
-        }
     }
 
     /// Starts a get, or else asks for pieces. It gives back what is left to send.
@@ -107,44 +101,31 @@ impl Channel {
     }
 
     fn take_piece(&mut self, engine: &Engine, [id, offset]: [u64; 2], piece: &[u8]) {
+        if id & push::NUMBERS != 0 {
+            return self.take_pushed_piece(engine, id, offset as usize, piece);
+        }
         let (id, offset) = (id as usize, offset as usize);
-        let expected = |it: &&mut Fetch| {
-            it.accepted && it.received == offset && piece.len() <= it.wanted() - offset
-        };
+        let expected =
+            |it: &&mut Fetch| it.received == Some(offset) && piece.len() <= it.wanted() - offset;
         let Some(fetch) = self.fetches.get_mut(id).filter(expected) else {
             return engine.reject(self.peer, format_args!("a piece that no receive asked for"));
         };
         fetch.receive.buffer.write(offset, piece);
-        fetch.received += piece.len();
-        if fetch.received == fetch.wanted() {
+        fetch.received = Some(offset + piece.len());
+        if fetch.received == Some(fetch.wanted()) {
             self.fetches.remove(id).finish();
         }
     }
 }
 
 impl Engine {
-    /// Goes on with a matched offer, which came with the bytes of `head`.
-    pub(super) fn fetch(&self, from: Address, fetch: Fetch, head: &[u8]) {
-        self.with_bytes(from, head, move |engine, it, head| it.fetch(engine, fetch, head));
-    }
-
     pub(super) fn take_piece(&self, from: Address, words: [u64; 2], piece: &[u8]) {
-        self.with_bytes(from, piece, move |engine, it, piece| it.take_piece(engine, words, piece));
-    }
-
-    /// As [`Self::with_channel`], copying `bytes` only if the operation has to be handed over.
-    fn with_bytes(
-        &self,
-        peer: Address,
-        bytes: &[u8],
-        operation: impl FnOnce(&Self, &mut Channel, &[u8]) + Send + 'static,
-    ) {
-        let channel = &self.processes.peer(peer).channel;
+        let channel = &self.processes.peer(from).channel;
         match channel.enter(self.sharing()) {
-            Some(mut channel) => operation(self, &mut channel, bytes),
+            Some(mut channel) => channel.take_piece(self, words, piece),
             None => {
-                let bytes = bytes.to_vec();
-                self.hand_over(channel, move |engine, it| operation(engine, it, &bytes));
+                let piece = piece.to_vec();
+                self.hand_over(channel, move |engine, it| it.take_piece(engine, words, &piece));
             }
         }
     }

@@ -6,6 +6,7 @@ use twill_transport::Header;
 
 use super::{
     fetch::Fetch,
+    push::Target,
     wire::{Offer, Verb},
 };
 use crate::{
@@ -39,18 +40,22 @@ pub(crate) struct Unexpected {
 /// A message that waits for its context.
 pub(crate) type Early = (Envelope, Unexpected);
 
-impl<'a> Arrival<'a> {
+impl Arrival<'_> {
     #[inline]
     pub(super) fn keep(self) -> Unexpected {
         let payload = SmallVec::from_slice(self.payload);
         Unexpected { from: self.from, control: self.control, payload }
     }
 
-    /// The offer if this is one, and the bytes that came with it. Its length was checked on arrival.
-    fn offer(self) -> Option<(Offer, &'a [u8])> {
-        let (offer, head) = (self.control as u8 == Verb::Offer as u8)
-            .then(|| self.payload.split_at(size_of::<Offer>()))?;
-        Some((bytemuck::pod_read_unaligned(offer), head))
+    /// The offer, if this is one. Its length was checked on arrival.
+    fn offer(self) -> Option<Offer> {
+        (self.control as u8 == Verb::Offer as u8)
+            .then(|| bytemuck::pod_read_unaligned(self.payload))
+    }
+
+    /// Whether the sender waits for an answer.
+    fn is_open(self) -> bool {
+        self.control != Verb::Eager.with(0) && self.offer().is_none_or(|it| it.pushed().is_none())
     }
 
     fn id(self) -> usize {
@@ -70,12 +75,12 @@ impl Unexpected {
 
     /// The length of the whole message.
     pub(crate) fn len(&self) -> usize {
-        self.view().offer().map_or(self.payload.len(), |(offer, _)| offer.len())
+        self.view().offer().map_or(self.payload.len(), |offer| offer.len())
     }
 
     /// Whether this is the send `id` of `sender`, which waits for an answer.
     pub(super) fn is_open_send(&self, sender: Address, id: usize) -> bool {
-        self.from == sender && self.control != Verb::Eager.with(0) && self.view().id() == id
+        self.from == sender && self.view().is_open() && self.view().id() == id
     }
 }
 
@@ -109,10 +114,13 @@ impl Engine {
     #[inline(never)]
     fn pair_otherwise(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
         let room = receive.buffer.len();
-        if let Some((offer, head)) = message.offer() {
+        if let Some(offer) = message.offer() {
             let outcome = outcome_of(envelope, offer.len(), room);
-            self.fetch(message.from, Fetch::new(receive, outcome, message.id(), offer), head);
-            return self.refund_for(message);
+            if let Some(number) = offer.pushed() {
+                return self.claim(message.from, number, offer.len(), Some((receive, outcome)));
+            }
+            let fetch = Fetch::new(receive, outcome, message.id(), offer);
+            return self.with_channel(message.from, |engine, channel| channel.fetch(engine, fetch));
         }
         let len = message.payload.len();
         receive.buffer.write(0, &message.payload[..len.min(room)]);
@@ -131,20 +139,20 @@ impl Engine {
         self.release(message.view(), Verb::Withdrawn.control(message.view().id(), [0; 2]));
     }
 
-    /// A bare offer is the one message that costs no credit.
-    fn refund_for(&self, message: Arrival<'_>) {
-        match message.offer() {
-            Some((_, [])) => {}
-            Some((_, head)) => self.refund(message.from, head.len()),
+    /// Returns the message's credit, and gives a sender that waits its `answer`.
+    fn release(&self, message: Arrival<'_>, answer: Header) {
+        match message.offer().map(|offer| (offer.pushed(), offer.len())) {
             None => self.refund(message.from, message.payload.len()),
+            Some((Some(number), len)) => self.claim(message.from, number, len, None),
+            Some((None, _)) => {}
+        }
+        if message.is_open() {
+            self.send_control(message.from, answer);
         }
     }
 
-    /// Returns the message's credit, and gives a sender that waits its `answer`.
-    fn release(&self, message: Arrival<'_>, answer: Header) {
-        self.refund_for(message);
-        if message.control != Verb::Eager.with(0) {
-            self.send_control(message.from, answer);
-        }
+    fn claim(&self, sender: Address, number: u64, len: usize, receive: Option<(Receive, Outcome)>) {
+        let target = Target { len, receive };
+        self.with_channel(sender, move |engine, channel| channel.claim(engine, number, target));
     }
 }

@@ -1,8 +1,8 @@
 //! The point-to-point protocols, between matching above and the transports below.
 //!
-//! A small message goes eagerly, if the sender has credit. Any other send offers its envelope, and
-//! the receiver, once it has matched that, gets the data from the sender's memory or asks for it in
-//! pieces. [`wire::Verb`] lists the messages.
+//! If the sender has credit, a small message goes eagerly and a middling one is pushed in pieces. Any
+//! other send offers its envelope, and the receiver, once it has matched that, gets the data from the
+//! sender's memory or asks for it in pieces. [`wire::Verb`] lists the messages.
 
 mod arrival;
 mod channel;
@@ -12,6 +12,7 @@ mod fetch;
 mod intercept;
 mod letter;
 mod message;
+mod push;
 mod send;
 pub(crate) mod wire;
 

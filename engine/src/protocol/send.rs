@@ -4,7 +4,7 @@ use twill_transport::{Access, Exposure, Header, Link, Sent};
 
 use super::{
     channel::{Channel, Connection, Queued, State},
-    credit,
+    credit, push,
     wire::{MAX_OPEN_SENDS, Offer, Verb},
 };
 use crate::{
@@ -14,25 +14,20 @@ use crate::{
     runtime::Engine,
 };
 
-/// The most bytes that go with an offer: about what is copied during one round trip.
-const HEAD: usize = 4096 - size_of::<Offer>();
-
 /// A send that could not end at once.
 pub(crate) struct Send {
     header: Header,
     buffer: Buffer,
     synchronous: bool,
-    /// The bytes that went with its offer.
-    head: usize,
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
     exposure: Option<Box<Exposure>>,
     completer: Completer,
 }
 
-/// An accepted send, going in pieces.
+/// An accepted or pushed send, going in pieces.
 pub(super) struct Stream {
     buffer: Buffer,
-    /// The receiver's id for it.
+    /// The receiver's id for it, or its number if it is pushed.
     receive: u64,
     offset: usize,
     end: usize,
@@ -111,7 +106,7 @@ impl Engine {
         let (request, completer) = Request::start(Origin::Send { peer });
         self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
             (Sent::Full, _) => {
-                let send = Send { header, buffer, synchronous, head: 0, exposure: None, completer };
+                let send = Send { header, buffer, synchronous, exposure: None, completer };
                 channel.submit(engine, Queued::Send(send));
             }
             (_, State::Failed(error)) => completer.complete(error.clone()),
@@ -169,7 +164,15 @@ impl Channel {
     pub(super) fn transmit_send(&mut self, engine: &Engine, mut send: Send) -> Option<Send> {
         let State::Up(connection) = &mut self.state else { return Some(send) };
         let (len, id) = (send.buffer.len(), self.open_sends.vacant_key());
-        let eager = len <= connection.limits.eager && credit::cost(len) <= self.credit;
+        let has_credit = credit::cost(len) <= self.credit;
+        let eager = has_credit && len <= connection.limits.eager;
+        let pushable = has_credit && !send.synchronous && len <= push::LONGEST;
+        if !eager
+            && pushable
+            && !(send.buffer.region().is_some() && connection.link.favours_get(len))
+        {
+            return self.push(engine, send);
+        }
         let stays_open = send.synchronous || !eager;
         if stays_open && id >= MAX_OPEN_SENDS {
             let reason =
@@ -189,30 +192,41 @@ impl Channel {
         } else {
             let offer = send.offer(connection);
             let header = Header { control: Verb::Offer.with(id), ..send.header };
-            // A message that will go in pieces brings its first, which hides the wait for the answer.
-            let head = HEAD.min(connection.limits.eager.saturating_sub(size_of::<Offer>()));
-            let brings_head =
-                send.exposure.is_none() && credit::cost(head) <= self.credit && head < len;
-            send.head = if brings_head { head } else { 0 };
-            connection.link.send_with(&header, size_of::<Offer>() + send.head, &mut |out| {
-                let (front, rest) = out.split_at_mut(size_of::<Offer>());
-                front.copy_from_slice(bytemuck::bytes_of(&offer));
-                send.buffer.read(0, rest);
-            })
+            connection.link.send(&header, bytemuck::bytes_of(&offer))
         };
         if !self.note(engine, sent) {
             return Some(send);
         }
         if eager {
             self.credit -= credit::cost(len);
-        } else if send.head > 0 {
-            self.credit -= credit::cost(send.head);
         }
         if stays_open {
             self.open_sends.insert(send);
         } else {
             drop(send.exposure);
             self.finish_send(engine, sent, send.completer);
+        }
+        None
+    }
+
+    /// Sends the envelope, and the pieces after it. Gives `send` back if the link has no room.
+    fn push(&mut self, engine: &Engine, send: Send) -> Option<Send> {
+        let State::Up(connection) = &mut self.state else { return Some(send) };
+        let (end, receive) = (send.buffer.len(), push::NUMBERS | self.pushes);
+        let header = Header { control: Verb::Offer.with(0), ..send.header };
+        let sent = connection.link.send(&header, bytemuck::bytes_of(&Offer::pushing(end, receive)));
+        if !self.note(engine, sent) {
+            return Some(send);
+        }
+        self.pushes += 1;
+        self.credit -= credit::cost(end);
+        let Send { buffer, completer, exposure, .. } = send;
+        drop(exposure);
+        self.streams.push_back(Stream { buffer, receive, offset: 0, end, completer });
+        self.pump_streams(engine);
+        if !self.streams.is_empty() {
+            self.schedule(engine);
+            engine.rouse();
         }
         None
     }
@@ -228,12 +242,12 @@ impl Channel {
         };
         match verb {
             Verb::Accept => {
-                let Send { buffer, completer, head, .. } = send;
-                let end = (words[1] as usize).clamp(head, buffer.len());
+                let Send { buffer, completer, .. } = send;
+                let end = buffer.len().min(words[1] as usize);
                 self.streams.push_back(Stream {
                     buffer,
                     receive: words[0],
-                    offset: head,
+                    offset: 0,
                     end,
                     completer,
                 });

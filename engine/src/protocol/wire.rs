@@ -12,13 +12,14 @@ pub(crate) enum Verb {
     Eager,
     /// A whole message whose sender waits for [`Self::Taken`] with its `id`.
     Synchronous,
-    /// An envelope with an [`Offer`] as payload, and perhaps the first bytes after it. The sender waits for an answer with its `id`.
+    /// An envelope with an [`Offer`] as payload. Unless it is pushed, the sender waits for an answer
+    /// with its `id`.
     Offer,
     /// The receiver has all that it wants of send `id`.
     Taken,
     /// The receiver wants `words[1]` bytes of send `id` in pieces, for its receive `words[0]`.
     Accept,
-    /// The bytes of receive `words[0]` from offset `words[1]`.
+    /// The bytes of receive or pushed message `words[0]` from offset `words[1]`.
     Piece,
     /// `words[0]` bytes of credit come back.
     Credit,
@@ -79,7 +80,7 @@ pub(crate) fn envelope(header: &Header) -> Envelope {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Offer {
-    /// The length, below a byte that is 0, or one more than the transport that `key` is for.
+    /// The length, below a byte that is 0, [`Self::PUSHED`], or one more than `key`'s transport.
     len_and_kind: u64,
     key: RemoteKey,
 }
@@ -88,6 +89,7 @@ const _: () = assert!(size_of::<Offer>() == 32);
 
 impl Offer {
     const LEN_BITS: u32 = 56;
+    const PUSHED: u64 = 0xff;
     /// The longest message, in bytes.
     pub(crate) const MAX_LEN: usize = (1 << Self::LEN_BITS) - 1;
 
@@ -95,6 +97,17 @@ impl Offer {
         let (kind, key) =
             exposed.map_or_else(Default::default, |(kind, key)| (kind as u64 + 1, key));
         Self { len_and_kind: len as u64 | kind << Self::LEN_BITS, key }
+    }
+
+    /// Announces the pushed message `number`, whose pieces follow unasked.
+    pub(crate) fn pushing(len: usize, number: u64) -> Self {
+        let key = RemoteKey { address: number, secrets: [0; 4] };
+        Self { len_and_kind: len as u64 | Self::PUSHED << Self::LEN_BITS, key }
+    }
+
+    /// The message's number, if it is pushed.
+    pub(crate) fn pushed(&self) -> Option<u64> {
+        (self.len_and_kind >> Self::LEN_BITS == Self::PUSHED).then_some(self.key.address)
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -38,7 +38,11 @@ fn small_messages_allocate_nothing<T: twill::Threading>(
         // Enough messages to wrap the ring and return credit. The first lap grows the queues.
         let mut lap = || -> twill::Result<u64> {
             let before = ALLOCATIONS.get();
-            for _ in 0..8000 {
+            for step in 0..9000 {
+                // On a busy machine either rank may fall asleep, so every lap has that too.
+                if step == 100 + world.rank() * 100 {
+                    std::thread::sleep(Duration::from_millis(100));
+                }
                 expected.start()?;
                 world.send(&word, peer, 1)?;
                 world.isend(scope, &[5u64], peer, 2)?.wait()?;
