@@ -91,6 +91,11 @@ impl Buffer {
         (!self.is_contiguous()).then(|| unsafe { &*self.base.cast() })
     }
 
+    /// Its first `len` bytes, or all if it has fewer.
+    pub(crate) fn first(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
     /// The memory, if it is in one piece.
     #[inline(always)]
     pub(crate) fn region(&self) -> Option<Region> {

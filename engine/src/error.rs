@@ -51,6 +51,8 @@ pub enum ErrorClass {
     Comm,
     /// A count or length is wrong.
     Count,
+    /// A displacement in a window is negative.
+    Disp,
     /// A group is unfit for the call.
     Group,
     /// An info key is empty or too long.
@@ -75,6 +77,16 @@ pub enum ErrorClass {
     Rank,
     /// A request is in the wrong state.
     Request,
+    /// Memory cannot be attached to a window.
+    RmaAttach,
+    /// The window is of the wrong kind.
+    RmaFlavor,
+    /// An access reaches outside its window.
+    RmaRange,
+    /// The ranks cannot share memory.
+    RmaShared,
+    /// A call does not suit the epoch that its window is in.
+    RmaSync,
     /// A root is out of range.
     Root,
     /// A service name cannot be published or removed.

@@ -32,6 +32,7 @@ pub mod raw;
 mod request;
 mod runtime;
 mod session;
+mod window;
 
 pub use api::*;
 pub use buffer::{Buffer, Scatter};

@@ -16,4 +16,5 @@ pub use crate::{
     request::{Completer, Outcome, Request, Status},
     runtime::{Account, Census, Clock, Engine, Parts, Threads},
     session::PROCESS_SETS,
+    window::{Access, Flavor, Lock, Part, Source, Target, Window},
 };

@@ -12,6 +12,7 @@ mod request;
 mod scope;
 mod session;
 mod universe;
+mod window;
 
 use bytemuck::Pod;
 pub use collective::Collectives;
@@ -25,6 +26,7 @@ pub use request::Request;
 pub use scope::Scope;
 pub use session::Session;
 pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple};
+pub use window::{Epoch, Lock, Window};
 
 use crate::Buffer;
 

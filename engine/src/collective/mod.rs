@@ -48,4 +48,8 @@ impl Resources {
     pub(crate) fn new(settings: &Settings, commons: Option<Arc<dyn Commons>>) -> Result<Self> {
         Ok(Self { tuning: select::Tuning::new(settings)?, pool: shared::Pool::new(commons) })
     }
+
+    pub(crate) fn commons(&self) -> Option<&dyn Commons> {
+        self.pool.commons()
+    }
 }

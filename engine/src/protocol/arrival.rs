@@ -91,6 +91,8 @@ impl Router<'_> {
             }
             Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),
             Some((Verb::Letter, more)) => engine.take_letter(from, payload, more != 0),
+            Some((Verb::Errand, _)) => self.routes.windows.take(engine, from, &header, payload),
+            Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id != 0, payload),
             Some((Verb::Withdraw, id)) => self.routes.withdraw(engine, from, header, id),
             Some((verb @ (Verb::Taken | Verb::Accept | Verb::Credit | Verb::Withdrawn), id)) => {
                 engine.with_channel(from, move |engine, channel| {

@@ -8,6 +8,7 @@ use twill_transport::{Header, Kind, Limits, Link, Registry, Sent};
 
 use super::{
     credit,
+    errand::Errand,
     fetch::Fetch,
     letter::Letter,
     push::Inflow,
@@ -40,6 +41,7 @@ pub(super) enum Queued {
     Send(Send),
     Control(Header),
     Letter(Box<Letter>),
+    Errand(Box<Errand>),
     /// The first step of the entry in `fetches` with this index.
     Fetch(usize),
     /// A request to cancel the entry in `open_sends` with this index.
@@ -64,6 +66,8 @@ pub(crate) struct Channel {
     pub(super) pushes: u64,
     /// Messages that the peer is pushing, by number.
     pub(super) inflows: FxHashMap<u64, Inflow>,
+    /// Errands whose transfer or reply has yet to end, by ticket.
+    pub(super) errands: Slab<Box<Errand>>,
     /// Sends that the link still holds. Completing them would let the caller leave them there.
     unflushed: Vec<Completer>,
     /// Whether progress calls [`Self::advance`].
@@ -82,6 +86,7 @@ impl Channel {
             fetches: Slab::new(),
             pushes: 0,
             inflows: FxHashMap::default(),
+            errands: Slab::new(),
             unflushed: Vec::new(),
             on_agenda: false,
         }
@@ -108,6 +113,7 @@ impl Channel {
                 match item {
                     Queued::Send(send) => send.fail(error),
                     Queued::Letter(letter) => letter.fail(error),
+                    Queued::Errand(errand) => errand.fail(error),
                     Queued::Fetch(id) => self.fetches.remove(id).fail(error),
                     Queued::Control(_) | Queued::Withdraw(_) => {}
                 }
@@ -121,6 +127,7 @@ impl Channel {
                 self.transmit_send(engine, send).map(Queued::Send)
             }
             (State::Up(_), Queued::Letter(letter)) => self.transmit_letter(engine, letter),
+            (State::Up(_), Queued::Errand(errand)) => self.transmit_errand(engine, errand),
             (State::Up(_), Queued::Fetch(id)) => self.begin_fetch(engine, id),
             (State::Up(_), Queued::Withdraw(id)) => self.withdraw(engine, id),
         }
@@ -188,7 +195,9 @@ impl Channel {
             // Ending a get sends an answer, which the link may need another call for.
             link_busy = !ended.is_empty();
             moved |= link_busy;
-            ended.into_iter().for_each(|(ticket, result)| self.end_get(engine, ticket, result));
+            ended
+                .into_iter()
+                .for_each(|(ticket, result)| self.end_transfer(engine, ticket, result));
             match activity {
                 Ok(activity) => {
                     (moved, link_busy) = (moved | activity.moved, link_busy | activity.unfinished)
@@ -251,7 +260,8 @@ impl Channel {
     fn carries_messages(&self) -> bool {
         !(self.open_sends.is_empty() && self.streams.is_empty() && self.fetches.is_empty())
             || !self.inflows.is_empty()
-            || self.backlog.iter().any(|item| matches!(item, Queued::Send(_)))
+            || !self.errands.is_empty()
+            || self.backlog.iter().any(|item| matches!(item, Queued::Send(_) | Queued::Errand(_)))
     }
 
     /// Drops the link, with any letters that have not left, unless a message needs it. The next
@@ -280,12 +290,14 @@ impl Channel {
             match item {
                 Queued::Send(send) => send.fail(error),
                 Queued::Letter(letter) => letter.fail(error),
+                Queued::Errand(errand) => errand.fail(error),
                 _ => {}
             }
         }
         self.open_sends.drain().for_each(|send| send.fail(error));
         self.fetches.drain().for_each(|fetch| fetch.fail(error));
         self.fail_inflows(error);
+        self.errands.drain().for_each(|errand| errand.fail(error));
         let streams = self.streams.drain(..).map(|stream| stream.completer);
         streams.chain(self.unflushed.drain(..)).for_each(|send| send.complete(error.clone()));
     }

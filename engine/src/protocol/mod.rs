@@ -8,6 +8,7 @@ mod arrival;
 mod channel;
 mod context;
 mod credit;
+pub(crate) mod errand;
 mod fetch;
 mod intercept;
 mod letter;

@@ -29,13 +29,17 @@ pub(crate) enum Verb {
     Withdrawn,
     /// A part of a letter on the control context. `id` is 1 if more parts follow.
     Letter,
+    /// A part of an errand for the window whose context is `words`.
+    Errand,
+    /// A part of the reply to errand `words[0]`. `id` is 1 if an access missed the window.
+    Reply,
 }
 
 /// The most sends to one peer that can wait for an answer at once.
 pub(crate) const MAX_OPEN_SENDS: usize = 1 << 24;
 
 impl Verb {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
         Self::Eager,
         Self::Synchronous,
         Self::Offer,
@@ -46,6 +50,8 @@ impl Verb {
         Self::Withdraw,
         Self::Withdrawn,
         Self::Letter,
+        Self::Errand,
+        Self::Reply,
     ];
 
     /// The verb and the id in a header's control word.

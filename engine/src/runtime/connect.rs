@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twill_bootstrap::{Answer, Question};
-use twill_transport::{Kind, Region};
+use twill_transport::{Kind, Region, Registry};
 
 use super::{Engine, lock, poller::Poller, until};
 use crate::{
@@ -66,12 +66,18 @@ impl Engine {
     /// The buffer keeps its pages that long.
     pub unsafe fn vouch(&self, buffer: &Buffer) -> Vec<Box<dyn Send + Sync>> {
         let Some(region): Option<Region> = buffer.region() else { return Vec::new() };
-        let registries = |_: &Self, poller: &mut Poller| -> Vec<_> {
-            poller.fabrics.iter().filter_map(|fabric| fabric.registry.clone()).collect()
-        };
-        let registries = self.block_on(self.query(&self.poller, registries));
+        let registries = self.block_on(self.registries());
         // SAFETY: the caller's promise.
-        registries.iter().filter_map(|registry| unsafe { registry.vouch(region) }).collect()
+        registries.iter().filter_map(|(_, registry)| unsafe { registry.vouch(region) }).collect()
+    }
+
+    /// The transports that have remote memory access.
+    pub(crate) async fn registries(&self) -> Vec<(Kind, Arc<dyn Registry>)> {
+        self.query(&self.poller, |_, poller| {
+            let fabrics = poller.fabrics.iter();
+            fabrics.filter_map(|it| Some((it.transport.kind(), it.registry.clone()?))).collect()
+        })
+        .await
     }
 }
 

@@ -11,6 +11,7 @@ use crate::{
     Error,
     process::{Address, Group},
     protocol::{Context, Early},
+    window::Servers,
 };
 
 pub(crate) type SharedContext = Arc<Handover<Context>>;
@@ -20,6 +21,7 @@ pub(crate) struct Routes {
     pub(crate) contexts: Directory<SharedContext, Early>,
     /// The indices of the worlds that messages have come from, without the process table's lock.
     pub(crate) worlds: FxHashMap<WorldName, u32>,
+    pub(crate) windows: Servers,
     failed: Vec<(Address, Error)>,
     /// The context of the last arrival. It is active in `contexts`, which keeps it alive.
     recent: Option<Recent>,

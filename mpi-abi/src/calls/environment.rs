@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
-use twill::Info;
+use twill::{Buffer, Info};
 
 use crate::{
     abi::ABI,
@@ -50,17 +50,25 @@ fn seconds(time: Timespec) -> f64 {
 }
 
 /// What `MPI_Alloc_mem` has given out, by address.
-static ALLOCATED: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+static ALLOCATED: Mutex<BTreeMap<usize, (Layout, Vouchers)>> = Mutex::new(BTreeMap::new());
+
+/// They let transports keep memory registered.
+type Vouchers = Vec<Box<dyn Send + Sync>>;
+
+/// The alignment that `info` asks of new memory.
+pub fn alignment(info: &Info) -> Result<usize> {
+    let wanted = info.get("mpi_minimum_memory_alignment").unwrap_or("1");
+    let Some(alignment) = wanted.parse::<usize>().ok().filter(|n| n.is_power_of_two()) else {
+        fail!(ERR_INFO_VALUE, "mpi_minimum_memory_alignment is \"{wanted}\", not a power of two");
+    };
+    Ok(alignment)
+}
 
 pub fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
     const CACHE_LINE: usize = 64;
     const PAGE: usize = 4096;
     base.required()?;
-    let wanted = info.get("mpi_minimum_memory_alignment").unwrap_or("1");
-    let Some(alignment) = wanted.parse::<usize>().ok().filter(|n| n.is_power_of_two()) else {
-        fail!(ERR_INFO_VALUE, "mpi_minimum_memory_alignment is \"{wanted}\", not a power of two");
-    };
-    let alignment = alignment.max(if size < PAGE { CACHE_LINE } else { PAGE });
+    let alignment = alignment(&info)?.max(if size < PAGE { CACHE_LINE } else { PAGE });
     let no_memory = || fault!(ERR_NO_MEM, "cannot allocate {size} bytes aligned to {alignment}");
     let layout = Layout::from_size_align(size.max(1), alignment).map_err(|_| no_memory())?;
     // SAFETY: the size is not zero.
@@ -68,14 +76,22 @@ pub fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
     if address == 0 {
         return Err(no_memory());
     }
-    lock(&ALLOCATED).insert(address, layout);
+    let vouchers = process::running().ok().filter(|_| size >= PAGE).map(|process| {
+        let start = std::ptr::with_exposed_provenance(address);
+        // SAFETY: `free_mem` drops the vouchers before the memory.
+        unsafe { process.engine.vouch(&Buffer::contiguous(start, size)) }
+    });
+    lock(&ALLOCATED).insert(address, (layout, vouchers.unwrap_or_default()));
     base.set_pointer(address)
 }
 
 pub fn free_mem(base: Address) -> Result {
     match lock(&ALLOCATED).remove(&base.value()) {
-        // SAFETY: `alloc_mem` allocated it so.
-        Some(layout) => unsafe { alloc::dealloc(base.start, layout) },
+        Some((layout, vouchers)) => {
+            drop(vouchers);
+            // SAFETY: `alloc_mem` allocated it so.
+            unsafe { alloc::dealloc(base.start, layout) }
+        }
         None if base.start.is_null() => {}
         None => fail!(ERR_BASE, "{:p} is not from MPI_Alloc_mem, or was freed", base.start),
     }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use super::{
-    Communicator, Object, Session, bad_handle,
+    Communicator, Object, Session, Win, bad_handle,
     counted::{Counted, Reference},
 };
 use crate::{
@@ -138,7 +138,7 @@ impl Route {
         fn of<T: HasHandler>(owner: Handle) -> Option<Handler> {
             T::find(owner).map(|object| lock(object.handler()).clone())
         }
-        let kinds = [of::<Communicator>, of::<Session>, of::<NoFile>];
+        let kinds = [of::<Communicator>, of::<Session>, of::<Win>, of::<NoFile>];
         kinds.iter().find_map(|of| of(owner)).map(|handler| Self { handler, owner })
     }
 

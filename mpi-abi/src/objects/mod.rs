@@ -13,6 +13,7 @@ mod operation;
 mod predefined_types;
 mod request;
 mod session;
+mod window;
 
 use std::sync::Mutex;
 
@@ -27,6 +28,7 @@ pub use message::Matched;
 pub use operation::Operation;
 pub use request::{Pending, Special, Stage};
 pub use session::Session;
+pub use window::Win;
 
 use crate::{
     fault::{Fault, Result},

@@ -40,7 +40,17 @@ programs! {
     groups_and_communicators_are_made_in_every_way: "creation",
     jobs_meet_by_spawn_port_name_and_socket: "dynamic",
     infos_attributes_and_queries_work: "environment",
+    every_access_works_in_every_epoch_and_window: "one_sided",
+    a_passive_target_need_not_call_mpi: "passive_target",
+    windows_answer_queries_and_refuse_misuse: "windows",
     an_early_message_reaches_its_communicator: "early_message",
+}
+
+#[test]
+fn windows_work_by_messages_where_memory_is_out_of_reach() {
+    let program = Program::build("one_sided", Abi::Standard);
+    succeeds(program.on("3").env("TWILL_TRANSPORTS", "tcp"));
+    succeeds(program.on("3").env("TWILL_SHM_SINGLE_COPY", "off"));
 }
 
 /// The status and the output of a job that `fatal.c` ends.

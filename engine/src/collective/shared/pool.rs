@@ -40,7 +40,7 @@ impl Pool {
         Self { commons, leased: Arc::default() }
     }
 
-    pub(super) fn commons(&self) -> Option<&dyn Commons> {
+    pub fn commons(&self) -> Option<&dyn Commons> {
         self.commons.as_deref()
     }
 

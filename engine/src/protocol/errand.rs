@@ -1,0 +1,225 @@
+//! Errands: accesses to a peer's window. One goes by remote memory access where the link allows,
+//! and otherwise as a message that the peer's progress serves, which needs no credit and no match.
+
+use bytemuck::{Pod, Zeroable};
+use smallvec::SmallVec;
+use twill_transport::{Header, Kind, Operation, Region, RemoteKey, Ticket, Transfer};
+
+use super::channel::{Channel, Queued, State};
+use crate::{Buffer, Error, ErrorClass, Result, process::Address, runtime::Engine};
+
+/// Sets an errand's tickets apart from a rendezvous's.
+const TICKET: u64 = 1 << 63;
+
+/// One byte of exposed memory, as each transport with remote memory access names it.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Keys {
+    /// A bit for each of `keys` that is set.
+    present: u64,
+    keys: [RemoteKey; 2],
+}
+
+impl Keys {
+    pub(crate) const KINDS: [Kind; 2] = [Kind::Shm, Kind::Verbs];
+
+    fn index(kind: Kind) -> Option<usize> {
+        Self::KINDS.iter().position(|&it| it == kind)
+    }
+
+    pub(crate) fn set(&mut self, kind: Kind, key: RemoteKey) {
+        if let Some(index) = Self::index(kind) {
+            self.present |= 1 << index;
+            self.keys[index] = key;
+        }
+    }
+
+    pub(crate) fn get(&self, kind: Kind) -> Option<RemoteKey> {
+        Self::index(kind).filter(|index| self.present >> index & 1 != 0).map(|at| self.keys[at])
+    }
+
+    /// The keys of the byte that lies `offset` further on.
+    pub(crate) fn at(mut self, offset: usize) -> Self {
+        self.keys.iter_mut().for_each(|key| key.address = key.address.wrapping_add(offset as u64));
+        self
+    }
+}
+
+/// An errand as remote memory access. `local` is lent until the errand ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Direct {
+    pub(crate) operation: Operation,
+    pub(crate) local: Region,
+    pub(crate) remote: Keys,
+}
+
+/// An errand as a message: `head` and then `data`, in parts that no other errand comes between.
+/// The last part's tag is the ticket for the reply.
+pub(crate) struct Parcel {
+    header: Header,
+    head: SmallVec<[u8; 64]>,
+    data: Buffer,
+    /// Takes the reply, if one is wanted.
+    room: Option<Buffer>,
+    sent: usize,
+    /// The bytes of the reply so far, once it is awaited.
+    received: Option<usize>,
+}
+
+impl Parcel {
+    pub(crate) fn new(
+        header: Header,
+        head: SmallVec<[u8; 64]>,
+        data: Buffer,
+        room: Option<Buffer>,
+    ) -> Self {
+        Self { header, head, data, room, sent: 0, received: None }
+    }
+
+    fn fill(&self, out: &mut [u8]) {
+        let head = self.head.get(self.sent..).unwrap_or_default();
+        let (front, back) = out.split_at_mut(head.len().min(out.len()));
+        front.copy_from_slice(&head[..front.len()]);
+        self.data.read(self.sent.saturating_sub(self.head.len()), back);
+    }
+}
+
+/// How an errand ended, if not in failure. Its buffers are free in each case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// It has had its effect.
+    Done,
+    /// It is on its way. The reply to any later errand shows that it has had its effect.
+    Posted,
+    /// It had no parcel, and the link has no remote memory access for it.
+    Refused,
+}
+
+pub(crate) struct Errand {
+    pub(crate) direct: Option<Direct>,
+    pub(crate) parcel: Option<Parcel>,
+    /// Runs inside progress.
+    pub(crate) then: Box<dyn FnOnce(Result<Ending>) + Send>,
+}
+
+impl Errand {
+    pub(super) fn fail(self, error: &Error) {
+        (self.then)(Err(error.clone()));
+    }
+}
+
+impl Engine {
+    pub(crate) fn send_errand(&self, peer: Address, errand: Errand) {
+        let errand = Box::new(errand);
+        self.with_channel(peer, |engine, channel| {
+            // Remote memory access passes a backlog, which only the peer's calls would clear.
+            if let Some(errand) = channel.start_direct(engine, errand) {
+                channel.submit(engine, Queued::Errand(errand));
+            }
+        });
+        // If it has ended already, another thread's flush may be waiting for that.
+        self.rouse();
+    }
+
+    /// Takes a part of the reply to the errand with `ticket`, which may have gone `astray`.
+    pub(super) fn take_reply(&self, from: Address, ticket: u64, astray: bool, part: &[u8]) {
+        let channel = &self.processes.peer(from).channel;
+        if let Some(mut channel) = channel.enter(self.sharing()) {
+            return channel.take_reply(self, ticket as usize, astray, part);
+        }
+        let part = part.to_vec();
+        self.with(channel, move |engine, it| it.take_reply(engine, ticket as usize, astray, &part));
+    }
+}
+
+impl Channel {
+    /// Gives `errand` back unless the link has started it.
+    fn start_direct(&mut self, engine: &Engine, mut errand: Box<Errand>) -> Option<Box<Errand>> {
+        if let State::Up(connection) = &mut self.state
+            && let Some(Direct { operation, local, remote }) = errand.direct.take()
+            && let Some(remote) = remote.get(connection.kind)
+        {
+            let ticket = Ticket(TICKET | self.errands.vacant_key() as u64);
+            // SAFETY: the region is lent until the errand ends, which it does only after the
+            // transfer has ended or the link was dropped.
+            if unsafe { connection.link.start(Transfer { operation, local, remote }, ticket) }
+                .is_ok()
+            {
+                self.errands.insert(errand);
+                self.schedule(engine);
+                return None;
+            }
+        }
+        Some(errand)
+    }
+
+    /// Gives back what is left of `errand` if the link has no room.
+    pub(super) fn transmit_errand(
+        &mut self,
+        engine: &Engine,
+        errand: Box<Errand>,
+    ) -> Option<Queued> {
+        let mut errand = self.start_direct(engine, errand)?;
+        let Some(parcel) = &mut errand.parcel else {
+            (errand.then)(Ok(Ending::Refused));
+            return None;
+        };
+        let len = parcel.head.len() + parcel.data.len();
+        while let State::Up(connection) = &mut self.state {
+            let header = Header { tag: self.errands.vacant_key() as i32, ..parcel.header };
+            let part = connection.limits.max_payload.min(len - parcel.sent);
+            let sent = connection.link.send_with(&header, part, &mut |out| parcel.fill(out));
+            if !self.note(engine, sent) {
+                break;
+            }
+            parcel.sent += part;
+            if parcel.sent < len {
+                continue;
+            }
+            if parcel.room.is_some() {
+                parcel.received = Some(0);
+                self.errands.insert(errand);
+            } else {
+                (errand.then)(Ok(Ending::Posted));
+            }
+            return None;
+        }
+        Some(Queued::Errand(errand))
+    }
+
+    /// Ends the transfer with `ticket`, whether it is an errand's or a rendezvous's.
+    pub(super) fn end_transfer(
+        &mut self,
+        engine: &Engine,
+        ticket: Ticket,
+        result: Result<(), twill_transport::Error>,
+    ) {
+        if ticket.0 & TICKET == 0 {
+            return self.end_get(engine, ticket, result);
+        }
+        let errand = self.errands.remove((ticket.0 ^ TICKET) as usize);
+        match result {
+            Ok(()) => (errand.then)(Ok(Ending::Done)),
+            Err(twill_transport::Error::Refused(_)) => self.submit(engine, Queued::Errand(errand)),
+            Err(error) => errand.fail(&error.into()),
+        }
+    }
+
+    fn take_reply(&mut self, engine: &Engine, ticket: usize, astray: bool, part: &[u8]) {
+        let parcel = self.errands.get_mut(ticket).and_then(|errand| errand.parcel.as_mut());
+        let awaited = parcel.and_then(|it| it.room.as_ref().zip(it.received.as_mut()));
+        let Some((room, received)) = awaited.filter(|(room, at)| part.len() <= room.len() - **at)
+        else {
+            return engine.reject(self.peer, format_args!("a reply that nobody asked for"));
+        };
+        room.write(*received, part);
+        *received += part.len();
+        if astray {
+            let name = engine.processes.name_of(self.peer);
+            let reason = format!("an access reached memory that {name} has not attached");
+            self.errands.remove(ticket).fail(&Error::new(ErrorClass::RmaRange, reason));
+        } else if *received == room.len() {
+            (self.errands.remove(ticket).then)(Ok(Ending::Done));
+        }
+    }
+}

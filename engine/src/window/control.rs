@@ -1,0 +1,199 @@
+//! A member's control block: its locks, and the directory of what it has attached.
+//!
+//! An adapter's atomics are not atomic with a processor's, so the window lock has a word for each.
+//! A process claims the word of its own kind, then reads the other, and backs off from a conflict.
+//! Of two that race, at least one sees the other.
+
+use std::{
+    hash::Hasher,
+    mem::offset_of,
+    ptr::NonNull,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
+    },
+    time::Duration,
+};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    protocol::errand::Keys,
+    runtime::{Engine, until},
+};
+
+/// The kinds of window lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lock {
+    /// Others may hold it shared at the same time.
+    Shared,
+    /// Nobody else holds it.
+    Exclusive,
+}
+
+impl Lock {
+    /// What a holder adds to a lock word.
+    pub(super) const fn weight(self) -> u64 {
+        match self {
+            Self::Shared => 1,
+            Self::Exclusive => 1 << 32,
+        }
+    }
+
+    /// Whether it goes with the holders that `word` counts.
+    pub(super) fn suits(self, word: u64) -> bool {
+        word < if self == Self::Shared { Self::Exclusive.weight() } else { 1 }
+    }
+}
+
+#[repr(C)]
+struct Block {
+    by_processor: AtomicU64,
+    by_adapter: AtomicU64,
+    _apart: [u64; 14],
+    /// Set while an accumulate runs.
+    updating: AtomicU64,
+    _apart_too: [u64; 15],
+}
+
+/// The offsets that errands use. The processors' word is first, and the adapters' follows it.
+pub(super) const LOCK_WORDS: usize = offset_of!(Block, by_processor);
+pub(super) const ADAPTER_WORD: usize = offset_of!(Block, by_adapter);
+pub(super) const DIRECTORY: usize = size_of::<Block>();
+/// Memory that is attached when the directory is full is reached by messages.
+pub(super) const LISTINGS: usize = 48;
+
+/// One attached region. Others read it while it may be changing, so it carries a checksum.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Listing {
+    start: u64,
+    len: u64,
+    keys: Keys,
+    checksum: u64,
+}
+
+const LISTING_WORDS: usize = size_of::<Listing>() / 8;
+
+impl Listing {
+    pub(super) fn new(start: usize, len: usize, keys: Keys) -> Self {
+        let listing = Self { start: start as u64, len: len as u64, keys, checksum: 0 };
+        Self { checksum: listing.sum(), ..listing }
+    }
+
+    fn sum(&self) -> u64 {
+        let mut hasher = rustc_hash::FxHasher::default();
+        hasher.write(&bytemuck::bytes_of(self)[..offset_of!(Self, checksum)]);
+        hasher.finish()
+    }
+
+    /// The keys of the `len` bytes at `address`, if they are all in this region.
+    pub(super) fn keys_for(&self, address: usize, len: usize) -> Option<Keys> {
+        let offset = address.checked_sub(self.start as usize)?;
+        let inside = offset.checked_add(len)? <= self.len as usize;
+        (inside && self.checksum == self.sum()).then(|| self.keys.at(offset))
+    }
+}
+
+/// A control block in memory that this process maps.
+#[derive(Clone, Copy)]
+pub(super) struct Control {
+    block: NonNull<Block>,
+    listings: usize,
+}
+
+// SAFETY: it only leads to atomics.
+unsafe impl Send for Control {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Control {}
+
+/// The sole right to accumulate into a member's memory. It is never held over a wait.
+pub(super) struct Updating<'a>(&'a AtomicU64);
+
+impl Drop for Updating<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // Pairs with the acquire in `Control::try_update`.
+        self.0.store(0, Release);
+    }
+}
+
+impl Control {
+    /// The bytes of a block with a directory of `listings`.
+    pub(super) const fn len(listings: usize) -> usize {
+        DIRECTORY + listings * size_of::<Listing>()
+    }
+
+    /// # Safety
+    /// `start` is aligned to 8, and [`Self::len`] bytes there stay mapped while any copy is used.
+    pub(super) unsafe fn new(start: *mut u8, listings: usize) -> Self {
+        Self { block: NonNull::new(start.cast()).expect("a mapping is not at null"), listings }
+    }
+
+    #[inline]
+    fn block(&self) -> &Block {
+        // SAFETY: the terms of `new`.
+        unsafe { self.block.as_ref() }
+    }
+
+    fn directory(&self) -> &[[AtomicU64; LISTING_WORDS]] {
+        // SAFETY: the terms of `new`.
+        unsafe { std::slice::from_raw_parts(self.block.as_ptr().add(1).cast(), self.listings) }
+    }
+
+    pub(super) fn try_lock(&self, lock: Lock) -> bool {
+        let Block { by_processor, by_adapter, .. } = self.block();
+        let claim = |word| lock.suits(word).then(|| word + lock.weight());
+        if !lock.suits(by_adapter.load(Relaxed))
+            || by_processor.fetch_update(SeqCst, Relaxed, claim).is_err()
+        {
+            return false;
+        }
+        let held = lock.suits(by_adapter.load(SeqCst));
+        if !held {
+            self.unlock(lock);
+        }
+        held
+    }
+
+    pub(super) fn unlock(&self, lock: Lock) {
+        self.block().by_processor.fetch_sub(lock.weight(), SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn try_update(&self) -> Option<Updating<'_>> {
+        let word = &self.block().updating;
+        (word.load(Relaxed) == 0 && word.swap(1, Acquire) == 0).then(|| Updating(word))
+    }
+
+    pub(super) fn list(&self, index: usize, listing: Listing) {
+        let words: [u64; LISTING_WORDS] = bytemuck::cast(listing);
+        self.directory()[index].iter().zip(words).for_each(|(at, word)| at.store(word, Release));
+    }
+
+    /// As [`Listing::keys_for`], over the whole directory.
+    pub(super) fn keys_for(&self, address: usize, len: usize) -> Option<Keys> {
+        self.directory().iter().find_map(|words| {
+            let listing: Listing = bytemuck::cast(words.each_ref().map(|word| word.load(Acquire)));
+            listing.keys_for(address, len)
+        })
+    }
+}
+
+/// Waits for a change in shared memory, which wakes nobody. It stays awake through a short wait,
+/// and then looks at each tick of a stopwatch.
+pub(super) async fn watch<T>(engine: &Engine, mut check: impl FnMut() -> Option<T>) -> T {
+    const WAKEFUL: Duration = Duration::from_millis(200);
+    if let Some(found) = check() {
+        return found;
+    }
+    let stopwatch = engine.stopwatch();
+    until(|| {
+        let found = check();
+        if found.is_none() && stopwatch.elapsed() < WAKEFUL {
+            engine.rouse();
+        }
+        found
+    })
+    .await
+}

@@ -1,0 +1,142 @@
+//! A target's datatype as it travels: strided blocks of bytes, in packed order.
+
+use std::ptr;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::memory::Memory;
+use crate::{
+    Result, Scatter,
+    datatype::{Datatype, displaced},
+};
+
+/// `count` runs of `len` bytes, `stride` apart.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Block {
+    offset: isize,
+    len: usize,
+    stride: isize,
+    count: usize,
+}
+
+/// The blocks of `count` items of `datatype`.
+pub(super) fn describe(datatype: &Datatype, count: usize) -> Result<Vec<Block>> {
+    let mut blocks = Vec::<Block>::new();
+    datatype.for_each_run(count, |offset, len| match blocks.last_mut() {
+        Some(last) if last.len == len && last.count == 1 => {
+            (last.stride, last.count) = (offset.wrapping_sub(last.offset), 2);
+        }
+        Some(last) if last.len == len && last.run(last.count) == offset => last.count += 1,
+        _ => blocks.push(Block { offset, len, stride: 0, count: 1 }),
+    })?;
+    Ok(blocks)
+}
+
+impl Block {
+    fn run(&self, index: usize) -> isize {
+        self.offset.wrapping_add(self.stride.wrapping_mul(index as isize))
+    }
+
+    /// Whether every run, placed from `base`, is in `memory`. The gaps need not be.
+    pub(super) fn lies_in(&self, memory: &Memory, base: isize) -> bool {
+        let span = || {
+            let reach =
+                self.stride.checked_mul(isize::try_from(self.count).ok()?.checked_sub(1)?)?;
+            let low = base.checked_add(self.offset)?.checked_add(reach.min(0))?;
+            Some((low, reach.unsigned_abs().checked_add(self.len)?))
+        };
+        let inside = |index| memory.contains(base.wrapping_add(self.run(index)), self.len);
+        span().is_some_and(|(low, len)| memory.contains(low, len) || (0..self.count).all(inside))
+    }
+}
+
+/// Blocks, each with the number of packed bytes up to its end.
+pub(super) struct Pattern(Vec<(Block, usize)>);
+
+impl Pattern {
+    /// Reads blocks that a peer sent, or gives `None` if they make no sense.
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut end = 0usize;
+        let blocks = bytes.chunks_exact(size_of::<Block>()).map(|bytes| {
+            let block: Block = bytemuck::pod_read_unaligned(bytes);
+            end = end.checked_add(block.len.checked_mul(block.count).filter(|&len| len > 0)?)?;
+            Some((block, end))
+        });
+        blocks.collect::<Option<_>>().map(Self)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.last().map_or(0, |(_, end)| *end)
+    }
+
+    pub(super) fn lies_in(&self, memory: &Memory, base: isize) -> bool {
+        self.0.iter().all(|(block, _)| block.lies_in(memory, base))
+    }
+
+    /// Visits the runs of `len` packed bytes from `skip` on: their offset in memory, their offset
+    /// among those bytes, and their length.
+    fn walk(&self, skip: usize, len: usize, mut visit: impl FnMut(isize, usize, usize)) {
+        let mut blocks = self.0[self.0.partition_point(|(_, end)| *end <= skip)..].iter();
+        let mut done = 0;
+        while done < len
+            && let Some((block, end)) = blocks.next()
+        {
+            let inside = skip + done - (end - block.len * block.count);
+            let (mut index, mut within) = (inside / block.len, inside % block.len);
+            while done < len && index < block.count {
+                let part = (block.len - within).min(len - done);
+                visit(block.run(index).wrapping_add_unsigned(within), done, part);
+                (index, within, done) = (index + 1, 0, done + part);
+            }
+        }
+    }
+}
+
+impl Scatter for Pattern {
+    unsafe fn pack(&self, base: *const u8, offset: usize, out: &mut [u8]) {
+        self.walk(offset, out.len(), |from, to, len| {
+            // SAFETY: the caller's terms.
+            unsafe { ptr::copy(displaced(base, from), out[to..][..len].as_mut_ptr(), len) };
+        });
+    }
+
+    unsafe fn unpack(&self, base: *mut u8, offset: usize, data: &[u8]) {
+        self.walk(offset, data.len(), |to, from, len| {
+            // SAFETY: the caller's terms.
+            unsafe { ptr::copy(data[from..][..len].as_ptr(), displaced(base, to), len) };
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(blocks: &[Block]) -> Option<Pattern> {
+        Pattern::parse(bytemuck::cast_slice(blocks))
+    }
+
+    #[test]
+    fn any_range_of_packed_bytes_is_found() {
+        let pattern = parse(&[
+            Block { offset: 20, len: 3, stride: -5, count: 3 },
+            Block { offset: 1, len: 2, stride: 0, count: 1 },
+        ])
+        .unwrap();
+        let memory: Vec<u8> = (0..32).collect();
+        let packed = [20, 21, 22, 15, 16, 17, 10, 11, 12, 1, 2];
+        for (start, end) in (0..=11).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+            let mut out = vec![0; end - start];
+            // SAFETY: the blocks lie in `memory`.
+            unsafe { pattern.pack(memory.as_ptr(), start, &mut out) };
+            assert_eq!(out, packed[start..end]);
+        }
+    }
+
+    #[test]
+    fn blocks_that_are_empty_or_overflow_are_refused() {
+        assert!(parse(&[Block { offset: 0, len: 0, stride: 1, count: 4 }]).is_none());
+        assert!(parse(&[Block { offset: 0, len: 1 << 40, stride: 1, count: 1 << 40 }]).is_none());
+    }
+}

@@ -1,0 +1,128 @@
+//! Windows.
+
+use std::{ptr, sync::Mutex};
+
+use twill::{
+    Info,
+    raw::{Flavor, Window},
+};
+
+use super::{Attributes, Handler, HasAttributes, HasHandler, HasName, Object};
+use crate::{
+    abi::ABI,
+    fault::{Fault, Result},
+    handle::{Handle, Kind, Table},
+    lock,
+};
+
+static WINDOWS: Table<Win> = Table::new();
+
+/// An `MPI_Win`.
+pub struct Win {
+    pub handle: Handle,
+    /// The session that it comes from, if any.
+    pub session: Handle,
+    pub raw: Window,
+    pub hints: Mutex<Info>,
+    /// The predefined attributes, whose addresses the program gets.
+    size: usize,
+    unit: i32,
+    flavor: i32,
+    handler: Mutex<Handler>,
+    name: Mutex<String>,
+    attributes: Attributes,
+}
+
+impl Object for Win {
+    const NOUN: &str = "window";
+
+    fn null() -> Handle {
+        ABI.WIN_NULL
+    }
+
+    fn class() -> i32 {
+        ABI.ERR_WIN
+    }
+
+    #[inline(always)]
+    fn find(handle: Handle) -> Option<&'static Self> {
+        WINDOWS.get(handle)
+    }
+}
+
+impl Win {
+    pub fn create(raw: Window, hints: Info, session: Handle) -> Result<Handle> {
+        let part = raw.own_part();
+        let flavor = match raw.flavor() {
+            Flavor::Created => ABI.WIN_FLAVOR_CREATE,
+            Flavor::Allocated => ABI.WIN_FLAVOR_ALLOCATE,
+            Flavor::Shared => ABI.WIN_FLAVOR_SHARED,
+            Flavor::Dynamic => ABI.WIN_FLAVOR_DYNAMIC,
+        };
+        WINDOWS.insert(Kind::Win, |handle| Self {
+            handle,
+            session,
+            raw,
+            hints: Mutex::new(hints),
+            size: part.size,
+            unit: part.unit.try_into().unwrap_or(ABI.UNDEFINED),
+            flavor,
+            handler: Mutex::new(Handler::Fatal),
+            name: Mutex::default(),
+            attributes: Attributes::new(),
+        })
+    }
+
+    /// Runs an operation on the window to its end.
+    #[inline(always)]
+    pub fn run<T>(&self, operation: impl Future<Output = twill::Result<T>>) -> Result<T> {
+        Ok(self.raw.engine().block_on(operation)?)
+    }
+
+    /// Deletes the attributes, frees the handle, and waits for the other members.
+    pub fn free(handle: Handle, name: &'static str) -> Result {
+        let win = Self::get(handle, name)?;
+        win.raw.check_idle()?;
+        win.attributes.clear(&handle)?;
+        let Self { raw, handler, .. } =
+            WINDOWS.remove(handle).ok_or_else(|| Self::missing(handle, name))?;
+        let freed = raw.engine().clone().block_on(raw.free());
+        freed.map_err(|error| Fault::from(error).to(lock(&handler).clone(), Self::null()))
+    }
+}
+
+impl HasHandler for Win {
+    const KIND: Kind = Kind::Win;
+
+    fn handler(&self) -> &Mutex<Handler> {
+        &self.handler
+    }
+}
+
+impl HasName for Win {
+    const NULL_NAME: &str = "MPI_WIN_NULL";
+
+    fn name(&self) -> &Mutex<String> {
+        &self.name
+    }
+}
+
+impl HasAttributes for Win {
+    const KIND: Kind = Kind::Win;
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    fn predefined(&self, keyval: i32) -> Option<Option<usize>> {
+        let values = [
+            (ABI.WIN_BASE, self.raw.own_part().base.cast_const()),
+            (ABI.WIN_SIZE, ptr::from_ref(&self.size).cast()),
+            (ABI.WIN_DISP_UNIT, ptr::from_ref(&self.unit).cast()),
+            (ABI.WIN_CREATE_FLAVOR, ptr::from_ref(&self.flavor).cast()),
+            (ABI.WIN_MODEL, ptr::from_ref(&ABI.WIN_UNIFIED).cast()),
+        ];
+        let (_, value) = values.into_iter().find(|(key, _)| *key == keyval)?;
+        Some(Some(value.expose_provenance()))
+    }
+}

@@ -1,0 +1,36 @@
+/* A target that stays outside MPI is locked, written and read. It needs shm or verbs. ranks: 2 3 */
+#include "window.h"
+
+enum { LONGS = 100000, DONE = LONGS };
+
+static long data[LONGS], room[LONGS];
+
+static void visit(struct window w, int target, int count) {
+    for (int i = 0; i < count; i++) data[i] = rank_in(WORLD) + count + i;
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, w.win);
+    MPI_Put(data, count, MPI_LONG, target, at(w, target, 0), count, MPI_LONG, w.win);
+    MPI_Win_flush(target, w.win);
+    MPI_Get(room, count, MPI_LONG, target, at(w, target, 0), count, MPI_LONG, w.win);
+    MPI_Win_unlock(target, w.win);
+    CHECK(!memcmp(data, room, count * sizeof(long)));
+}
+
+int main(void) {
+    MPI_Init(NULL, NULL);
+    int rank = rank_in(WORLD), size = size_of(WORLD), target = size - 1;
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
+        struct window w = open_window(flavor, LONGS + size);
+        if (rank == target) {
+            for (int origin = 0; origin < target; origin++)
+                while (!((volatile long *)w.mine)[DONE + origin]) usleep(1000);
+        } else {
+            long one = 1;
+            for (int count = 1; count <= LONGS; count *= 10) visit(w, target, count);
+            MPI_Win_lock_all(0, w.win);
+            MPI_Put(&one, 1, MPI_LONG, target, at(w, target, DONE + rank), 1, MPI_LONG, w.win);
+            MPI_Win_unlock_all(w.win);
+        }
+        close_window(w);
+    }
+    return MPI_Finalize();
+}
