@@ -92,8 +92,9 @@ impl Buffer {
     }
 
     /// Its first `len` bytes, or all if it has fewer.
-    pub(crate) fn first(self, len: usize) -> Self {
-        Self { len: len.min(self.len), ..self }
+    pub(crate) fn first(mut self, len: usize) -> Self {
+        self.len = len.min(self.len()) | self.len & SCATTERED;
+        self
     }
 
     /// The memory, if it is in one piece.
