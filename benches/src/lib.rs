@@ -2,6 +2,7 @@
 //!
 //! Every rank of a job calls [`run`] with the same [`Plan`]. Rank 0 gets the [`Report`].
 
+mod collective;
 mod machine;
 mod pattern;
 mod plan;

@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use twill::collective::Kind;
 use twill_transport::settings;
 
 /// The benchmarks. Those between pairs put each rank of the lower half with one of the upper.
@@ -13,16 +14,22 @@ pub enum Benchmark {
     Bandwidth,
     /// The same with short messages, shown as messages a second.
     Rate,
-    /// A sum of doubles over all ranks.
-    Allreduce,
-    /// A barrier of all ranks.
-    Barrier,
+    /// A collective of all ranks, on doubles.
+    Collective(Kind),
 }
 
 impl Benchmark {
     /// Every benchmark.
-    pub const ALL: [Self; 5] =
-        [Self::Pingpong, Self::Bandwidth, Self::Rate, Self::Allreduce, Self::Barrier];
+    pub const ALL: [Self; 3 + Kind::ALL.len()] = {
+        let mut all = [Self::Rate; _];
+        (all[0], all[1]) = (Self::Pingpong, Self::Bandwidth);
+        let mut index = 0;
+        while index < Kind::ALL.len() {
+            all[3 + index] = Self::Collective(Kind::ALL[index]);
+            index += 1;
+        }
+        all
+    };
 
     /// The name that users type and reports store.
     pub fn name(self) -> &'static str {
@@ -30,8 +37,7 @@ impl Benchmark {
             Self::Pingpong => "pingpong",
             Self::Bandwidth => "bandwidth",
             Self::Rate => "rate",
-            Self::Allreduce => "allreduce",
-            Self::Barrier => "barrier",
+            Self::Collective(kind) => kind.name(),
         }
     }
 
@@ -51,12 +57,23 @@ impl Benchmark {
     /// The sizes to run, given the user's choice.
     pub fn sizes(self, chosen: Option<&Sizes>) -> Vec<usize> {
         let mut sizes = match (self, chosen) {
-            (Self::Barrier, _) => vec![0],
+            (Self::Collective(Kind::Barrier), _) => vec![0],
             (_, Some(Sizes(chosen))) => chosen.clone(),
             (Self::Rate, None) => doubling(1, 4 << 10).collect(),
+            // A rank holds a block of this size for every other.
+            (
+                Self::Collective(
+                    Kind::Gather
+                    | Kind::Scatter
+                    | Kind::Allgather
+                    | Kind::Alltoall
+                    | Kind::ReduceScatter,
+                ),
+                None,
+            ) => doubling(1, 256 << 10).collect(),
             (_, None) => doubling(1, 4 << 20).collect(),
         };
-        if self == Self::Allreduce {
+        if !self.is_pairwise() {
             sizes.iter_mut().for_each(|size| *size = size.next_multiple_of(size_of::<f64>()));
             sizes.dedup();
         }
@@ -84,7 +101,7 @@ impl FromStr for Benchmark {
 pub struct Sizes(Vec<usize>);
 
 impl Sizes {
-    /// The largest size. A rank holds two buffers of it.
+    /// The largest size. A rank holds two buffers of it, or in some collectives two for every rank.
     pub const MAX: u64 = 8 << 30;
 }
 
@@ -153,6 +170,9 @@ mod tests {
 
     #[test]
     fn allreduce_rounds_up_to_whole_doubles() {
-        assert_eq!(Benchmark::Allreduce.sizes(Some(&"1-16,20".parse().unwrap())), [8, 16, 24]);
+        assert_eq!(
+            Benchmark::Collective(Kind::Allreduce).sizes(Some(&"1-16,20".parse().unwrap())),
+            [8, 16, 24]
+        );
     }
 }

@@ -1,5 +1,7 @@
 //! Results as text for a terminal.
 
+use twill::collective::Kind;
+
 use crate::{Benchmark, Environment, Row};
 
 /// The lines above a benchmark's rows.
@@ -10,8 +12,9 @@ pub fn heading(benchmark: Benchmark, transports: &[String], environment: &Enviro
         Benchmark::Pingpong => ("half a round trip", "MB/s"),
         Benchmark::Bandwidth => ("one message of a stream", "MB/s"),
         Benchmark::Rate => ("one message of a stream", "messages/s"),
-        Benchmark::Allreduce => ("one sum of doubles", "MB/s"),
-        Benchmark::Barrier => ("one barrier", "barriers/s"),
+        Benchmark::Collective(Kind::Barrier) => ("one barrier", "barriers/s"),
+        Benchmark::Collective(Kind::Allreduce | Kind::Reduce) => ("one sum of doubles", "MB/s"),
+        Benchmark::Collective(_) => ("one call", "MB/s"),
     };
     let pairs = match ranks / 2 {
         pairs @ 2.. if benchmark.is_pairwise() => format!(", for each of {pairs} pairs"),
@@ -31,7 +34,7 @@ pub fn heading(benchmark: Benchmark, transports: &[String], environment: &Enviro
 pub fn line(benchmark: Benchmark, row: &Row) -> String {
     let per_second = 1e9 / row.mean_ns.max(0.01);
     let rate = match benchmark {
-        Benchmark::Rate | Benchmark::Barrier => format!("{per_second:.0}"),
+        Benchmark::Rate | Benchmark::Collective(Kind::Barrier) => format!("{per_second:.0}"),
         _ => format!("{:.2}", per_second * row.bytes as f64 / 1e6),
     };
     let [min, median, p99] =

@@ -1,9 +1,10 @@
 //! What each benchmark does between two readings of the clock.
 
-use twill::{Communicator, collective::Kind, op::Op};
+use twill::Communicator;
 
 use crate::{
     Algorithm, Benchmark, Error,
+    collective::Collective,
     pattern::{self, POISON},
 };
 
@@ -70,12 +71,13 @@ pub fn new<'a>(
     role: Role,
     bytes: usize,
 ) -> Result<Box<dyn Workload + 'a>, Error> {
+    if let Benchmark::Collective(kind) = benchmark {
+        return Ok(Box::new(Collective::new(world, kind, bytes)?));
+    }
     let (partner, leads) = match role {
         Role::Leader(partner) => (partner, true),
         Role::Follower(partner) => (partner, false),
-        Role::Idle => return Ok(Box::new(Idle)),
-        Role::Member if benchmark == Benchmark::Barrier => return Ok(Box::new(Barrier(world))),
-        Role::Member => return Ok(Box::new(Allreduce::new(world, bytes / size_of::<f64>())?)),
+        Role::Idle | Role::Member => return Ok(Box::new(Idle)),
     };
     let window = match benchmark {
         Benchmark::Pingpong => 1,
@@ -93,7 +95,7 @@ pub fn new<'a>(
     })
 }
 
-fn filled<T>(len: usize, value: impl Fn(usize) -> T) -> Result<Vec<T>, Error> {
+pub fn filled<T>(len: usize, value: impl Fn(usize) -> T) -> Result<Vec<T>, Error> {
     let (mut buffer, bytes) = (Vec::new(), len * size_of::<T>());
     let short = |_| Error::Unfit(format!("no memory for {bytes} bytes; choose smaller sizes"));
     buffer.try_reserve_exact(len).map_err(short)?;
@@ -200,56 +202,5 @@ impl Workload for Stream<'_> {
 
     fn verify(&self) -> Result<(), Error> {
         self.pair.verify()
-    }
-}
-
-fn chosen(world: &Communicator, kind: Kind, bytes: usize) -> Algorithm {
-    let choice = world.choice(kind, bytes, None);
-    Algorithm { name: choice.algorithm.name().into(), reason: choice.reason.into() }
-}
-
-struct Barrier<'a>(&'a Communicator<'a>);
-
-impl Workload for Barrier<'_> {
-    fn run(&mut self, steps: u64) -> Result<(), Error> {
-        Ok((0..steps).try_for_each(|_| self.0.barrier())?)
-    }
-
-    fn algorithm(&self) -> Option<Algorithm> {
-        Some(chosen(self.0, Kind::Barrier, 0))
-    }
-}
-
-struct Allreduce<'a> {
-    world: &'a Communicator<'a>,
-    terms: Vec<f64>,
-    sums: Vec<f64>,
-}
-
-impl<'a> Allreduce<'a> {
-    fn new(world: &'a Communicator<'a>, count: usize) -> Result<Self, Error> {
-        let terms = filled(count, |index| pattern::term(world.rank(), index))?;
-        Ok(Self { world, terms, sums: filled(count, |_| f64::NAN)? })
-    }
-}
-
-impl Workload for Allreduce<'_> {
-    fn run(&mut self, steps: u64) -> Result<(), Error> {
-        for _ in 0..steps {
-            self.world.allreduce(&self.terms, &mut self.sums, &Op::SUM)?;
-        }
-        Ok(())
-    }
-
-    fn algorithm(&self) -> Option<Algorithm> {
-        Some(chosen(self.world, Kind::Allreduce, size_of_val(&self.terms[..])))
-    }
-
-    fn poison(&mut self) {
-        self.sums.fill(f64::NAN);
-    }
-
-    fn verify(&self) -> Result<(), Error> {
-        pattern::verify(&self.sums, |index| pattern::sum(self.world.size(), index))
     }
 }

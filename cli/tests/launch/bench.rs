@@ -6,7 +6,8 @@ use twill_benches::Report;
 
 use crate::harness::{TWILL, run, twill};
 
-const EVERYTHING: &str = "pingpong bandwidth rate allreduce barrier";
+const EVERYTHING: &str = "pingpong bandwidth rate barrier bcast gather scatter allgather \
+                          alltoall reduce allreduce reduce_scatter scan";
 const QUICK: &str = "--time 1ms --sizes 0,8,20K";
 
 fn bench(arguments: &str) -> Command {
