@@ -66,6 +66,20 @@ impl Span {
         }
     }
 
+    /// Starts to take these cache lines from other cores, so that a later store need not wait.
+    #[inline(always)]
+    pub fn prefetch_for_write(self) {
+        for line in (0..self.len).step_by(64).map(|offset| self.start.wrapping_add(offset)) {
+            // SAFETY: a prefetch never faults and changes nothing that a program can see.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
+        }
+    }
+
     pub fn set(self, bytes: &[u8]) {
         self.copy_from(Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() });
     }

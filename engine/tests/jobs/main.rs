@@ -2,6 +2,7 @@
 
 mod creation;
 mod dynamic;
+mod collectives;
 mod endings;
 mod harness;
 mod point_to_point;

@@ -16,7 +16,9 @@ use crate::{
 };
 
 /// A wait begins with about one exchange's worth of looks that leave the transports alone.
-const QUICK_LOOKS: usize = 512;
+const QUICK_LOOKS: usize = 256;
+/// Longer data streams well without being fetched ahead.
+const MOST_AHEAD: usize = 8 << 10;
 /// After this many polls a wait watches for the loss of its rank, even if its caller never sleeps.
 const PATIENCE: u32 = 1 << 16;
 
@@ -94,6 +96,17 @@ impl<'a> Desk<'a> {
             sleeper::wake_all(self.team, self.board);
         }
         self.team.call.engine().note_step();
+    }
+
+    /// Readies the place of the next step, guessing that it will hold `len` bytes as this one does.
+    /// Posting then costs one trip between cores and not two.
+    #[inline(always)]
+    pub fn look_ahead(self, step: u64, len: usize) {
+        let me = self.team.rank();
+        self.board.data(me, step + 1, 1).prefetch_for_write();
+        if len > INLINE && len <= MOST_AHEAD {
+            self.board.data(me, step + 1, len).prefetch_for_write();
+        }
     }
 
     /// Waits for the first `bytes` of the `len` that `rank` posts in `step`, and gives all `len`.

@@ -24,7 +24,7 @@ use crate::Buffer;
 pub(super) const LARGEST_UNIT: usize = 4 << 10;
 
 /// A broadcast's readers start when this much of a chunk is written.
-const PIECE: usize = 8 << 10;
+const PIECE: usize = 16 << 10;
 
 /// While a rank would read no more than this beyond what slices need, it reduces the whole
 /// vector itself, which saves a round.
@@ -33,6 +33,7 @@ const MOST_REDUNDANT: usize = 32 << 10;
 pub(super) async fn barrier(desk: Desk<'_>) {
     let (step, _) = desk.begin(0).await;
     desk.post(step, 0, true);
+    desk.look_ahead(step, 0);
     desk.read_all(step, 0).await;
 }
 
@@ -48,6 +49,7 @@ pub(super) async fn bcast(desk: Desk<'_>, buffer: &Buffer, root: usize) {
         } else {
             let (step, _) = desk.begin(0).await;
             desk.post(step, 0, true);
+            desk.look_ahead(step, 0);
             for piece in pieces(len, PIECE) {
                 let data = desk.read(root, step, piece.end, len).await;
                 data.part(piece.clone()).store(buffer, chunk.start + piece.start);
@@ -67,6 +69,7 @@ pub(super) async fn allgather(desk: Desk<'_>, blocks: Blocks<'_>) {
         let (step, room) = desk.begin(len).await;
         room.load(buffer, start);
         desk.post(step, len, true);
+        desk.look_ahead(step, len);
         for rank in desk.others() {
             let (buffer, start, len) = of(rank);
             desk.read(rank, step, len, len).await.store(buffer, start);
@@ -87,6 +90,7 @@ pub(super) async fn alltoall(desk: Desk<'_>, send: Option<Blocks<'_>>, receive: 
             room.block(index, len).load(source, at(rank));
         }
         desk.post(step, room.len(), true);
+        desk.look_ahead(step, room.len());
         if send.is_some() {
             let own = at(team.rank())..at(team.rank()) + len;
             copy(&part(target, own.clone()), &part(source, own));
@@ -106,17 +110,30 @@ pub(super) async fn reduce(desk: Desk<'_>, vectors: Vectors<'_>) {
     let (size, unit) = (desk.team.size(), vectors.reduction.unit());
     let (fold, len) = (Fold::new(size), vectors.len());
     let scratch = Scratch::new(fold.scratch_len(unit, len));
-    if len > CHUNK || len * (size - 2) > MOST_REDUNDANT {
-        return Box::pin(reduce_in_slices(desk, vectors, &scratch)).await;
+    if len * (size - 2) > MOST_REDUNDANT {
+        Box::pin(reduce_in_slices(desk, vectors, &scratch)).await;
+    } else if len <= CHUNK {
+        reduce_whole(desk, vectors, &scratch).await;
+    } else {
+        for chunk in pieces(len, CHUNK / unit * unit) {
+            reduce_whole(desk, vectors.part(chunk), &scratch).await;
+        }
     }
+}
+
+/// Each rank posts its operand, which fits in a chunk, and reduces all of them itself.
+#[inline(always)]
+async fn reduce_whole(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratch) {
+    let (fold, len) = (Fold::new(desk.team.size()), vectors.len());
     let (step, room) = desk.begin(len).await;
     room.copy_from(vectors.input);
     desk.post(step, len, true);
+    desk.look_ahead(step, len);
     if vectors.has_output() {
         desk.read_all(step, len).await;
         let me = desk.team.rank();
         let operand = |rank| if rank == me { vectors.input } else { desk.data(rank, step, len) };
-        fold.reduce(vectors.reduction, vectors.output, *scratch, operand);
+        fold.reduce(vectors.reduction, vectors.output, **scratch, operand);
     }
 }
 
