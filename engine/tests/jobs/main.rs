@@ -1,8 +1,8 @@
 //! The Rust API in real jobs of several processes.
 
+mod collectives;
 mod creation;
 mod dynamic;
-mod collectives;
 mod endings;
 mod harness;
 mod point_to_point;

@@ -11,7 +11,7 @@ use twill::{
     collective::{Algorithm, Allreduce, Barrier, Bcast, Kind, Reduce, ReduceScatterBlock},
     datatype::Datatype,
     op::Op,
-    raw::Comm,
+    raw::{Bridge, Comm},
 };
 use twill_sim::{Layout, Rank, Simulation, seeds};
 
@@ -118,6 +118,23 @@ fn a_long_mix_of_collectives_matches_a_serial_reference() {
             let mut kinds = [[Kind::Bcast; 40], [Kind::Reduce; 40]].concat();
             kinds.extend((0..30).map(|_| Kind::ALL[rng.usize(..Kind::ALL.len())]));
             in_flight(&rank, rank.world(), &kinds, &[1, 6, 7]).await;
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn collectives_between_unequal_groups_match_a_serial_reference() {
+    for seed in seeds(0..30) {
+        Simulation::new(seed).ranks(2 + seed as u32 % 11).run(async |rank| {
+            let (world, me) = (rank.world(), rank.world().rank());
+            let side = u32::from(me % 3 == 1);
+            let local = world.split(Some(side), 0).await?.unwrap();
+            let bridge = Bridge { comm: world, remote_leader: 1 - side, tag: 0 };
+            let inter = local.create_inter(0, Some(bridge)).await?;
+            let kinds: Vec<_> =
+                Kind::ALL.iter().copied().filter(|&kind| kind != Kind::Scan).collect();
+            in_flight(&rank, &inter, &kinds.repeat(2), &[0, 1, 7, 40]).await;
             Ok(())
         });
     }
