@@ -100,6 +100,15 @@ impl<'s> Collectives<'_, 's, '_> {
     }
 }
 
+/// `whole`, if it has the same whole number of elements for each of `ranks`.
+fn even<E>(whole: Buffer, ranks: u32) -> Result<Buffer> {
+    let elements = whole.len() / size_of::<E>().max(1);
+    if !elements.is_multiple_of(ranks as usize) {
+        fail!(Count, "{elements} elements do not divide into {ranks} equal blocks");
+    }
+    Ok(whole)
+}
+
 /// `whole` in consecutive blocks of `counts` elements.
 fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
     let (total, held) = (counts.iter().fold(0usize, |sum, &n| sum.saturating_add(n)), whole.len());
@@ -113,7 +122,7 @@ fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
 /// Each row gives a method's slice to read, its slice to write and its other arguments, and then
 /// the raw collective, in which the two slices have become buffers.
 macro_rules! collectives {
-    ($($(#[$doc:meta])*
+    (|$peers:ident| $($(#[$doc:meta])*
        fn $name:ident<$bound:ident>($($input:ident)?; $output:ident $(, $argument:ident: $type:ty)*) $raw:expr;
     )*) => {
         /// Blocking collectives. A buffer that only the root uses may be empty elsewhere. Blocks
@@ -124,6 +133,8 @@ macro_rules! collectives {
             pub fn $name<E: $bound>(&self, $($input: &[E],)? $output: &mut [E] $(, $argument: $type)*) -> Result<()> {
                 // SAFETY: the collective is complete on return.
                 let ($($input,)? ($output, _),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                let $peers = || self.raw.targets().size();
+                let _ = $peers;
                 self.raw.run(&$raw)
             }
         )*}
@@ -133,6 +144,8 @@ macro_rules! collectives {
             pub fn $name<E: $bound>(self, $($input: &'s [E],)? $output: &'s mut [E] $(, $argument: $type)*) -> Result<Request<'s, E>> {
                 // SAFETY: both borrows outlast the scope.
                 let ($($input,)? ($output, data),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                let $peers = || self.comm.targets().size();
+                let _ = $peers;
                 let collective = $raw;
                 // SAFETY: as above.
                 unsafe { self.request(collective, data) }
@@ -148,31 +161,36 @@ macro_rules! reducing {
 }
 
 collectives! {
+    |peers|
     /// Copies the root's `buffer` to all.
     fn bcast<Pod>(; buffer, root: impl Into<Root>) raw::Bcast { buffer, root: root.into() };
     /// Collects each rank's `send` at the root.
     fn gather<Pod>(send; receive, root: impl Into<Root>)
-        raw::Gather { send: Some(send), receive, root: root.into() };
+        raw::Gather { send: Some(send), receive: even::<E>(receive, peers())?, root: root.into() };
     /// Collects each rank's `send` at the root, which alone needs the `counts`.
     fn gatherv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
         raw::Gatherv { send: Some(send), receive: blocks::<E>(&receive, counts)?, root: root.into() };
     /// Deals out the root's `send`.
     fn scatter<Pod>(send; receive, root: impl Into<Root>)
-        raw::Scatter { send, receive: Some(receive), root: root.into() };
+        raw::Scatter { send: even::<E>(send, peers())?, receive: Some(receive), root: root.into() };
     /// Deals out the root's `send`. The root alone needs the `counts`.
     fn scatterv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
         raw::Scatterv { send: blocks::<E>(&send, counts)?, receive: Some(receive), root: root.into() };
     /// Collects each rank's `send` at every rank.
-    fn allgather<Pod>(send; receive) raw::Allgather { send: Some(send), receive };
+    fn allgather<Pod>(send; receive)
+        raw::Allgather { send: Some(send), receive: even::<E>(receive, peers())? };
     /// Fills in the other ranks' blocks around this rank's own.
-    fn allgather_in_place<Pod>(; receive) raw::Allgather { send: None, receive };
+    fn allgather_in_place<Pod>(; receive)
+        raw::Allgather { send: None, receive: even::<E>(receive, peers())? };
     /// Collects each rank's `send`, of `counts[rank]` elements, at every rank.
     fn allgatherv<Pod>(send; receive, counts: &[usize])
         raw::Allgatherv { send: Some(send), receive: blocks::<E>(&receive, counts)? };
     /// Sends a block to each rank, and receives one from each.
-    fn alltoall<Pod>(send; receive) raw::Alltoall { send: Some(send), receive };
+    fn alltoall<Pod>(send; receive)
+        raw::Alltoall { send: Some(even::<E>(send, peers())?), receive: even::<E>(receive, peers())? };
     /// Swaps a block with each rank.
-    fn alltoall_in_place<Pod>(; receive) raw::Alltoall { send: None, receive };
+    fn alltoall_in_place<Pod>(; receive)
+        raw::Alltoall { send: None, receive: even::<E>(receive, peers())? };
     /// Sends a block to each rank, and receives one from each, of the given counts.
     fn alltoallv<Pod>(send; receive, send_counts: &[usize], receive_counts: &[usize])
         raw::Alltoallv { send: Some(blocks::<E>(&send, send_counts)?), receive: blocks::<E>(&receive, receive_counts)? };

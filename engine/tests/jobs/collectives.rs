@@ -14,11 +14,11 @@ use crate::harness::job;
 fn every_typed_collective_gives_the_serial_result() {
     for transport in ["shm", "tcp"] {
         job(3).set("TWILL_TRANSPORTS", transport).run(|world| {
-            let (me, mut one, mut all, mut six) = (world.rank(), [0], [0; 3], [0; 6]);
+            let (me, mut all, mut six) = (world.rank(), [0; 3], [0; 6]);
             let (mine, counts) = (vec![me; me as usize + 1], [1, 2, 3]);
             // Enough rounds to run before and after the communicator has its shared buffers.
             for _ in 0..4 {
-                one = [me];
+                let mut one = [me];
                 world.bcast(&mut one, 2)?;
                 assert_eq!(one, [2]);
                 world.gather(&[me], &mut all, 1)?;
