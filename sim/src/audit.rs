@@ -6,13 +6,17 @@ use twill::raw::Engine;
 
 use crate::network::Shared;
 
-/// `processes` are every process's name and engine, in order, with the network still.
+/// `processes` are every process's name and engine, in order, with the network still. One that
+/// has finalized has nothing to show.
 pub(crate) fn check<'a>(
     network: &Shared,
     processes: impl Iterator<Item = (&'a str, &'a Engine)>,
 ) -> Result<(), String> {
     let (mut faults, mut accounts) = (Vec::new(), BTreeMap::new());
     for (pid, (name, engine)) in processes.enumerate() {
+        if network.lock().has_exited(pid) {
+            continue;
+        }
         let census = engine.census();
         if !census.is_idle() {
             faults.push(format!("{name} has {census}"));

@@ -45,6 +45,10 @@ impl Bootstrap for VirtualBootstrap {
         &self.job
     }
 
+    fn kernel(&self) -> u64 {
+        self.network.lock().node_of(self.pid).into()
+    }
+
     /// It need not wait, since a world's engines are all built before one of them runs.
     fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
         self.network.lock().launcher.cards.insert(self.job.identity.name, card.into());
@@ -100,6 +104,7 @@ impl Bootstrap for VirtualBootstrap {
     }
 
     fn finish(&mut self) -> Result<(), Error> {
+        self.network.lock().exit(self.pid);
         Ok(())
     }
 

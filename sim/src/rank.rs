@@ -14,6 +14,7 @@ pub struct Rank {
     pub(crate) node: u32,
     pub(crate) arguments: Vec<String>,
     pub(crate) wish: Rc<Cell<Wish>>,
+    pub(crate) step: Rc<Cell<Option<usize>>>,
 }
 
 /// What a program wants of the scheduler.
@@ -51,6 +52,11 @@ impl Rank {
     /// A generator that depends on the seed and `stream` alone, so that ranks can draw alike.
     pub fn random(&self, stream: u64) -> Rng {
         Rng::with_seed(Rng::with_seed(self.seed).u64(..) ^ Rng::with_seed(!stream).u64(..))
+    }
+
+    /// Says how far the program has come, for the report of a failure.
+    pub fn mark_step(&self, step: usize) {
+        self.step.set(Some(step));
     }
 
     /// Stays out of the engine for a seeded time of up to `longest`. A loop that tests or probes

@@ -215,7 +215,8 @@ impl Channel {
             self.unflushed.drain(..).for_each(|send| send.complete(Outcome::SUCCESS));
         }
         self.on_agenda = link_busy || !self.backlog.is_empty() || !self.streams.is_empty();
-        (moved, self.on_agenda)
+        // Falling quiet counts as moving, since a disconnect may be waiting for just that.
+        (moved || !self.on_agenda, self.on_agenda)
     }
 
     fn flush(&mut self, engine: &Engine) -> bool {

@@ -135,6 +135,11 @@ impl Engine {
         self.look(done) || self.sleep.stirred.load(Relaxed)
     }
 
+    /// How long a sleep may last, if some wait can be ended by time alone.
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        (self.sleep.stopwatches.load(Relaxed) > 0).then_some(Stopwatch::TICK)
+    }
+
     fn look(&self, done: &mut dyn FnMut() -> bool) -> bool {
         done() || self.advance() || self.check_launcher()
     }
@@ -147,9 +152,7 @@ impl Engine {
         };
         let happened = self.look(done);
         if !happened && !self.sleep.stirred.load(Relaxed) {
-            if self.sleep.stopwatches.load(Relaxed) > 0 {
-                rests.push(Rest { descriptor: None, limit: Some(Stopwatch::TICK) });
-            }
+            rests.push(Rest { descriptor: None, limit: self.longest_sleep() });
             block(alarm, &rests);
         }
         // Followers look again after this watch, so nothing that rang the alarm is missed.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Transfer};
+use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Transfer, Transport};
 
 use super::{Event, Network, Packet, Pid, VirtualTransport, Wire};
 use crate::Fabric;
@@ -25,6 +25,8 @@ struct Path {
     up_at: u64,
     /// No later message arrives before this, which keeps them in order.
     last_arrival: u64,
+    /// Whether the last message that was offered found no room.
+    turned_away: bool,
 }
 
 impl VirtualLink {
@@ -32,9 +34,18 @@ impl VirtualLink {
         let mut fabric = network.fabric(owner.reach).clone();
         fabric.latency += network.rng.u64(..=fabric.jitter);
         let (wire, up_at) = (network.wires.len(), network.within(fabric.connecting));
-        network.wires.push(Wire { from: owner.pid, to, undelivered: 0, awaited: false });
+        let cut = network.has_exited(to);
+        network.wires.push(Wire { from: owner.pid, to, undelivered: 0, awaited: false, cut });
+        network.hosts[to].incoming.extend((!cut).then_some(wire));
         network.schedule(up_at, Event::Wake(owner.pid));
-        let path = Path { wire, inbox: owner.reach as usize, fabric, up_at, last_arrival: 0 };
+        let path = Path {
+            wire,
+            inbox: owner.reach as usize,
+            fabric,
+            up_at,
+            last_arrival: 0,
+            turned_away: false,
+        };
         Self { owner, path, held: VecDeque::new(), transfers: Vec::new() }
     }
 }
@@ -45,7 +56,7 @@ impl Path {
         let wire = &mut network.wires[self.wire];
         let full = wire.undelivered >= self.fabric.queue;
         wire.awaited |= full;
-        !full && network.now >= self.up_at
+        !full && !wire.cut && network.now >= self.up_at
     }
 
     fn transit(&self, network: &mut Network) -> u64 {
@@ -77,7 +88,9 @@ impl Link for VirtualLink {
         assert!(len <= limits.max_payload, "a payload of {len} bytes was sent past {limits:?}");
         let mut network = self.owner.network.lock();
         let hold = !self.held.is_empty() || network.happens(buffering);
-        if if hold { self.held.len() == HELD } else { !self.path.has_room(&mut network) } {
+        self.path.turned_away =
+            if hold { self.held.len() == HELD } else { !self.path.has_room(&mut network) };
+        if self.path.turned_away {
             return Sent::Full;
         }
         let mut payload = vec![0; len];
@@ -104,6 +117,12 @@ impl Link for VirtualLink {
         ended: &mut dyn FnMut(Ticket, Result<(), Error>),
     ) -> Result<Activity, Error> {
         let mut network = self.owner.network.lock();
+        if let Wire { cut: true, to, .. } = network.wires[self.path.wire]
+            && (self.path.turned_away || !self.held.is_empty() || !self.transfers.is_empty())
+        {
+            let (kind, peer) = (self.owner.kind(), network.hosts[to].identity.name);
+            return Err(Error::Lost { kind, peer, reason: "it has closed its end".into() });
+        }
         let (now, held) = (network.now, self.held.len());
         while !self.held.is_empty()
             && self.path.has_room(&mut network)

@@ -16,7 +16,7 @@ use fastrand::Rng;
 use traffic::Depth;
 pub use traffic::{Count, Traffic};
 pub(crate) use transport::VirtualTransport;
-use twill_transport::{Header, Identity};
+use twill_transport::{Header, Identity, ProcessName};
 
 use crate::{Conditions, Fabric, launcher::Launcher};
 
@@ -67,6 +67,9 @@ struct Host {
     /// By [`Reach`].
     inboxes: [BTreeMap<Moment, Packet>; 2],
     depth: Depth,
+    /// The wires that lead here and have not been cut.
+    incoming: Vec<usize>,
+    exited: bool,
 }
 
 /// The network's side of a link.
@@ -76,6 +79,8 @@ struct Wire {
     undelivered: usize,
     /// Whether the sender found it full, and so must be woken when there is room.
     awaited: bool,
+    /// Whether the receiver has closed its end.
+    cut: bool,
 }
 
 struct Packet {
@@ -117,9 +122,39 @@ impl Shared {
 
 impl Network {
     pub(crate) fn add_host(&mut self, identity: Identity, node: u32) -> Pid {
-        let (inboxes, depth) = Default::default();
-        self.hosts.push(Host { identity, node, inboxes, depth });
+        let (inboxes, depth, incoming) = Default::default();
+        self.hosts.push(Host { identity, node, inboxes, depth, incoming, exited: false });
         self.hosts.len() - 1
+    }
+
+    pub(crate) fn node_of(&self, pid: Pid) -> u32 {
+        self.hosts[pid].node
+    }
+
+    pub(crate) fn has_exited(&self, pid: Pid) -> bool {
+        self.hosts[pid].exited
+    }
+
+    /// Ends `pid` in good order. What it has sent still arrives.
+    pub(crate) fn exit(&mut self, pid: Pid) {
+        self.hosts[pid].exited = true;
+        self.cut(pid, |_| true);
+    }
+
+    /// Closes the wires to `pid` from the senders that are `chosen`, and loses what is on them.
+    fn cut(&mut self, pid: Pid, chosen: impl Fn(ProcessName) -> bool) {
+        for index in std::mem::take(&mut self.hosts[pid].incoming) {
+            let wire = &mut self.wires[index];
+            wire.cut = chosen(self.hosts[wire.from].identity.name);
+            match *wire {
+                Wire { cut: false, .. } => self.hosts[pid].incoming.push(index),
+                Wire { awaited: true, from, .. } => _ = self.schedule(self.now, Event::Wake(from)),
+                _ => {}
+            }
+        }
+        for inbox in &mut self.hosts[pid].inboxes {
+            inbox.retain(|_, packet| !self.wires[packet.wire].cut);
+        }
     }
 
     pub(crate) fn schedule(&mut self, time: u64, event: Event) -> Moment {

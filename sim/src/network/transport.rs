@@ -70,7 +70,9 @@ impl Transport for VirtualTransport {
 
     fn disarm(&mut self) {}
 
-    fn forget(&mut self, _: ProcessName) {}
+    fn forget(&mut self, peer: ProcessName) {
+        self.network.lock().cut(self.pid, |sender| sender == peer);
+    }
 
     fn commons(&self) -> Option<Arc<dyn Commons>> {
         Some(Arc::new(self.clone()))

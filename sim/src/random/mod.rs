@@ -9,9 +9,9 @@ mod play;
 
 use fastrand::Rng;
 use plan::Plan;
-use play::{Ledger, Player};
+use play::{Ledger, Player, SPAWNED};
 
-use crate::{Failure, Run, Simulation};
+use crate::{Failure, Rank, Run, Simulation};
 
 /// One random program. Whatever is `None` comes from the seed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,8 +28,22 @@ impl Scenario {
     /// Runs it. Each rank's result is the number of receives that it checked.
     pub fn run(self) -> Result<Run<u64>, Failure> {
         let (plan, ledger) = (self.plan(), Ledger::default());
-        let simulation = Simulation::new(self.seed).ranks(plan.ranks).most_turns(plan.most_turns());
-        simulation.try_run(async |rank| Player::launched(&plan, &ledger, &rank).play().await)
+        let play = async |rank: Rank, world, step| {
+            Player::new(&plan, &ledger, &rank, world).play(step).await
+        };
+        let spawned = async |rank: Rank| {
+            let [world, step] = [0, 1].map(|at| rank.arguments()[at].parse().expect("a number"));
+            play(rank, world, step).await.map(drop)
+        };
+        let mut simulation = Simulation::new(self.seed)
+            .ranks(plan.jobs[0])
+            .layout(plan.layout.clone())
+            .most_turns(plan.most_turns())
+            .program(SPAWNED, spawned);
+        if let Some(&ranks) = plan.jobs.get(1) {
+            simulation = simulation.job(ranks, async |rank| play(rank, 1, 0).await.map(drop));
+        }
+        simulation.try_run(async |rank| play(rank, 0, 0).await)
     }
 
     /// The program, a step on each line.

@@ -80,13 +80,28 @@ impl<'a> Scheduler<'a> {
         let engine = unsafe { Engine::new(parts, Threads::OneAtATime) }?;
         let (wish, world) = (Rc::new(Cell::new(Wish::Nothing)), Comm::world(&engine)?);
         let (_, program, arguments) = part.clone();
-        let program =
-            program.start(Rank { world, seed: self.seed, node, arguments, wish: wish.clone() });
+        let (seed, step) = (self.seed, Rc::<Cell<_>>::default());
+        let program = program.start(Rank {
+            world,
+            seed,
+            node,
+            arguments,
+            wish: wish.clone(),
+            step: step.clone(),
+        });
         let name = match self.worlds {
             0 => format!("rank {rank}"),
             world => format!("rank {rank} of world {world}"),
         };
-        self.processes.push(Process { name, engine, program: Some(program), wish, asleep: true });
+        self.processes.push(Process {
+            name,
+            engine,
+            program: Some(program),
+            wish,
+            step,
+            asleep: true,
+            alarm: 0,
+        });
         let longest = self.network.lock().conditions.launcher_delay;
         self.grant_turn(pid, longest);
         Ok(())

@@ -13,6 +13,9 @@ use crate::{
     rank::Wish,
 };
 
+/// Ten minutes, in nanoseconds.
+const LAST_ALARM: u64 = 600_000_000_000;
+
 type Running<'a> = Pin<Box<dyn Future<Output = twill::Result<()>> + 'a>>;
 pub(crate) type Programs<'a> = BTreeMap<String, Box<dyn Program + 'a>>;
 
@@ -114,11 +117,23 @@ impl<'a> Scheduler<'a> {
         let turn = self.processes[pid].take_turn()?;
         self.processes[pid].asleep = true;
         match turn {
-            Turn::Sleep => {}
+            Turn::Sleep => self.set_alarm(pid),
             Turn::Again => self.wake(pid),
             Turn::Compute(longest) => self.grant_turn(pid, longest),
         }
         Ok(())
+    }
+
+    /// Wakes `pid` in time, if it waits for something that time alone can end. Alarms stop at last,
+    /// so that such a wait cannot hide a deadlock.
+    fn set_alarm(&mut self, pid: Pid) {
+        let (process, mut network) = (&mut self.processes[pid], self.network.lock());
+        if let Some(limit) = process.engine.longest_sleep()
+            && (process.alarm..LAST_ALARM).contains(&network.now)
+        {
+            process.alarm = network.now + limit.as_nanos() as u64;
+            network.schedule(process.alarm, Event::Wake(pid));
+        }
     }
 
     /// Ends the wait of every program in [`Rank::settle`].
@@ -135,7 +150,8 @@ impl<'a> Scheduler<'a> {
         const TRIES: usize = 4;
         let deadlock = self.describe("deadlock");
         for process in &mut self.processes {
-            if (0..TRIES).any(|_| process.take_turn() != Ok(Turn::Sleep)) {
+            let stirs = (0..TRIES).any(|_| process.take_turn() != Ok(Turn::Sleep));
+            if stirs || self.network.lock().next_event().is_some() {
                 return format!("lost wake-up: {} slept with work to do; {deadlock}", process.name);
             }
         }
@@ -144,7 +160,8 @@ impl<'a> Scheduler<'a> {
 
     fn describe(&self, what: &str) -> String {
         let stuck = self.running().filter(|it| it.wish.get() != Wish::Settle);
-        let lines = stuck.map(|it| format!("{} waits with {}", it.name, it.engine.census()));
+        let lines =
+            stuck.map(|it| format!("{} waits with {}", it.whereabouts(), it.engine.census()));
         audit::list(what, lines.collect())
     }
 

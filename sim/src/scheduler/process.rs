@@ -20,8 +20,11 @@ pub(super) struct Process<'a> {
     /// `None` once it has ended. The engine still serves its peers, as it would while finalizing.
     pub(super) program: Option<Running<'a>>,
     pub(super) wish: Rc<Cell<Wish>>,
+    pub(super) step: Rc<Cell<Option<usize>>>,
     /// Whether it has no turn coming.
     pub(super) asleep: bool,
+    /// When the latest limit on its sleep runs out.
+    pub(super) alarm: u64,
 }
 
 /// What a process does after a turn.
@@ -35,6 +38,12 @@ pub(super) enum Turn {
 impl Process<'_> {
     pub(super) fn is_running(&self) -> bool {
         self.program.is_some()
+    }
+
+    /// Its name, and how far it has come.
+    pub(super) fn whereabouts(&self) -> String {
+        let step = self.step.get().map(|step| format!(", in step {step},"));
+        format!("{}{}", self.name, step.unwrap_or_default())
     }
 
     /// Does what a waiting process does just before it would sleep.
@@ -55,8 +64,8 @@ impl Process<'_> {
             }
         };
         let awake = catch_unwind(AssertUnwindSafe(|| self.engine.last_look(&mut leaves_engine)))
-            .map_err(|panic| format!("{} panicked: {}", self.name, panic_text(&*panic)))?;
-        result.map_err(|error| format!("{} failed: {error:?}", self.name))?;
+            .map_err(|panic| format!("{} panicked: {}", self.whereabouts(), panic_text(&*panic)))?;
+        result.map_err(|error| format!("{} failed: {error:?}", self.whereabouts()))?;
         Ok(match self.wish.get() {
             Wish::Compute(longest) => Turn::Compute(longest),
             _ if awake => Turn::Again,

@@ -9,15 +9,21 @@ use std::{collections::VecDeque, rc::Rc};
 use burst::{Burst, Message};
 use creation::Creation;
 use fastrand::Rng;
-use model::{Model, Name};
+use model::{Actor, Home, Model, Name};
 
-use crate::conditions::pick;
+use crate::{Layout, conditions::pick};
 
 pub(super) struct Plan {
-    pub(super) ranks: u32,
+    /// The sizes of the jobs that are launched, whose worlds are the first communicators.
+    pub(super) jobs: Vec<u32>,
+    pub(super) layout: Layout,
     pub(super) steps: Vec<Step>,
-    /// Every communicator that the program ever has, by [`Name`]. The first is the world.
+    /// Every communicator that the program ever has, by [`Name`].
     pub(super) models: Vec<Model>,
+    /// By [`Actor`].
+    pub(super) homes: Vec<Home>,
+    /// Whether each process finalizes as soon as it is done. Otherwise it stays to be audited.
+    pub(super) finalizes: bool,
 }
 
 #[derive(Debug)]
@@ -31,6 +37,7 @@ pub(super) enum Step {
     Finish(Rc<Gathering>),
     /// Sends messages that nobody will receive, and frees the communicator.
     Free(Name, Vec<Message>),
+    Disconnect(Name),
 }
 
 /// A collective.
@@ -54,6 +61,10 @@ struct Planner {
     rng: Rng,
     steps: Vec<Step>,
     models: Vec<Model>,
+    layout: Layout,
+    homes: Vec<Home>,
+    finalizes: bool,
+    worlds: Vec<Name>,
     /// The communicators that have not been freed.
     live: Vec<Name>,
     /// The remaining steps of each operation that has begun.
@@ -62,10 +73,26 @@ struct Planner {
 }
 
 impl Plan {
-    pub(super) fn new(rng: Rng, ranks: u32, operations: u32) -> Self {
-        let (steps, models, live, open) = Default::default();
-        let mut planner = Planner { rng, steps, models, live, open, last_id: 0 };
-        planner.add(vec![(0..ranks).collect()]);
+    pub(super) fn new(mut rng: Rng, ranks: u32, operations: u32) -> Self {
+        let (layout, finalizes) = (Layout::random(&mut rng, ranks), rng.u32(..4) == 0);
+        let second_job = (rng.u32(..5) == 0).then(|| rng.u32(1..=4));
+        let jobs: Vec<_> = [ranks].into_iter().chain(second_job).collect();
+        let (steps, models, homes, worlds, live, open) = Default::default();
+        let mut planner = Planner {
+            rng,
+            steps,
+            models,
+            layout,
+            homes,
+            finalizes,
+            worlds,
+            live,
+            open,
+            last_id: 0,
+        };
+        for &size in &jobs {
+            planner.add_world(size);
+        }
         // Some programs finish each operation at once, and others keep many in flight.
         let haste = pick(&mut planner.rng, [0.3, 0.6, 0.9]);
         for _ in 0..operations {
@@ -77,13 +104,13 @@ impl Plan {
         while !planner.open.is_empty() {
             planner.continue_any();
         }
-        Self { ranks, steps: planner.steps, models: planner.models }
+        let Planner { steps, models, layout, homes, .. } = planner;
+        Self { jobs, layout, steps, models, homes, finalizes }
     }
 
     /// Far more turns than the program needs under the worst conditions.
     pub(super) fn most_turns(&self) -> u64 {
-        let ranks = u64::from(self.ranks);
-        (1_000_000 + ranks * ranks * 10).max(ranks * 20_000) * self.steps.len().max(1) as u64 / 10
+        (100_000 + 2000 * self.homes.len() as u64) * (self.steps.len() as u64 + 1)
     }
 }
 
@@ -94,6 +121,8 @@ impl Planner {
             0..3 => self.create(comm),
             3..7 => self.burst(comm),
             7 => self.gather(comm),
+            _ if self.is_world(comm) => self.create(comm),
+            _ if self.rng.u32(..3) == 0 => self.disconnect(comm),
             _ => self.free(comm),
         }
     }
@@ -104,10 +133,22 @@ impl Planner {
         self.live[if self.rng.bool() { last } else { self.rng.usize(..=last) }]
     }
 
-    fn add(&mut self, sides: Vec<Vec<model::Actor>>) -> Name {
+    fn add(&mut self, sides: Vec<Vec<Actor>>) -> Name {
         self.models.push(Model::new(sides));
         self.live.push(self.models.len() - 1);
         self.models.len() - 1
+    }
+
+    fn add_world(&mut self, size: u32) -> Name {
+        let first = self.homes.len() as Actor;
+        let world = self.add(vec![(first..first + size).collect()]);
+        self.homes.extend((0..size).map(|rank| Home { world, rank }));
+        self.worlds.push(world);
+        world
+    }
+
+    fn is_world(&self, comm: Name) -> bool {
+        self.worlds.contains(&comm)
     }
 
     fn next_id(&mut self) -> u64 {
@@ -150,13 +191,24 @@ impl Planner {
         self.begin([Step::Start(Rc::clone(&gathering)), Step::Finish(gathering)]);
     }
 
-    fn free(&mut self, comm: Name) {
-        if comm == 0 {
-            return self.create(comm);
+    fn disconnect(&mut self, comm: Name) {
+        let uses = |steps: &VecDeque<Step>| match steps.back() {
+            Some(Step::Check(burst)) => burst.comm == comm,
+            Some(Step::Finish(gathering)) => gathering.comm == comm,
+            _ => false,
+        };
+        while let Some(at) = self.open.iter().position(uses) {
+            self.advance(at);
         }
+        self.live.retain(|&name| name != comm);
+        self.steps.push(Step::Disconnect(comm));
+    }
+
+    fn free(&mut self, comm: Name) {
         self.catch_up(comm);
         self.live.retain(|&name| name != comm);
-        let count = self.rng.usize(..4);
+        // MPI lets no process finalize while messages are on their way to it.
+        let count = if self.finalizes { 0 } else { self.rng.usize(..4) };
         let abandoned = self.messages(comm, count);
         self.steps.push(Step::Free(comm, abandoned));
     }

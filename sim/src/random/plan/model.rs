@@ -8,6 +8,14 @@ pub type Actor = u32;
 /// A communicator's number in a plan.
 pub type Name = usize;
 
+/// Where an actor runs.
+#[derive(Clone, Copy)]
+pub struct Home {
+    /// The communicator of its world.
+    pub world: Name,
+    pub rank: u32,
+}
+
 pub struct Model {
     /// The members in rank order: one list, or two for an intercommunicator.
     pub sides: Vec<Vec<Actor>>,

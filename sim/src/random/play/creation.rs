@@ -1,84 +1,139 @@
-//! Creating communicators, and checking that their members agree on them.
+//! Creating communicators in every way.
 
-use std::sync::mpsc;
+use std::pin::Pin;
 
 use twill::{
-    Result,
-    raw::{Comm, Request},
+    Info, Result,
+    raw::{Bridge, Comm, Group, Program},
 };
 
-use super::Player;
+use super::{Player, SPAWNED, handle::Coming};
 use crate::random::plan::{
     creation::{Creation, Way},
-    model::Name,
+    model::{Actor, Name},
 };
 
-pub(super) enum Handle {
-    Made(Comm),
-    Coming(Request, mpsc::Receiver<Comm>),
-}
+/// One process's call, which can run in the foreground or as a task.
+type Call = Pin<Box<dyn Future<Output = Result<Option<Comm>>> + Send>>;
 
 impl Player<'_> {
-    pub(super) async fn create(&mut self, creation: &Creation) -> Result<()> {
+    pub(super) async fn create(&mut self, at: usize, creation: &Creation) -> Result<()> {
         let mine =
             |names: &[Name]| names.iter().copied().find(|&it| self.plan.models[it].has(self.me));
-        let (Some(parent), result) = (mine(&creation.parents), mine(&creation.results)) else {
-            return Ok(());
-        };
-        let parent = self.comm(parent).await?;
-        let made = match &creation.way {
-            Way::Dup => Some(parent.dup().await?),
-            Way::Idup => {
-                let (sender, coming) = mpsc::channel();
-                let request = self.rank.engine().spawn(async move {
-                    parent.dup().await.map(|comm| sender.send(comm).expect("the handle waits"))
-                });
-                self.comms.extend(result.map(|name| (name, Handle::Coming(request, coming))));
-                return Ok(());
-            }
-            Way::Split(choices) => {
-                let (colour, key) = choices[&self.me];
-                parent.split(colour, key).await?
+        let result = mine(&creation.results);
+        let call = match (mine(&creation.parents), result) {
+            (Some(parent), _) => self.call(at, &creation.way, parent, result).await?,
+            (None, None) => return Ok(()),
+            (None, Some(_)) => {
+                let engine = self.rank.engine().clone();
+                Box::pin(async move { Comm::parent(&engine).await })
             }
         };
-        match (made, result) {
-            (Some(comm), Some(name)) => self.adopt(name, comm),
-            (made, _) => assert_eq!(made.is_some(), result.is_some(), "whether it is a member"),
+        if creation.background {
+            self.expect(result, Coming::start(self.rank.engine(), call));
+        } else {
+            self.adopt(result, call.await?);
         }
         Ok(())
     }
 
-    /// The communicator `name`, once it has been made.
-    pub(super) async fn comm(&mut self, name: Name) -> Result<Comm> {
-        match self.comms.get_mut(&name).expect("a plan uses only live communicators") {
-            Handle::Made(comm) => Ok(comm.clone()),
-            Handle::Coming(request, coming) => {
-                request.await?;
-                let comm = coming.try_recv().expect("a creation that succeeded has a result");
-                self.adopt(name, comm.clone());
-                Ok(comm)
+    async fn call(
+        &mut self,
+        at: usize,
+        way: &Way,
+        name: Name,
+        result: Option<Name>,
+    ) -> Result<Call> {
+        let (parent, models, me) = (self.comm(name).await?, &self.plan.models, self.me);
+        let result = result.map(|it| &models[it]);
+        let side = result.map_or(0, |model| model.side_of(me));
+        let group_of = |members: Option<&[Actor]>| -> Result<Group> {
+            let ranks = members.unwrap_or_default().iter().map(|&it| models[name].rank_of(it));
+            parent.group().include(&ranks.collect::<Vec<_>>())
+        };
+        let group = || group_of(result.map(|model| model.group(me)));
+        Ok(match *way {
+            Way::Dup => Box::pin(async move { parent.dup().await.map(Some) }),
+            Way::Split(ref choices) => {
+                let (colour, key) = choices[&me];
+                Box::pin(async move { parent.split(colour, key).await })
             }
-        }
+            Way::SplitByNode => Box::pin(async move { parent.split_by_node(Some(0)).await }),
+            Way::Create => {
+                let group = group()?;
+                Box::pin(async move { parent.create(&group).await })
+            }
+            Way::CreateGroup { tag } => {
+                let group = group()?;
+                Box::pin(async move { parent.create_group(&group, tag).await })
+            }
+            Way::FromGroup { tag } => {
+                let group = group()?;
+                Box::pin(async move {
+                    Comm::from_group(parent.engine(), &group, &tag.to_string()).await
+                })
+            }
+            Way::FromGroups { leaders, tag } => {
+                let (group, remote) = (group()?, group_of(result.map(|model| model.targets(me)))?);
+                Box::pin(async move {
+                    let (ours, theirs) = ((&group, leaders[side]), (&remote, leaders[1 - side]));
+                    Comm::from_groups(parent.engine(), ours, theirs, &tag.to_string()).await
+                })
+            }
+            Way::Inter { leaders, bridge, tag } => {
+                let mut crossing = None;
+                if let Some(result) = result.filter(|_| parent.rank() == leaders[side]) {
+                    let other = result.targets(me)[leaders[1 - side] as usize];
+                    crossing = Some((self.comm(bridge).await?, models[bridge].rank_of(other)));
+                }
+                Box::pin(async move {
+                    let bridge = crossing.as_ref().map(|(comm, rank)| Bridge {
+                        comm,
+                        remote_leader: *rank,
+                        tag,
+                    });
+                    parent.create_inter(leaders[side], bridge).await.map(Some)
+                })
+            }
+            Way::Merge { high_side } => {
+                let high = models[name].side_of(me) == high_side;
+                Box::pin(async move { parent.merge(high).await.map(Some) })
+            }
+            Way::Connect { roots } if side == 0 => self.accept(at, parent, roots[0]).await,
+            Way::Connect { roots } => self.connect(at, parent, roots[1]).await?,
+            Way::Spawn { root, world } => {
+                let count = models[world].sides[0].len() as u32;
+                let arguments = vec![world.to_string().into(), at.to_string().into()];
+                let program = Program { arguments, ..Program::new(SPAWNED, count) };
+                Box::pin(async move { parent.spawn(&[program], root).await.map(Some) })
+            }
+        })
     }
 
-    fn adopt(&mut self, name: Name, comm: Comm) {
-        let (model, me, id) = (&self.plan.models[name], self.me, comm.id());
-        let agreed = *self.ledger.ids.borrow_mut().entry(name).or_insert(id);
-        assert!(
-            id == agreed,
-            "communicator {name} has the id {id:?} here and {agreed:?} elsewhere"
-        );
-        assert!(self.ids.insert(id), "communicator {name} reuses the id {id:?}");
-        assert_eq!(comm.rank(), model.rank_of(me), "its rank in communicator {name}");
-        assert_eq!(
-            comm.remote_group().is_some(),
-            model.is_inter(),
-            "the kind of communicator {name}"
-        );
-        for (group, due) in [(comm.group(), model.group(me)), (comm.targets(), model.targets(me))] {
-            let found = group.addresses().map(|address| address.rank);
-            assert!(found.eq(due.iter().copied()), "communicator {name} lacks the members {due:?}");
+    async fn accept(&self, at: usize, parent: Comm, root: u32) -> Call {
+        let mut port = None;
+        if parent.rank() == root {
+            let name = port.insert(parent.engine().open_port().await);
+            self.ledger.ports.borrow_mut().insert(at, name.clone());
         }
-        self.comms.insert(name, Handle::Made(comm));
+        Box::pin(async move {
+            let made = parent.accept(port.as_deref().unwrap_or_default(), root).await?;
+            if let Some(port) = port {
+                parent.engine().close_port(&port).await?;
+            }
+            Ok(Some(made))
+        })
+    }
+
+    async fn connect(&self, at: usize, parent: Comm, root: u32) -> Result<Call> {
+        let mut port = String::new();
+        if parent.rank() == root {
+            let opened = || {
+                parent.engine().advance();
+                Ok(self.ledger.ports.borrow_mut().remove(&at))
+            };
+            port = self.repeat(opened).await?;
+        }
+        Ok(Box::pin(async move { parent.connect(&port, &Info::new(), root).await.map(Some) }))
     }
 }

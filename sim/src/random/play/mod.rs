@@ -2,6 +2,7 @@
 
 mod collective;
 mod creation;
+mod handle;
 mod memory;
 mod receiving;
 mod sending;
@@ -12,13 +13,10 @@ use std::{
     time::Duration,
 };
 
-use creation::Handle;
 use fastrand::Rng;
+use handle::{Coming, Handle};
 use receiving::Posted;
-use twill::{
-    Result,
-    raw::{Comm, ContextId},
-};
+use twill::{Result, raw::ContextId};
 
 use super::plan::{
     Plan, Step,
@@ -26,11 +24,16 @@ use super::plan::{
 };
 use crate::{InFlight, Rank, conditions::pick};
 
+/// The program that spawned worlds run. Its arguments are its world's name and its first step.
+pub(super) const SPAWNED: &str = "child";
+
 /// What processes must agree on, and could not tell each other without changing the run.
 #[derive(Default)]
 pub(super) struct Ledger {
     ids: RefCell<BTreeMap<Name, ContextId>>,
-    /// The messages that their receiver has begun to look for.
+    /// By the step that uses them.
+    ports: RefCell<BTreeMap<usize, String>>,
+    /// The bursts that each receiver has begun to look for.
     sought: RefCell<BTreeSet<(u64, Actor)>>,
 }
 
@@ -43,6 +46,8 @@ pub(super) struct Player<'a> {
     /// The chance that it dawdles before a step.
     sloth: f32,
     comms: BTreeMap<Name, Handle>,
+    /// Creations in the background that will give it nothing.
+    fruitless: Vec<Coming>,
     ids: BTreeSet<ContextId>,
     /// These three are by the id of their burst or collective.
     sends: BTreeMap<u64, Vec<InFlight>>,
@@ -56,10 +61,10 @@ pub(super) struct Player<'a> {
 }
 
 impl<'a> Player<'a> {
-    pub(super) fn launched(plan: &'a Plan, ledger: &'a Ledger, rank: &'a Rank) -> Self {
-        let me = rank.world().rank();
+    pub(super) fn new(plan: &'a Plan, ledger: &'a Ledger, rank: &'a Rank, world: Name) -> Self {
+        let me = plan.models[world].sides[0][rank.world().rank() as usize];
         let mut rng = rank.random(me.into());
-        let (ids, sends, receives, collectives, abandoned) = Default::default();
+        let (fruitless, ids, sends, receives, collectives, abandoned) = Default::default();
         Self {
             plan,
             ledger,
@@ -67,7 +72,8 @@ impl<'a> Player<'a> {
             me,
             sloth: pick(&mut rng, [0.0, 0.0, 0.1, 0.5]),
             rng,
-            comms: [(0, Handle::Made(rank.world().clone()))].into(),
+            comms: [(world, Handle::Made(rank.world().clone()))].into(),
+            fruitless,
             ids,
             sends,
             receives,
@@ -78,18 +84,23 @@ impl<'a> Player<'a> {
         }
     }
 
-    pub(super) async fn play(mut self) -> Result<u64> {
-        for (at, step) in self.plan.steps.iter().enumerate() {
+    pub(super) async fn play(mut self, first_step: usize) -> Result<u64> {
+        for (at, step) in self.plan.steps.iter().enumerate().skip(first_step) {
             if self.rng.f32() < self.sloth {
                 self.dawdle().await;
             }
-            let in_step = |error: twill::Error| {
-                twill::Error::new(error.class(), format_args!("in step {at}: {error}"))
-            };
-            self.step(step).await.map_err(in_step)?;
+            self.rank.mark_step(at);
+            self.step(at, step).await?;
         }
+        self.rank.mark_step(self.plan.steps.len());
         while let Some(&name) = self.comms.keys().next() {
-            self.free(name).await?;
+            self.take(name).await?;
+        }
+        while let Some(coming) = self.fruitless.pop() {
+            self.adopt(None, coming.finish().await?);
+        }
+        if self.plan.finalizes {
+            return self.rank.engine().finalize().await.map(|()| self.checked);
         }
         for send in self.abandoned {
             send.data().await?;
@@ -103,9 +114,9 @@ impl<'a> Player<'a> {
         Ok(self.checked)
     }
 
-    async fn step(&mut self, step: &Step) -> Result<()> {
+    async fn step(&mut self, at: usize, step: &Step) -> Result<()> {
         match step {
-            Step::Create(creation) => self.create(creation).await,
+            Step::Create(creation) => self.create(at, creation).await,
             Step::Send(burst) => self.send_burst(burst).await,
             Step::Receive(burst) => self.receive_burst(burst).await,
             Step::Check(burst) => {
@@ -116,16 +127,25 @@ impl<'a> Player<'a> {
             Step::Finish(gathering) => self.check_collective(gathering).await,
             Step::Free(name, messages) if self.plan.models[*name].has(self.me) => {
                 self.abandon(*name, messages).await?;
-                self.free(*name).await
+                self.take(*name).await.map(drop)
             }
-            Step::Free(..) => Ok(()),
+            Step::Disconnect(name) if self.plan.models[*name].has(self.me) => {
+                self.take(*name).await?.disconnect().await
+            }
+            Step::Free(..) | Step::Disconnect(_) => Ok(()),
         }
     }
 
-    async fn free(&mut self, name: Name) -> Result<()> {
-        let _: Comm = self.comm(name).await?;
-        self.comms.remove(&name);
-        Ok(())
+    /// Looks at ever longer intervals, since the process that it waits for may be far behind.
+    async fn repeat<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
+        for micros in 1..20_000 {
+            if let Some(found) = look()? {
+                return Ok(found);
+            }
+            self.rank.compute(Duration::from_micros(micros)).await;
+        }
+        // Waiting for ever lets the scheduler tell what every process waits for.
+        std::future::pending().await
     }
 
     /// Lets time pass, with or without progress.

@@ -61,22 +61,6 @@ impl Player<'_> {
         Ok((start(comm, receive, matched)?, probed))
     }
 
-    /// Polls at ever longer intervals, since the sender may be far behind.
-    async fn repeat<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
-        for micros in 1.. {
-            if let Some(found) = look()? {
-                return Ok(found);
-            }
-            assert!(
-                micros < 100_000,
-                "a probe finds nothing, with {}",
-                self.rank.engine().census()
-            );
-            self.rank.compute(std::time::Duration::from_micros(micros)).await;
-        }
-        unreachable!("the assertion ends the loop")
-    }
-
     /// MPI's rule: in the order of posting, a receive takes its sender's oldest message that fits.
     pub(super) async fn check_receives(&mut self, burst: &Burst) -> Result<()> {
         let Some(posted) = self.receives.remove(&burst.id) else { return Ok(()) };
