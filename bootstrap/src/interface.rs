@@ -5,6 +5,8 @@ use std::{ffi::OsString, os::fd::RawFd};
 use serde::{Deserialize, Serialize};
 use twill_transport::Identity;
 
+use crate::locality::Store;
+
 /// A process's connection to its launcher. Only [`Self::publish`], [`Self::finish`] and
 /// [`Self::abort`] may block.
 pub trait Bootstrap: Send {
@@ -23,6 +25,11 @@ pub trait Bootstrap: Send {
     /// Publishes this process's card, of at most 480 bytes, and waits until every process of the
     /// world has published its own. Called once, before any question.
     fn publish(&mut self, card: &[u8]) -> Result<(), Error>;
+
+    /// The launcher's key-value space, if it has one, for use before any question.
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        None
+    }
 
     /// Starts a question. Any number may be open, and [`Self::poll`] answers each once.
     fn ask(&mut self, ticket: u64, question: Question);
@@ -88,6 +95,16 @@ impl NodeMap {
     /// The node of `rank`.
     pub fn node_of(&self, rank: u32) -> u32 {
         self.pattern[rank as usize % self.pattern.len()]
+    }
+
+    /// The most ranks that one node has in a world of `size`.
+    pub fn most_on_a_node(&self, size: u32) -> usize {
+        let (size, period) = (size as usize, self.pattern.len());
+        let mut counts = std::collections::HashMap::new();
+        for (first, node) in self.pattern.iter().enumerate().take(size) {
+            *counts.entry(node).or_insert(0) += (size - first).div_ceil(period);
+        }
+        counts.into_values().max().unwrap_or(0)
     }
 
     /// Whether a world of `size` ranks has more than one node.

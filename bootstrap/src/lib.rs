@@ -7,6 +7,7 @@
 mod farewell;
 mod interface;
 mod join;
+pub mod locality;
 mod names;
 mod nursery;
 mod pmi;

@@ -30,7 +30,7 @@ impl Nursery {
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let socket = ours.try_clone().map_err(failed)?;
         // The parent may run on any core, so none is known to be free.
-        let plan = Plan { hosts: vec![Slots::local()], binding: Binding::None };
+        let plan = Plan { hosts: vec![Slots::local()], binding: Binding::None, ..Plan::default() };
         let mut coordinator = Coordinator::new(plan, job.identity.key, settings);
         let mut host = Host::new(Output::Inherited);
         host.adopt(coordinator.adopt(), theirs).map_err(failed)?;

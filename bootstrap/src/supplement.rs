@@ -9,7 +9,9 @@ use std::{
 use rustix::event::epoll;
 use twill_transport::settings::Settings;
 
-use crate::{Answer, Bootstrap, Error, Job, Question, names::Names, nursery::Nursery};
+use crate::{
+    Answer, Bootstrap, Error, Job, Question, locality::Store, names::Names, nursery::Nursery,
+};
 
 /// Who starts spawned worlds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,6 +86,10 @@ impl Bootstrap for Supplement {
 
     fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
         self.launcher.publish(card)
+    }
+
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        self.launcher.store()
     }
 
     fn ask(&mut self, ticket: u64, question: Question) {

@@ -1,10 +1,12 @@
 //! The `TWILL_*` environment variables, all in one table so that a misspelt one is noticed.
 
 mod interface;
+mod layout;
 
 use std::{collections::BTreeMap, ffi::OsString};
 
 pub use interface::{InterfaceChoice, Subnet};
+pub use layout::{FakeLayout, FakePlace};
 
 use crate::Kind;
 
@@ -64,6 +66,8 @@ settings! {
     COLLECTIVES: Vec<(String, String)> = assignments;
     /// Whether a reduction's bits depend only on its operands, and not on the layout or the length.
     REPRODUCIBLE: bool = switch;
+    /// Made-up nodes, NUMA domains and caches for the ranks, for tests.
+    FAKE_LAYOUT: FakeLayout = str::parse;
     /// The directory of published service names.
     NAME_DIR: std::path::PathBuf = absolute_path;
     /// The PMIx client library.

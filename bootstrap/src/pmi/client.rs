@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Answer, Bootstrap, Error, Job, NodeMap, Question, farewell,
     join::{Charter, check_place, number},
+    locality::{Store, faked_nodes},
     serve::Machine,
 };
 
@@ -42,23 +43,14 @@ impl Space {
         Ok(Self { connection, name: reply.get("kvsname").unwrap_or_default().into() })
     }
 
-    fn put(&mut self, key: &str, value: &[u8]) -> Result<(), Error> {
-        let request = format!("cmd=put kvsname={} key={key} value={}", self.name, encode(value));
-        self.connection.demand(&request, "put_result").map(drop)
-    }
-
-    fn fence(&mut self) -> Result<(), Error> {
-        self.connection.demand("cmd=barrier_in", "barrier_out").map(drop)
-    }
-
-    fn get(&mut self, key: &str) -> Result<Option<String>, Error> {
+    fn value(&mut self, key: &str) -> Result<Option<String>, Error> {
         let request = format!("cmd=get kvsname={} key={key}", self.name);
         let reply = self.connection.call(&request, "get_result")?;
         Ok(reply.get("value").filter(|_| reply.refusal().is_none()).map(str::to_owned))
     }
 
     fn bytes(&mut self, key: &str) -> Result<Vec<u8>, Error> {
-        let value = self.get(key)?.as_deref().and_then(decode);
+        let value = self.value(key)?.as_deref().and_then(decode);
         value.ok_or_else(|| Error(format!("the launcher has no {key}; does every rank use Twill?")))
     }
 
@@ -69,7 +61,7 @@ impl Space {
 
     /// Where the ranks are. If the launcher does not say, they tell each other.
     fn nodes(&mut self, rank: u32, size: u32) -> Result<NodeMap, Error> {
-        if let Some(nodes) = self.get(MAPPING_KEY)?.and_then(|text| mapping::parse(&text, size)) {
+        if let Some(nodes) = self.value(MAPPING_KEY)?.and_then(|text| mapping::parse(&text, size)) {
             return Ok(nodes);
         }
         let key = |rank| format!("twill-node-{rank}");
@@ -77,6 +69,21 @@ impl Space {
         self.fence()?;
         let kernels: Result<Vec<_>, _> = (0..size).map(|rank| self.bytes(&key(rank))).collect();
         kernels.map(mapping::number_nodes)
+    }
+}
+
+impl Store for Space {
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<(), Error> {
+        let request = format!("cmd=put kvsname={} key={key} value={}", self.name, encode(value));
+        self.connection.demand(&request, "put_result").map(drop)
+    }
+
+    fn fence(&mut self) -> Result<(), Error> {
+        self.connection.demand("cmd=barrier_in", "barrier_out").map(drop)
+    }
+
+    fn get(&mut self, _: u32, key: &str) -> Result<Vec<u8>, Error> {
+        self.bytes(key)
     }
 }
 
@@ -109,13 +116,13 @@ impl Client {
             }
             space.fence()?;
         }
-        let parent = if number("PMI_SPAWNED") == Some(1) { space.get(PARENT_KEY)? } else { None };
+        let parent = if number("PMI_SPAWNED") == Some(1) { space.value(PARENT_KEY)? } else { None };
         let job = Job {
             identity: Charter::from_bytes(&space.bytes(CHARTER_KEY)?)?.identity(rank),
             size,
             program: space.number("appnum", "appnum")?.unwrap_or(0),
             universe_size: space.number("universe_size", "size")?.filter(|&size| size > 0),
-            nodes: space.nodes(rank, size)?,
+            nodes: faked_nodes(space.nodes(rank, size)?, size)?,
             parent_port: parent.and_then(|port| String::from_utf8(decode(&port)?).ok()),
         };
         Ok(Self::new(space, dialect, job))
@@ -167,6 +174,10 @@ impl Bootstrap for Client {
     fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
         self.space.put(&card_key(self.job.identity.name.rank()), card)?;
         self.space.fence()
+    }
+
+    fn store(&mut self) -> Option<&mut dyn Store> {
+        Some(&mut self.space)
     }
 
     fn ask(&mut self, ticket: u64, question: Question) {

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     Answer, Bootstrap, Error, Job, NodeMap, Question, farewell,
     join::{Charter, check_place},
+    locality,
     pmi::{
         mapping::number_nodes,
         wire::{decode, encode},
@@ -49,20 +50,21 @@ impl Server {
         if let Datum::Text(text) = self.get(rank, key)? { Some(text) } else { None }
     }
 
+    fn put(&self, key: &CStr, bytes: &[u8]) -> Result<(), Error> {
+        let library = &self.mailbox.library;
+        let text = CString::new(encode(bytes)).expect("encoded text has no zero");
+        let value = Value::string(text.as_ptr());
+        // SAFETY: the arguments outlive the call, which copies them.
+        library
+            .check("publish", unsafe { (library.put)(ffi::SCOPE_GLOBAL, key.as_ptr(), &value) })?;
+        // SAFETY: the library is initialized.
+        library.check("publish", unsafe { (library.commit)() })
+    }
+
     /// Puts `bytes`, if any, and waits until every rank's are with this node's server.
     fn share(&self, key: &CStr, bytes: Option<&[u8]>) -> Result<(), Error> {
-        let library = &self.mailbox.library;
-        if let Some(bytes) = bytes {
-            let text = CString::new(encode(bytes)).expect("encoded text has no zero");
-            let value = Value::string(text.as_ptr());
-            // SAFETY: the arguments outlive the call, which copies them.
-            library.check("publish", unsafe {
-                (library.put)(ffi::SCOPE_GLOBAL, key.as_ptr(), &value)
-            })?;
-            // SAFETY: the library is initialized.
-            library.check("publish", unsafe { (library.commit)() })?;
-        }
-        let collect = Info::new("pmix.collect", Value::yes());
+        bytes.map_or(Ok(()), |bytes| self.put(key, bytes))?;
+        let (library, collect) = (&self.mailbox.library, Info::new("pmix.collect", Value::yes()));
         // SAFETY: no list means the whole world, and `collect` outlives the call.
         library.check("meet the other ranks", unsafe { (library.fence)(null(), 0, &collect, 1) })
     }
@@ -77,6 +79,25 @@ impl Server {
         let nodes = nodes.or_else(|| names.collect::<Option<Vec<_>>>().map(number_nodes));
         nodes.ok_or_else(|| Error("the PMIx server does not say where the ranks are".into()))
     }
+}
+
+impl locality::Store for Server {
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<(), Error> {
+        Self::put(self, &c_key(key), value)
+    }
+
+    fn fence(&mut self) -> Result<(), Error> {
+        self.share(c"", None)
+    }
+
+    fn get(&mut self, rank: u32, key: &str) -> Result<Vec<u8>, Error> {
+        let value = self.text(rank, &c_key(key)).as_deref().and_then(decode);
+        value.ok_or_else(|| Error(format!("the PMIx server has no {key} of rank {rank}")))
+    }
+}
+
+fn c_key(key: &str) -> CString {
+    CString::new(key).expect("a key has no zero")
 }
 
 fn parent_port() -> Option<String> {
@@ -107,7 +128,7 @@ impl Client {
             size,
             program: server.number(me.rank, c"pmix.appnum").unwrap_or(0),
             universe_size: server.number(ffi::EVERY_RANK, c"pmix.univ.size"),
-            nodes: server.nodes(size)?,
+            nodes: locality::faked_nodes(server.nodes(size)?, size)?,
             parent_port: parent_port(),
         };
         Ok(Self { server, job })
@@ -126,6 +147,10 @@ impl Bootstrap for Client {
 
     fn publish(&mut self, card: &[u8]) -> Result<(), Error> {
         self.server.share(CARD_KEY, Some(card))
+    }
+
+    fn store(&mut self) -> Option<&mut dyn locality::Store> {
+        Some(&mut self.server)
     }
 
     fn ask(&mut self, ticket: u64, question: Question) {

@@ -16,12 +16,46 @@ use crate::Command;
 pub const MAX_PROCESSES: u32 = 1 << 16;
 
 /// What holds for all the worlds of a job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// The hosts on which ranks are dealt.
     pub hosts: Vec<Slots>,
     /// Whether ranks are bound.
     pub binding: Binding,
+    /// The order in which ranks are dealt.
+    pub mapping: Mapping,
+    /// Whether each rank's CPUs are printed as it starts.
+    pub show_bindings: bool,
+}
+
+/// A part of a node with several cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// A socket.
+    Package,
+    /// A NUMA domain.
+    Numa,
+    /// A last-level cache.
+    Cache,
+}
+
+/// Where consecutive ranks go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mapping {
+    /// To neighbouring cores, until the host's slots are full.
+    #[default]
+    Core,
+    /// To a host's regions in turn, until its slots are full.
+    Across(Region),
+    /// To the hosts in turn.
+    Node,
+}
+
+impl Mapping {
+    /// The regions that ranks are dealt to.
+    pub fn region(self) -> Option<Region> {
+        if let Self::Across(region) = self { Some(region) } else { None }
+    }
 }
 
 /// Whether each rank is bound to a core.
@@ -32,6 +66,8 @@ pub enum Binding {
     WhereRoom,
     /// Always, sharing cores if need be.
     Core,
+    /// To all of the region that its core is in.
+    Region(Region),
     /// Never.
     None,
 }
@@ -46,9 +82,9 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// This machine, with a slot for each CPU that may be used.
+    /// This machine, with a slot for each CPU that its affinity mask and cgroup quota allow.
     pub fn local() -> Self {
-        let count = core_affinity::get_core_ids().map_or(1, |cpus| cpus.len() as u32);
+        let count = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
         Self { host: Machine::name(), count }
     }
 

@@ -13,6 +13,8 @@ pub enum Flag {
     Directory,
     Path,
     BindTo,
+    MapBy,
+    ShowBindings,
     Host,
     Hosts,
     Hostfile,
@@ -36,6 +38,8 @@ const FLAGS: &[(Flag, &[&str])] = &[
     (Flag::Directory, &["wdir", "wd"]),
     (Flag::Path, &["path"]),
     (Flag::BindTo, &["bind-to"]),
+    (Flag::MapBy, &["map-by"]),
+    (Flag::ShowBindings, &["show-bindings", "report-bindings"]),
     (Flag::Host, &["host", "H"]),
     (Flag::Hosts, &["hosts", "hostlist"]),
     (Flag::Hostfile, &["hostfile", "machinefile", "f"]),
@@ -63,7 +67,9 @@ For the program that follows:
 
 For the whole job:
   -x NAME[=VALUE]     set a variable; also -genv NAME VALUE
-  --bind-to WHAT      core or none (default: core, where each rank can have its own)
+  --bind-to WHAT      core, l3cache, numa, socket or none (default: core, where there is room)
+  --map-by WHAT       deal ranks by core (the default), l3cache, numa, socket or node
+  --show-bindings     print each rank's host, CPUs and NUMA domain
   --hosts HOSTS       the hosts and their slots, such as a,b:4
   --hostfile FILE     the same from a file, with lines such as `b:4` or `b slots=4`
   --ppn N             N slots on every host

@@ -10,7 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use twill_bootstrap::serve::{Binding, Launch, MAX_PROCESSES, Plan, Program, Slots};
+use twill_bootstrap::{
+    locality::Resource,
+    serve::{Binding, Launch, MAX_PROCESSES, Mapping, Plan, Program, Region, Slots},
+};
 use twill_transport::settings::Settings;
 
 use super::{
@@ -47,6 +50,8 @@ struct Options {
     hosts: Vec<Slots>,
     per_node: Option<u32>,
     binding: Option<Binding>,
+    mapping: Mapping,
+    show_bindings: bool,
     rsh: Option<Vec<String>>,
 }
 
@@ -129,6 +134,8 @@ impl Options {
             Flag::Directory => launch.directory = values.word()?.into(),
             Flag::Path => launch.search = Some(values.word()?.into()),
             Flag::BindTo => self.binding = Some(values.parse(binding)?),
+            Flag::MapBy => self.mapping = values.parse(mapping)?,
+            Flag::ShowBindings => self.show_bindings = true,
             Flag::Host => self.current.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hosts => self.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hostfile => self.hosts.extend(hostfile::read(values.word()?.as_ref())?),
@@ -180,11 +187,15 @@ impl Options {
         if ranks > MAX_PROCESSES.into() {
             bail!("that makes {ranks} ranks, and twill run starts at most {MAX_PROCESSES}");
         }
-        let usual =
-            if programs.iter().any(is_threaded) { Binding::None } else { Binding::WhereRoom };
+        let usual = match programs.iter().any(is_threaded) {
+            true => self.mapping.region().map_or(Binding::None, Binding::Region),
+            false => Binding::WhereRoom,
+        };
         let binding = self.binding.unwrap_or(usual);
         let settings = Settings::from_vars(env::vars_os().chain(self.environment))?;
-        Ok(Job { plan: Plan { hosts, binding }, programs, rsh: self.rsh, settings })
+        let plan =
+            Plan { hosts, binding, mapping: self.mapping, show_bindings: self.show_bindings };
+        Ok(Job { plan, programs, rsh: self.rsh, settings })
     }
 }
 
@@ -218,7 +229,28 @@ fn binding(text: &str) -> Result<Binding, String> {
     match text.to_lowercase().trim_end_matches(":overload-allowed") {
         "core" | "hwthread" => Ok(Binding::Core),
         "none" => Ok(Binding::None),
-        _ => Err(format!("cannot bind to {text:?}; the choices are core and none")),
+        word => region(word).map(Binding::Region).ok_or_else(|| {
+            format!("cannot bind to {text:?}; the choices are l3cache, numa, socket, core and none")
+        }),
+    }
+}
+
+fn mapping(text: &str) -> Result<Mapping, String> {
+    match text.to_lowercase().trim_end_matches(":oversubscribe") {
+        "core" | "slot" | "" => Ok(Mapping::Core),
+        "node" => Ok(Mapping::Node),
+        word => region(word).map(Mapping::Across).ok_or_else(|| {
+            format!("cannot map by {text:?}; the choices are core, l3cache, numa, socket and node")
+        }),
+    }
+}
+
+fn region(word: &str) -> Option<Region> {
+    match Resource::named(word)? {
+        Resource::Package => Some(Region::Package),
+        Resource::Numa => Some(Region::Numa),
+        Resource::L3 => Some(Region::Cache),
+        _ => None,
     }
 }
 
@@ -262,6 +294,7 @@ mod tests {
         assert_eq!(binding("-x OMP_NUM_THREADS=1 p"), Binding::WhereRoom);
         assert_eq!(binding("-x OMP_NUM_THREADS=4 p"), Binding::None);
         assert_eq!(binding("-x OMP_NUM_THREADS=4 --bind-to core p"), Binding::Core);
+        assert_eq!(binding("-x OMP_NUM_THREADS=4 --map-by numa p"), Binding::Region(Region::Numa));
     }
 
     #[test]
@@ -275,6 +308,7 @@ mod tests {
             ("p : : q", "a program is missing"),
             ("-wdir", "a value is missing"),
             ("--bind-to moon p", "core and none"),
+            ("--map-by moon p", "socket and node"),
             ("--hosts -oProxyCommand=x p", "is not a host"),
             ("-x TWILL_TRANSPORT=shm p", "TWILL_TRANSPORTS"),
             ("p : -env TWILL_TRANSPORTS ib q", "\"ib\""),

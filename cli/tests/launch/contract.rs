@@ -62,6 +62,12 @@ impl Launcher {
         );
     }
 
+    /// The ranks of a crowded node learn each other's domains through the launcher.
+    pub fn shares_domains(&self) {
+        let outcome = run(self.command(18, "layout").env("TWILL_FAKE_LAYOUT", "0.0,0.1"));
+        assert_eq!(outcome.succeeds().lines("layout 1 nodes, 2 levels").len(), 18);
+    }
+
     pub fn spawns(&self, ranks: u32, host: &str) {
         let outcome = self.run(ranks, &format!("spawn:{host}")).succeeds();
         let places: Vec<_> =

@@ -24,6 +24,7 @@ fn launcher(variable: &str, options: &str) -> Launcher {
 fn hydra_launches_and_spawns() {
     launcher("HYDRA", "").keeps_the_contract(&[0; 3]);
     launcher("HYDRA", "").spawns(2, "");
+    launcher("HYDRA", "").shares_domains();
 }
 
 #[test]
@@ -38,6 +39,7 @@ fn open_mpi_launches_and_spawns() {
     let launcher = launcher("OPEN_MPI", "--allow-run-as-root --oversubscribe");
     launcher.keeps_the_contract(&[0; 3]);
     launcher.spawns(2, "");
+    launcher.shares_domains();
     let unloadable = run(launcher.command(1, "exchange").env("TWILL_PMIX_LIBRARY", "/no/such.so"));
     assert!(unloadable.stderr.contains("/no/such.so"), "{unloadable:?}");
 }

@@ -5,5 +5,6 @@ mod contract;
 mod foreign;
 mod harness;
 mod local;
+mod locality;
 mod rank;
 mod remote;

@@ -104,6 +104,16 @@ fn talk() -> twill::Result<()> {
     universe.finalize()
 }
 
+fn report_layout() -> twill::Result<()> {
+    let universe = twill::init()?;
+    let world = universe.world();
+    world.barrier()?;
+    let layout = world.layout();
+    let (nodes, levels, ranks) = (layout.nodes(), layout.levels(), layout.ranks_on_my_node());
+    println!("layout {nodes} nodes, {levels} levels, with {ranks:?}");
+    universe.finalize()
+}
+
 #[test]
 #[ignore = "not a test: the other tests run it as their ranks"]
 fn play() {
@@ -114,6 +124,9 @@ fn play() {
     let (role, detail) = role.split_once(':').unwrap_or((&role, ""));
     if role == "engine" {
         return talk().unwrap();
+    }
+    if role == "layout" {
+        return report_layout();
     }
     let mut me = Rank::join();
     let first = me.rank == 0;

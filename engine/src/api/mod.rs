@@ -6,6 +6,7 @@ mod completion;
 mod creation;
 mod dynamic;
 mod intercommunicator;
+mod locality;
 mod notes;
 mod point_to_point;
 mod request;
@@ -21,6 +22,7 @@ pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_som
 pub use creation::Duplication;
 pub use dynamic::Port;
 pub use intercommunicator::Intercommunicator;
+pub use locality::{Cpus, Locality, Resource};
 pub use point_to_point::Message;
 pub use request::Request;
 pub use scope::Scope;

@@ -3,11 +3,9 @@
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
+use twill_bootstrap::locality::LARGEST_UNSPLIT;
 
 use crate::{process::Group, runtime::Engine};
-
-/// Beyond this many members, a node is split by its domains.
-const LARGEST_UNSPLIT: usize = 16;
 
 /// Where a process runs. Every process must see the same place for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +41,7 @@ impl Layout {
         let rank = group.rank().expect("only a communicator's group has a layout");
         Self::new(rank, group.size(), |rank| {
             let address = group.address(rank).expect("a layout names only members");
-            Place { node: engine.node_of(group, address), domain: 0 }
+            Place { node: engine.node_of(group, address), domain: engine.domain_of(group, address) }
         })
     }
 

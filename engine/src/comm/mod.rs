@@ -3,6 +3,7 @@
 mod buffered;
 mod conference;
 mod create;
+mod hardware;
 mod inter;
 mod notes;
 mod persistent;
@@ -16,6 +17,7 @@ use std::sync::{
 
 pub use buffered::SendBuffer;
 pub(crate) use conference::Conference;
+pub use hardware::Division;
 pub use inter::Bridge;
 pub use notes::Attribute;
 pub(crate) use notes::TypeKey;

@@ -15,6 +15,8 @@ pub(crate) struct Card {
     pub(crate) window: usize,
     /// Names the running kernel, which tells the node among worlds.
     pub(crate) kernel: u64,
+    /// Its cache or NUMA domain there, or 0.
+    pub(crate) domain: u32,
     pub(crate) addresses: Vec<(Kind, Vec<u8>)>,
 }
 
@@ -27,12 +29,13 @@ struct Front {
     key: [u8; 16],
     window: u64,
     kernel: u64,
+    domain: u64,
 }
 
 impl Card {
     /// A card that serves only to reach its owner, who then sends the whole one.
     pub(crate) fn sketch(identity: Identity, addresses: Vec<(Kind, Vec<u8>)>) -> Self {
-        Self { identity, window: 0, kernel: 0, addresses }
+        Self { identity, window: 0, kernel: 0, domain: 0, addresses }
     }
 
     pub(crate) fn contact(&self, kind: Kind) -> Option<Contact<'_>> {
@@ -42,8 +45,9 @@ impl Card {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let Identity { name, key } = self.identity;
-        let (window, kernel) = (self.window as u64, self.kernel);
-        let front = Front { version: WIRE_VERSION, name: name.bits(), key: key.0, window, kernel };
+        let (window, kernel, domain) = (self.window as u64, self.kernel, self.domain.into());
+        let front =
+            Front { version: WIRE_VERSION, name: name.bits(), key: key.0, window, kernel, domain };
         let mut bytes = bytemuck::bytes_of(&front).to_vec();
         for (kind, address) in &self.addresses {
             let len = u8::try_from(address.len()).expect("an address has at most 128 bytes");
@@ -75,8 +79,13 @@ impl Card {
         }
         let identity =
             Identity { name: ProcessName::from_bits(front.name), key: JobKey(front.key) };
-        let card =
-            Self { identity, window: front.window as usize, kernel: front.kernel, addresses };
+        let card = Self {
+            identity,
+            window: front.window as usize,
+            kernel: front.kernel,
+            domain: front.domain as u32,
+            addresses,
+        };
         (front.version == WIRE_VERSION && rest.is_empty()).then_some(card)
     }
 }

@@ -1,6 +1,8 @@
-//! Which processes share a node.
+//! Which processes share a node, and a domain in it.
 
-use super::{Address, Group};
+use twill_bootstrap::locality::Locality;
+
+use super::{Address, Card, Group};
 use crate::{
     Result,
     runtime::{Engine, lock},
@@ -20,13 +22,31 @@ impl Engine {
         self.job().nodes.node_of(address.rank).into()
     }
 
+    /// The cache or NUMA domain of that member, if it is on this process's node. All members there
+    /// get the same number.
+    pub(crate) fn domain_of(&self, group: &Group, address: Address) -> u32 {
+        if group.has_other_worlds() && address != group.me() {
+            return self.read_card(address, |card| card.domain);
+        }
+        self.domains.domain_of(address.rank)
+    }
+
+    /// The hardware that the calling thread is confined to now.
+    pub fn locality(&self) -> Locality {
+        Locality::find(self.job().identity.name.rank(), self.settings())
+    }
+
     #[cold]
     fn kernel_of(&self, address: Address) -> u64 {
         if address == self.world_group().me() {
             return self.kernel;
         }
+        self.read_card(address, |card| card.kernel)
+    }
+
+    fn read_card<T>(&self, address: Address, read: impl FnOnce(&Card) -> T) -> T {
         let card = lock(&self.processes.peer(address).card);
-        card.as_ref().expect("a creation that mixes worlds learns every member's card").kernel
+        read(card.as_ref().expect("a creation that mixes worlds learns every member's card"))
     }
 
     /// Fetches what [`Self::node_of`] needs for a group that is no part of a known communicator's.

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use twill_bootstrap::{Bootstrap, Job, Question};
+use twill_bootstrap::{
+    Bootstrap, Job, Question,
+    locality::{Domains, Survey, faked_kernel},
+};
 use twill_matching::{ContextId, Handover, Sharing};
 use twill_transport::{
     ProcessName, Transport,
@@ -78,6 +81,7 @@ pub struct Engine {
     pub(crate) lobby: Lobby,
     /// As in this process's card.
     pub(crate) kernel: u64,
+    pub(crate) domains: Domains,
     job: Job,
     settings: Settings,
     world: Group,
@@ -102,12 +106,17 @@ impl Engine {
         let commons = transports.iter().find_map(|transport| transport.commons());
         let collectives = collective::Resources::new(&settings, commons)?;
         let mut poller = Poller::new(bootstrap, transports);
+        let survey = Survey::begin(&mut *poller.bootstrap, &settings)?;
+        poller.kernel = faked_kernel(poller.kernel, name.rank(), &settings);
+        poller.domain = survey.own;
         poller.publish(window)?;
+        let domains = survey.finish(&mut *poller.bootstrap)?;
         poller.routes.contexts.reserve(world_context(name));
 
         Ok(Arc::new_cyclic(|me| Self {
             concurrent: AtomicBool::new(threads == Threads::Concurrent),
             kernel: poller.kernel,
+            domains,
             poller: Handover::new(poller),
             processes: ProcessTable::new(name.world(), job.size),
             busy_channels: Agenda::default(),

@@ -24,6 +24,7 @@ pub(crate) struct Poller {
     pub(super) late_transport: Option<LateTransport>,
     pub(super) bootstrap: Box<dyn Bootstrap>,
     pub(super) kernel: u64,
+    pub(super) domain: u32,
     /// The launcher's open questions, by ticket.
     questions: Slab<Replier<Result<Answer>>>,
     /// Why the launcher cannot be asked any more.
@@ -66,6 +67,7 @@ impl Poller {
             fabrics: [loopback].into_iter().chain(transports).map(Fabric::new).collect(),
             late_transport: None,
             kernel: bootstrap.kernel(),
+            domain: 0,
             bootstrap,
             questions: Slab::new(),
             launcher_gone: None,
@@ -77,7 +79,13 @@ impl Poller {
     pub(super) fn card(&self, window: usize) -> Card {
         let address = |it: &Fabric| (it.transport.kind(), it.transport.address());
         let addresses = self.fabrics.iter().map(address).collect();
-        Card { identity: self.bootstrap.job().identity, window, kernel: self.kernel, addresses }
+        Card {
+            identity: self.bootstrap.job().identity,
+            window,
+            kernel: self.kernel,
+            domain: self.domain,
+            addresses,
+        }
     }
 
     pub(super) fn publish(&mut self, window: usize) -> Result<()> {

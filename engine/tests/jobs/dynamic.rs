@@ -25,7 +25,7 @@ const TRANSPORTS: [(&str, TransportKind); 2] =
     [("shm,tcp", TransportKind::Shm), ("tcp", TransportKind::Tcp)];
 
 /// `count` more processes that run the test in which `marker` was written.
-fn children<F: Fn()>(count: u32, _marker: F) -> Program {
+pub fn children<F: Fn()>(count: u32, _marker: F) -> Program {
     let mut command = this_test::<F>();
     Program { arguments: command.split_off(1), ..Program::new(command.remove(0), count) }
 }

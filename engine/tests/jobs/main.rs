@@ -5,6 +5,7 @@ mod creation;
 mod dynamic;
 mod endings;
 mod harness;
+mod locality;
 mod point_to_point;
 mod resources;
 mod threads;

@@ -1,20 +1,22 @@
 //! Making communicators.
 
 use twill::{
-    Info,
-    raw::{Bridge, Comm},
+    Info, Resource,
+    raw::{Bridge, Comm, Division},
 };
 
-use super::groups::rank_of;
+use super::{environment::resource_uri, groups::rank_of};
 use crate::{
     abi::ABI,
     argument::HandleCell,
     fault::{Result, fail},
     handle::{Handle, Kind},
     lock,
-    objects::{Communicator, Handler, HasAttributes, Members, Object, Pending},
+    objects::{Communicator, Handler, HasAttributes, Hints, Members, Object, Pending},
     process,
 };
+
+const RESOURCE_KEY: &str = "mpi_hw_resource_type";
 
 /// Runs `finish` on a reserved communicator, and frees that if it fails.
 fn or_free(new: &Communicator, finish: impl FnOnce() -> Result) -> Result {
@@ -72,28 +74,32 @@ pub fn comm_split_type(
     comm: &Communicator,
     kind: i32,
     key: i32,
-    info: Info,
+    hints: Option<&Hints>,
     new: HandleCell,
 ) -> Result {
-    let raw = comm.raw()?;
-    let guided = [ABI.COMM_TYPE_HW_GUIDED, ABI.COMM_TYPE_RESOURCE_GUIDED].contains(&kind);
-    if let Some(name) = info.get("mpi_pset_name").filter(|_| kind == ABI.COMM_TYPE_RESOURCE_GUIDED)
-    {
-        // Every process set has this process, so its first member stands for it.
-        let first = raw.engine().process_set(name).ok().and_then(|set| set.address(0));
-        return comm.create(new, |raw| raw.split(first.map(|first| first.rank), key));
-    }
-    let by_node = match kind {
-        _ if kind == ABI.COMM_TYPE_SHARED => true,
-        _ if kind == ABI.UNDEFINED => false,
-        _ if guided => info.get("mpi_hw_resource_type") == Some("mpi_shared_memory"),
-        // It must give less than the whole.
-        _ if kind == ABI.COMM_TYPE_HW_UNGUIDED => {
-            raw.layout().is_some_and(|layout| layout.nodes() > 1)
+    let (raw, info) = (comm.raw()?, hints.map(|hints| hints.lock().clone()).unwrap_or_default());
+    let division = match (kind, info.get("mpi_pset_name")) {
+        _ if kind == ABI.UNDEFINED => None,
+        _ if kind == ABI.COMM_TYPE_SHARED => Some(Division::By(Resource::Node)),
+        _ if kind == ABI.COMM_TYPE_HW_UNGUIDED => Some(Division::Coarsest),
+        (_, Some(name)) if kind == ABI.COMM_TYPE_RESOURCE_GUIDED => {
+            // Every process set has this process, so its first member stands for it.
+            let first = raw.engine().process_set(name).ok().and_then(|set| set.address(0));
+            first.map(|first| Division::Colour(first.rank))
+        }
+        _ if kind == ABI.COMM_TYPE_HW_GUIDED || kind == ABI.COMM_TYPE_RESOURCE_GUIDED => {
+            info.get(RESOURCE_KEY).and_then(Resource::named).map(Division::By)
         }
         _ => fail!(ERR_ARG, "split_type is {kind}, which is no MPI_COMM_TYPE_ constant"),
     };
-    comm.create(new, |raw| raw.split_by_node(by_node.then_some(key)))
+    new.set(Communicator::null())?;
+    let Some((made, resource)) = raw.engine().block_on(raw.divide(division, key))? else {
+        return Ok(());
+    };
+    if let (Some(Division::Coarsest), Some(resource), Some(hints)) = (division, resource, hints) {
+        hints.lock().set(RESOURCE_KEY, &resource_uri(resource))?;
+    }
+    new.set(comm.reserve_child()?.fill(made))
 }
 
 pub fn comm_create(comm: &Communicator, group: &Members, new: HandleCell) -> Result {

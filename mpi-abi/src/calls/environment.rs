@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
-use twill::{Buffer, Info};
+use twill::{Buffer, Info, Resource};
 
 use crate::{
     abi::ABI,
@@ -34,7 +34,17 @@ pub fn get_processor_name(name: TextOut, len: Out) -> Result {
 }
 
 pub fn get_hw_resource_info(info: HandleCell) -> Result {
-    info.set(Hints::of([("mpi_shared_memory", "true")])?)
+    let locality = process::running()?.engine.locality();
+    let mut resources = Info::new();
+    for resource in locality.resources() {
+        resources.set(&resource_uri(resource), &locality.within(resource).is_some().to_string())?;
+    }
+    info.set(Hints::create(resources)?)
+}
+
+/// How MPI names a kind of hardware.
+pub fn resource_uri(resource: Resource) -> String {
+    format!("hwloc://{}", resource.name())
 }
 
 pub fn wtime() -> f64 {

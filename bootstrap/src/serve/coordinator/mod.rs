@@ -1,5 +1,6 @@
 //! All that is known of one job, and what is to be done about it.
 
+mod binding;
 mod ending;
 mod placement;
 mod requests;
@@ -162,8 +163,20 @@ impl Coordinator {
             let mut world = self.worlds.remove(&number).expect("it was just listed");
             let started = self.worlds.values().filter(|other| other.phase != Phase::Waiting);
             self.cluster.bind(&mut world.ranks, started.flat_map(World::living));
-            self.actions.extend(world.start(number, &self.cluster));
+            let orders = world.start(number, &self.cluster);
             self.worlds.insert(number, world);
+            if self.cluster.show_bindings {
+                self.show_bindings(number);
+            }
+            self.actions.extend(orders);
+        }
+    }
+
+    fn show_bindings(&mut self, world: u32) {
+        for (rank, state) in (0..).zip(&self.worlds[&world].ranks) {
+            let who = self.describe(ProcessId { world, rank });
+            let line = format!("{who}: {}", self.cluster.describe_binding(state));
+            self.actions.push_back(Action::Say(line));
         }
     }
 

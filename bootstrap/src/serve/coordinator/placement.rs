@@ -1,9 +1,9 @@
-//! Which host and which CPU each rank gets.
+//! Which host each rank gets.
 
 use std::collections::HashMap;
 
 use super::world::Rank;
-use crate::serve::{Binding, HostId, Machine, Plan, Program, Slots};
+use crate::serve::{Binding, Cpu, HostId, Machine, Mapping, Plan, Program, Slots};
 
 /// The hosts that a job knows.
 pub struct Cluster {
@@ -11,7 +11,9 @@ pub struct Cluster {
     ids: HashMap<String, HostId>,
     /// The job's own list. Others join `hosts` when a program names them.
     slots: Vec<(HostId, u32)>,
-    binding: Binding,
+    pub binding: Binding,
+    pub mapping: Mapping,
+    pub show_bindings: bool,
 }
 
 struct Site {
@@ -23,7 +25,8 @@ struct Site {
 impl Cluster {
     pub fn new(plan: Plan) -> Self {
         let (hosts, ids, slots) = Default::default();
-        let mut cluster = Self { hosts, ids, slots, binding: plan.binding };
+        let Plan { binding, mapping, show_bindings, .. } = plan;
+        let mut cluster = Self { hosts, ids, slots, binding, mapping, show_bindings };
         cluster.slots = cluster.enrol(&plan.hosts);
         cluster
     }
@@ -41,6 +44,11 @@ impl Cluster {
         self.hosts[host].machine.as_ref().map(|machine| machine.kernel.as_str())
     }
 
+    /// The CPUs that a host may use.
+    pub fn cpus(&self, host: HostId) -> &[Cpu] {
+        self.hosts[host].machine.as_ref().map_or(&[], |machine| &machine.cpus)
+    }
+
     /// Returns whether the host has yet to be connected to, which the caller then sees to.
     pub fn call(&mut self, host: HostId) -> bool {
         !std::mem::replace(&mut self.hosts[host].called, true)
@@ -54,7 +62,7 @@ impl Cluster {
         (self.hosts[host].called, self.hosts[host].machine) = (false, None);
     }
 
-    /// Fills each host's slots in turn, going round again if need be. Slots that `running` ranks
+    /// Fills the hosts' slots, going round again if need be. Slots that `running` ranks
     /// hold are passed over.
     pub fn deal<'a>(
         &mut self,
@@ -64,45 +72,23 @@ impl Cluster {
         let own_slots: Vec<_> = programs.iter().map(|program| self.enrol(&program.hosts)).collect();
         let mut loads = vec![0; self.hosts.len()];
         running.for_each(|rank| loads[rank.host] += 1);
-        let mut ranks = Vec::new();
+        let (mut ranks, by_node) = (Vec::new(), self.mapping == Mapping::Node);
         for (index, (program, own)) in programs.iter().zip(&own_slots).enumerate() {
             let slots = if own.is_empty() { &self.slots } else { own };
             let mut left = program.count;
             while left > 0 {
-                let emptiest = slots.iter().min_by_key(|&&(host, count)| loads[host] / count);
+                let fill = |&&(host, count): &&(HostId, u32)| {
+                    (loads[host] / count, by_node.then_some(loads[host] % count))
+                };
+                let emptiest = slots.iter().min_by_key(fill);
                 let &(host, count) = emptiest.expect("a job has a host");
-                let taken = left.min(count - loads[host] % count);
+                let taken = if by_node { 1 } else { left.min(count - loads[host] % count) };
                 ranks.extend((0..taken).map(|_| Rank::new(host, index)));
                 loads[host] += taken;
                 left -= taken;
             }
         }
         ranks
-    }
-
-    /// Gives the ranks of a new world the CPUs that `running` ranks leave free.
-    pub fn bind<'a>(&self, ranks: &mut [Rank], running: impl Iterator<Item = &'a Rank>) {
-        let mut crowds: HashMap<_, usize> = HashMap::new();
-        let mut users: HashMap<_, usize> = HashMap::new();
-        let mut count = |rank: &Rank| {
-            *crowds.entry(self.node(rank.host)).or_default() += 1;
-            *users.entry((self.node(rank.host), rank.cpu)).or_default() += 1;
-        };
-        running.for_each(&mut count);
-        ranks.iter().for_each(count);
-        for rank in ranks {
-            let node = self.node(rank.host);
-            let cpus = self.hosts[rank.host].machine.as_ref().map_or(&[][..], |it| &it.cpus);
-            let bound = match self.binding {
-                Binding::WhereRoom => crowds[&node] <= cpus.len(),
-                Binding::Core => true,
-                Binding::None => false,
-            };
-            if bound {
-                rank.cpu = cpus.iter().copied().min_by_key(|&cpu| users.get(&(node, Some(cpu))));
-                *users.entry((node, rank.cpu)).or_default() += 1;
-            }
-        }
     }
 
     fn enrol(&mut self, list: &[Slots]) -> Vec<(HostId, u32)> {
@@ -129,49 +115,19 @@ impl Cluster {
 mod tests {
     use super::*;
 
-    fn cluster(hosts: &str, binding: Binding, kernels: &[&str]) -> Cluster {
-        let mut cluster = Cluster::new(Plan { hosts: Slots::parse_list(hosts).unwrap(), binding });
-        for (host, &kernel) in kernels.iter().enumerate() {
-            cluster.arrive(host, Machine { kernel: kernel.into(), cpus: vec![4, 6, 5] });
-        }
-        cluster
-    }
-
-    fn place(cluster: &mut Cluster, count: u32, running: &[Rank]) -> Vec<Rank> {
+    fn hosts_of_ranks(hosts: &str, mapping: Mapping, count: u32) -> Vec<HostId> {
+        let plan = Plan { hosts: Slots::parse_list(hosts).unwrap(), mapping, ..Plan::default() };
         let program = Program { launch: Default::default(), count, hosts: Vec::new() };
-        let mut ranks = cluster.deal(&[program], running.iter());
-        cluster.bind(&mut ranks, running.iter());
-        ranks
-    }
-
-    fn cpus(ranks: &[Rank]) -> Vec<Option<u32>> {
-        ranks.iter().map(|rank| rank.cpu).collect()
+        Cluster::new(plan).deal(&[program], [].iter()).iter().map(|rank| rank.host).collect()
     }
 
     #[test]
     fn ranks_fill_slots_in_order_and_then_go_round_again() {
-        let ranks = place(&mut cluster("a,b:2", Binding::None, &["a", "b"]), 5, &[]);
-        assert_eq!(ranks.iter().map(|rank| rank.host).collect::<Vec<_>>(), [0, 1, 1, 0, 1]);
+        assert_eq!(hosts_of_ranks("a,b:2", Mapping::Core, 5), [0, 1, 1, 0, 1]);
     }
 
     #[test]
-    fn a_spawned_world_gets_only_free_cpus() {
-        let mut cluster = cluster("a", Binding::WhereRoom, &["a"]);
-        let parents = place(&mut cluster, 1, &[]);
-        assert_eq!(cpus(&place(&mut cluster, 2, &parents)), [Some(6), Some(5)]);
-        assert_eq!(cpus(&place(&mut cluster, 3, &parents)), [None; 3]);
-    }
-
-    #[test]
-    fn two_names_for_one_kernel_share_its_cpus() {
-        let one = place(&mut cluster("a,b", Binding::WhereRoom, &["k", "k"]), 2, &[]);
-        let two = place(&mut cluster("a,b", Binding::WhereRoom, &["k", "l"]), 2, &[]);
-        assert_eq!((cpus(&one), cpus(&two)), (vec![Some(4), Some(6)], vec![Some(4), Some(4)]));
-    }
-
-    #[test]
-    fn binding_on_request_shares_cpus_evenly() {
-        let ranks = place(&mut cluster("a", Binding::Core, &["a"]), 4, &[]);
-        assert_eq!(cpus(&ranks), [4, 6, 5, 4].map(Some));
+    fn ranks_by_node_go_to_the_hosts_in_turn_while_those_have_slots() {
+        assert_eq!(hosts_of_ranks("a:3,b,c:2", Mapping::Node, 8), [0, 1, 2, 0, 2, 0, 0, 1]);
     }
 }

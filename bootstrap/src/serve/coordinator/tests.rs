@@ -7,7 +7,11 @@ use crate::serve::{Binding, Exit, Machine, Slots};
 
 /// A started job with one rank on each of two hosts.
 fn job(now: Instant) -> Coordinator {
-    let plan = Plan { hosts: Slots::parse_list("a,b").unwrap(), binding: Binding::None };
+    let plan = Plan {
+        hosts: Slots::parse_list("a,b").unwrap(),
+        binding: Binding::None,
+        ..Plan::default()
+    };
     let mut job = Coordinator::new(plan, JobKey([0; 16]), &Settings::default());
     let program = Program { launch: Default::default(), count: 2, hosts: Vec::new() };
     job.launch(vec![program], |_| Input::Nothing).unwrap();

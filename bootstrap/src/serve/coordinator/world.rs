@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Action, placement::Cluster};
+use super::{Action, binding::Seat, placement::Cluster};
 use crate::{
     join::Charter,
     pmi::{CHARTER_KEY, MAPPING_KEY, PARENT_KEY, SPACE_PREFIX, mapping, wire::encode},
@@ -32,7 +32,7 @@ pub enum State {
 pub struct Rank {
     pub host: HostId,
     pub program: usize,
-    pub cpu: Option<u32>,
+    pub seat: Option<Seat>,
     pub state: State,
     pub fenced: bool,
     /// It says that its connection with a peer broke.
@@ -41,7 +41,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(host: HostId, program: usize) -> Self {
-        Self { host, program, cpu: None, state: State::Silent, fenced: false, bereft: false }
+        Self { host, program, seat: None, state: State::Silent, fenced: false, bereft: false }
     }
 
     pub fn is_living(&self) -> bool {
@@ -118,7 +118,7 @@ impl World {
             launch.environment.extend(place.map(|(name, n)| (name.into(), n.to_string().into())));
             let id = ProcessId { world: number, rank: index as u32 };
             let input = if index == 0 { self.input } else { Input::Nothing };
-            let cpus = rank.cpu.into_iter().collect();
+            let cpus = cluster.mask(rank).iter().map(|cpu| cpu.id).collect();
             Action::Order(rank.host, Order::Start { id, launch, cpus, input })
         };
         self.ranks.iter().enumerate().map(start).collect()
