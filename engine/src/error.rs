@@ -53,6 +53,8 @@ pub enum ErrorClass {
     Count,
     /// A displacement in a window is negative.
     Disp,
+    /// A grid's dimensions are wrong.
+    Dims,
     /// A group is unfit for the call.
     Group,
     /// An info key is empty or too long.
@@ -95,6 +97,8 @@ pub enum ErrorClass {
     Spawn,
     /// A tag is out of range.
     Tag,
+    /// The communicator lacks the topology that the call needs.
+    Topology,
     /// A message is longer than its receive buffer.
     Truncate,
     /// A datatype is unfit for the call.

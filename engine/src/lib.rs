@@ -32,6 +32,7 @@ pub mod raw;
 mod request;
 mod runtime;
 mod session;
+pub mod topology;
 mod window;
 
 pub use api::*;

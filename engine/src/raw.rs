@@ -8,8 +8,8 @@ pub use twill_matching::ContextId;
 
 pub use crate::{
     comm::{
-        ANY_SOURCE, ANY_TAG, Bridge, Comm, Division, MAX_TAG, Message, Mode, NO_PROCESS,
-        Persistent, SendBuffer,
+        ANY_SOURCE, ANY_TAG, Bridge, Comm, Division, MAX_PARTITIONS, MAX_TAG, Message, Mode,
+        NO_PROCESS, Partitioned, Persistent, SendBuffer,
     },
     dynamic::{MAX_PORT_NAME, Program},
     process::{Address, Group, Likeness, RankRange},

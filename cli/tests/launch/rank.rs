@@ -126,7 +126,7 @@ fn play() {
         return talk().unwrap();
     }
     if role == "layout" {
-        return report_layout();
+        return report_layout().unwrap();
     }
     let mut me = Rank::join();
     let first = me.rank == 0;

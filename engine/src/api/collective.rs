@@ -38,7 +38,7 @@ use crate::{
 /// ```
 #[derive(Clone, Copy)]
 pub struct Collectives<'c, 's, 'env> {
-    comm: &'c Comm,
+    pub(super) comm: &'c Comm,
     scope: &'s Scope<'s, 'env>,
     persistent: bool,
 }
@@ -82,7 +82,7 @@ impl<'s> Collectives<'_, 's, '_> {
 
     /// # Safety
     /// The collective's buffers are borrowed for `'s`, and `data` is the one borrowed mutably.
-    unsafe fn request<E>(
+    pub(super) unsafe fn request<E>(
         self,
         collective: impl Collective,
         data: NonNull<[E]>,
@@ -110,7 +110,7 @@ fn even<E>(whole: Buffer, ranks: u32) -> Result<Buffer> {
 }
 
 /// `whole` in consecutive blocks of `counts` elements.
-fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
+pub(super) fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
     let (total, held) = (counts.iter().fold(0usize, |sum, &n| sum.saturating_add(n)), whole.len());
     if total.checked_mul(size_of::<E>()) != Some(held) {
         let held = held / size_of::<E>().max(1);

@@ -71,7 +71,7 @@ impl Comm {
             return self.dup_inter().await;
         }
         let copy = self.derive(Some(self.group().clone())).await?;
-        Ok(copy.expect("this process is in the group"))
+        Ok(copy.expect("this process is in the group").shaped_like(self))
     }
 
     /// A communicator over `group` for its members, and `None` for the others.
@@ -205,7 +205,7 @@ impl Comm {
         Ok(self.tree(leader, self.take_numbers(1)))
     }
 
-    fn check_intra(&self, purpose: &str) -> Result<()> {
+    pub(crate) fn check_intra(&self, purpose: &str) -> Result<()> {
         if self.local().is_some() {
             fail!(Comm, "this is an intercommunicator; merge it in order to {purpose}");
         }

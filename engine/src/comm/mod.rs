@@ -6,12 +6,13 @@ mod create;
 mod hardware;
 mod inter;
 mod notes;
+mod partitioned;
 mod persistent;
 mod point_to_point;
 mod probe;
 
 use std::sync::{
-    Arc,
+    Arc, Mutex,
     atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
@@ -22,6 +23,7 @@ pub use inter::Bridge;
 pub use notes::Attribute;
 pub(crate) use notes::TypeKey;
 use once_cell::race::OnceBox;
+pub use partitioned::{MAX_PARTITIONS, Partitioned};
 pub use persistent::Persistent;
 pub use point_to_point::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS};
 pub use probe::Message;
@@ -31,6 +33,7 @@ use crate::{
     Result, collective,
     process::Group,
     runtime::{Engine, SharedContext},
+    topology::Neighbourhood,
 };
 
 /// A communicator. Cloning shares it, and dropping the last clone frees it, which lets its
@@ -55,6 +58,8 @@ struct Shared {
     collectives: AtomicU32,
     collective_state: collective::State,
     notes: OnceBox<notes::Notes>,
+    neighbourhood: OnceBox<Arc<Neighbourhood>>,
+    pairings: OnceBox<Mutex<partitioned::Pairings>>,
 }
 
 impl Comm {
@@ -95,6 +100,8 @@ impl Comm {
             collectives: AtomicU32::new(0),
             collective_state: collective::State::default(),
             notes: OnceBox::new(),
+            neighbourhood: OnceBox::new(),
+            pairings: OnceBox::new(),
         }))
     }
 
@@ -158,8 +165,14 @@ impl Comm {
         &self.0.collective_state
     }
 
+    /// Its topology, which is set before anybody else has the communicator.
+    pub(crate) fn neighbourhood(&self) -> &OnceBox<Arc<Neighbourhood>> {
+        &self.0.neighbourhood
+    }
+
     /// The tag of the next collective. It is negative, so no user's receive matches it.
-    /// Persistent collectives and wake-ups have the next 2^29 tags below these.
+    /// Persistent collectives and wake-ups have the next 2^29 tags below these, and
+    /// partitioned operations the rest.
     #[inline]
     pub(crate) fn next_collective_tag(&self) -> i32 {
         const TAGS: u32 = 1 << 30;

@@ -6,6 +6,8 @@ mod dynamic;
 mod endings;
 mod harness;
 mod locality;
+mod partitioned;
 mod point_to_point;
 mod resources;
 mod threads;
+mod topologies;

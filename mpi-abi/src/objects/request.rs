@@ -109,7 +109,7 @@ impl Pending {
         owner: Handle,
         start: impl FnMut() -> Result<Request> + Send + 'static,
     ) -> Result<Handle> {
-        Self::special(owner, Persistent { start: Mutex::new(start), active: Mutex::new(None) })
+        Self::special(owner, Persistent::new(start))
     }
 
     /// The handle for a persistent operation of the engine.
@@ -260,9 +260,16 @@ fn cancel(request: &Request) -> Result {
     Ok(())
 }
 
-struct Persistent<F> {
+/// An operation that `F` begins, each time.
+pub struct Persistent<F> {
     start: Mutex<F>,
     active: Mutex<Option<Request>>,
+}
+
+impl<F> Persistent<F> {
+    pub fn new(start: F) -> Self {
+        Self { start: Mutex::new(start), active: Mutex::new(None) }
+    }
 }
 
 impl<F: FnMut() -> Result<Request> + Send + 'static> Special for Persistent<F> {

@@ -40,6 +40,8 @@ programs! {
     groups_and_communicators_are_made_in_every_way: "creation",
     jobs_meet_by_spawn_port_name_and_socket: "dynamic",
     communicators_split_by_hardware: "hardware",
+    neighbours_exchange_on_every_topology: "topologies",
+    partitions_travel_one_by_one: "partitioned",
     infos_attributes_and_queries_work: "environment",
     every_access_works_in_every_epoch_and_window: "one_sided",
     a_passive_target_need_not_call_mpi: "passive_target",

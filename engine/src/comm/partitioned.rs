@@ -1,0 +1,302 @@
+//! Partitioned communication: a persistent message whose parts leave as each becomes ready.
+//!
+//! Each of the sender's partitions is one message, straight from its buffer into the receiver's.
+
+mod pairing;
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pairing::Greeting;
+pub(super) use pairing::Pairings;
+
+use super::{ANY_SOURCE, ANY_TAG, Comm, NO_PROCESS, point_to_point::FROM_NO_PROCESS};
+use crate::{
+    Buffer, Error, ErrorClass, Result,
+    collective::cut,
+    error::fail,
+    request::{Completer, Outcome, Request, Status},
+    runtime::{Engine, lock, until},
+};
+
+/// The most partitions that one operation has.
+pub const MAX_PARTITIONS: usize = 1 << 20;
+
+/// A partitioned send or receive. Cloning shares it.
+#[derive(Clone)]
+pub struct Partitioned(Arc<Operation>);
+
+struct Operation {
+    comm: Comm,
+    peer: u32,
+    tag: i32,
+    partitions: usize,
+    side: Side,
+    /// The latest start.
+    round: Mutex<Option<Arc<Round>>>,
+    _registered: Vec<Box<dyn Send + Sync>>,
+}
+
+enum Side {
+    /// It has no greeting if it goes to no process.
+    Send {
+        pieces: Vec<Buffer>,
+        greeting: Option<Greeting>,
+    },
+    Receive {
+        room: Buffer,
+        turn: u64,
+        greeting: OnceLock<Greeting>,
+    },
+}
+
+/// The message of one of the sender's partitions, once it has been started.
+type Transfer = OnceLock<Request>;
+
+/// The transfers of one start. A receive has them once it has been greeted.
+type Round = OnceLock<Box<[Transfer]>>;
+
+impl Comm {
+    /// A send of `buffer` in `partitions` equal parts.
+    ///
+    /// # Safety
+    /// The buffer keeps its pages as long as the result lives. A partition is lent from when it is
+    /// marked ready until that start is complete.
+    pub unsafe fn psend_init(
+        &self,
+        buffer: Buffer,
+        partitions: usize,
+        to: u32,
+        tag: i32,
+    ) -> Result<Partitioned> {
+        check_partitions(&buffer, partitions)?;
+        let greet = |_| self.greet(to, tag, buffer.len(), partitions);
+        let greeting = self.check_send(&buffer, to, tag)?.map(greet).transpose()?;
+        let side = Side::Send { pieces: equal_parts(&buffer, partitions), greeting };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.partitioned(&buffer, partitions, (to, tag), side) })
+    }
+
+    /// A receive of as many bytes as its send has. The two may differ in their partitions.
+    ///
+    /// # Safety
+    /// The buffer keeps its pages as long as the result lives. A partition is lent from each start
+    /// until it has arrived.
+    pub unsafe fn precv_init(
+        &self,
+        buffer: Buffer,
+        partitions: usize,
+        source: u32,
+        tag: i32,
+    ) -> Result<Partitioned> {
+        check_partitions(&buffer, partitions)?;
+        if source == ANY_SOURCE {
+            fail!(Rank, "a partitioned receive cannot accept any source; name the sender");
+        }
+        if tag == ANY_TAG {
+            fail!(Tag, "a partitioned receive cannot accept any tag; give the send's");
+        }
+        let turn = self.check_pattern(source, tag)?.map_or(0, |_| self.take_turn(source, tag));
+        let side = Side::Receive { room: buffer.clone(), turn, greeting: OnceLock::new() };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.partitioned(&buffer, partitions, (source, tag), side) })
+    }
+
+    unsafe fn partitioned(
+        &self,
+        buffer: &Buffer,
+        partitions: usize,
+        (peer, tag): (u32, i32),
+        side: Side,
+    ) -> Partitioned {
+        // SAFETY: the callers' promise, and the operation holds the guards no longer.
+        let _registered = unsafe { self.engine().vouch(buffer) };
+        let (comm, round) = (self.clone(), Mutex::new(None));
+        Partitioned(Arc::new(Operation { comm, peer, tag, partitions, side, round, _registered }))
+    }
+}
+
+fn check_partitions(buffer: &Buffer, partitions: usize) -> Result<()> {
+    if partitions > MAX_PARTITIONS {
+        fail!(Arg, "{partitions} partitions are past the limit of {MAX_PARTITIONS}");
+    }
+    if !buffer.len().is_multiple_of(partitions) {
+        fail!(Count, "{} bytes do not divide into {partitions} equal partitions", buffer.len());
+    }
+    Ok(())
+}
+
+fn equal_parts(buffer: &Buffer, count: usize) -> Vec<Buffer> {
+    cut(buffer, (0..count).map(|_| buffer.len() / count))
+}
+
+impl Partitioned {
+    /// The number of partitions.
+    pub fn partitions(&self) -> usize {
+        self.0.partitions
+    }
+
+    /// Starts it. The previous start must have completed.
+    pub fn start(&self) -> Request {
+        let (operation, round) = (Arc::clone(&self.0), Arc::new(Round::new()));
+        *lock(&operation.round) = Some(Arc::clone(&round));
+        let (request, completer) = Request::pending();
+        self.0.comm.engine().spawn_detached(async move {
+            let outcome = operation.run(&round, &completer).await;
+            // Whoever sees the end may free the buffer, so its registration must be theirs to drop.
+            drop(operation);
+            completer.complete(outcome);
+        });
+        request
+    }
+
+    /// Sends the partitions of a started send. Any thread that may communicate can call it.
+    pub fn ready(&self, partitions: impl Iterator<Item = usize> + Clone) -> Result<()> {
+        let Operation { comm, peer, side: Side::Send { pieces, greeting }, .. } = &*self.0 else {
+            fail!(Request, "the request is a receive, so no partition of it can be marked ready");
+        };
+        partitions.clone().try_for_each(|partition| self.check_partition(partition))?;
+        let round = self.round();
+        let Some(transfers) = round.as_deref().and_then(Round::get) else {
+            fail!(Request, "the send has not been started");
+        };
+        let marked = { partitions }.try_for_each(|partition| {
+            let mut piece = Some(pieces[partition].clone());
+            transfers[partition].get_or_init(|| match (piece.take(), greeting) {
+                (Some(piece), Some(it)) => comm.send_internal(piece, *peer, it.tag_of(partition)),
+                _ => Request::succeeded(),
+            });
+            if piece.is_some() {
+                fail!(
+                    Request,
+                    "partition {partition} is ready already since the send's last start"
+                );
+            }
+            Ok(())
+        });
+        // The thread that waits for the whole send may be asleep.
+        comm.engine().rouse();
+        marked
+    }
+
+    /// Whether a receive's partition is complete, as it is if the receive is not started. If not,
+    /// it makes progress and looks again.
+    pub fn has_arrived(&self, partition: usize) -> Result<bool> {
+        if let Side::Send { .. } = self.0.side {
+            fail!(Request, "the request is a send, so no partition of it arrives");
+        }
+        self.check_partition(partition)?;
+        let Some(round) = self.round() else { return Ok(true) };
+        let look = || {
+            let transfers = round.get()?;
+            let (sent, ours) = (transfers.len(), self.0.partitions);
+            let covering = partition * sent / ours..((partition + 1) * sent).div_ceil(ours);
+            let mut outcomes = transfers[covering].iter().map(|it| it.get()?.outcome());
+            outcomes
+                .try_fold(Ok(()), |all: Result<()>, it| Some(all.and(it?.to_result().map(drop))))
+        };
+        let again = || {
+            self.0.comm.engine().progress();
+            look()
+        };
+        Ok(look().or_else(again).transpose()?.is_some())
+    }
+
+    /// Fails the partitions of a started send that are not ready, so that the start can end.
+    pub(crate) fn give_up_unready(&self) {
+        let round = self.round();
+        for (index, transfer) in round.iter().filter_map(|it| it.get()).flatten().enumerate() {
+            let error = || {
+                Error::new(ErrorClass::Request, format!("partition {index} was never marked ready"))
+            };
+            transfer.get_or_init(|| Request::ready(error().into()));
+        }
+        self.0.comm.engine().rouse();
+    }
+
+    fn round(&self) -> Option<Arc<Round>> {
+        lock(&self.0.round).clone()
+    }
+
+    fn check_partition(&self, partition: usize) -> Result<()> {
+        if partition >= self.0.partitions {
+            fail!(Arg, "there is no partition {partition}; the request has {}", self.0.partitions);
+        }
+        Ok(())
+    }
+}
+
+impl Operation {
+    async fn run(&self, round: &Round, owner: &Completer) -> Outcome {
+        let (engine, Self { peer: source, tag, .. }) = (self.comm.engine(), self);
+        let Side::Receive { room, turn, greeting } = &self.side else {
+            let transfers =
+                round.get_or_init(|| (0..self.partitions).map(|_| Transfer::new()).collect());
+            return settle(engine, transfers, owner).await;
+        };
+        let heard = match greeting.get() {
+            _ if *source == NO_PROCESS => return end_early(round, FROM_NO_PROCESS.into()),
+            Some(&known) => Ok(Some(known)),
+            None => self.comm.hear((*source, *tag), *turn, owner).await,
+        };
+        let greeting = match heard {
+            Ok(Some(heard)) => *greeting.get_or_init(|| heard),
+            Ok(None) => return end_early(round, Outcome::CANCELLED),
+            Err(error) => return end_early(round, error.into()),
+        };
+        // A send of the wrong size is still received, into nothing, so that it can end.
+        let (bytes, fits) = (room.len(), greeting.bytes == room.len() as u64);
+        let room = if fits { room.clone() } else { Buffer::EMPTY };
+        let pieces = equal_parts(&room, greeting.partitions as usize);
+        let post = |(index, piece)| {
+            self.comm.receive_internal(piece, *source, greeting.tag_of(index)).into()
+        };
+        let transfers = round.get_or_init(|| pieces.into_iter().enumerate().map(post).collect());
+        let outcome = settle(engine, transfers, owner).await;
+        if !fits {
+            let sent = greeting.bytes;
+            let class = if sent > bytes as u64 { ErrorClass::Truncate } else { ErrorClass::Count };
+            let message = format!(
+                "rank {source} sends {sent} bytes to a partitioned receive of {bytes}; they must be equal"
+            );
+            return Error::new(class, message).into();
+        }
+        Outcome {
+            status: Status { source: *source, tag: *tag, bytes, ..outcome.status },
+            ..outcome
+        }
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if let Side::Send { greeting: Some(greeting), .. } = self.side {
+            self.comm.release(greeting);
+        }
+    }
+}
+
+/// Ends a start that has no message, so that every partition has its `outcome` too.
+fn end_early(round: &Round, outcome: Outcome) -> Outcome {
+    round.get_or_init(|| Box::new([Request::ready(outcome.clone()).into()]));
+    outcome
+}
+
+/// Waits until no transfer is in flight, and gives the first failure. If `owner` is cancelled, so
+/// are they.
+async fn settle(engine: &Engine, transfers: &[Transfer], owner: &Completer) -> Outcome {
+    let (mut ended, mut cancelled) = (0, false);
+    let outcomes = || transfers.iter().filter_map(|transfer| transfer.get()?.outcome());
+    until(move || {
+        if owner.is_unwanted() && !std::mem::replace(&mut cancelled, true) {
+            let unstarted = || Request::ready(Outcome::CANCELLED);
+            transfers.iter().for_each(|transfer| engine.cancel(transfer.get_or_init(unstarted)));
+        }
+        let is_over = |transfer: &&Transfer| transfer.get().is_some_and(Request::is_complete);
+        ended += transfers[ended..].iter().take_while(is_over).count();
+        (ended == transfers.len()).then_some(())
+    })
+    .await;
+    let error = outcomes().find_map(|outcome| outcome.error.clone());
+    let cancelled = outcomes().any(|outcome| outcome.status.cancelled);
+    Outcome { status: Status { cancelled, ..Status::EMPTY }, error }
+}

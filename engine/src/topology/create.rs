@@ -1,0 +1,111 @@
+//! Making communicators that have a topology. Only [`Comm::with_edges`] has to send anything.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Adjacency, Edge, Graph, Grid, Topology, graph::check_ranks};
+use crate::{
+    Buffer, Result,
+    collective::{Alltoall, Exchange},
+    comm::Comm,
+    error::fail,
+};
+
+/// In place of a count of edges, from a member whose own are wrong.
+const REFUSED: u64 = u64::MAX;
+
+impl Comm {
+    /// This process's rank in a grid or graph of `size` ranks that is made from this communicator.
+    pub fn rank_in_topology(&self, size: u32) -> Result<Option<u32>> {
+        self.check_intra("give it a topology")?;
+        if size > self.size() {
+            fail!(Arg, "the topology has {size} ranks, but the communicator only {}", self.size());
+        }
+        Ok((self.rank() < size).then_some(self.rank()))
+    }
+
+    /// A communicator for as many ranks as `grid` has. All members give the same grid.
+    pub async fn with_grid(&self, grid: Grid) -> Result<Option<Self>> {
+        self.first_ranks_as(grid.size(), Topology::Grid(grid)).await
+    }
+
+    /// The same for a graph.
+    pub async fn with_graph(&self, graph: Graph) -> Result<Option<Self>> {
+        self.first_ranks_as(graph.size(), Topology::Graph(graph)).await
+    }
+
+    /// Cuts its grid into grids that have the dimensions to `keep`, and gives this member's.
+    pub async fn sub_grid(&self, keep: &[bool]) -> Result<Self> {
+        let (grid, ranks) = self.grid()?.slice(self.rank(), keep)?;
+        let all = self.group();
+        let made = self.create(&all.of(ranks.iter().filter_map(|&rank| all.address(rank)))).await?;
+        Ok(made.expect("a slice has its own rank").shaped(Topology::Grid(grid)))
+    }
+
+    /// A distributed graph in which each member gives its own edges, in and out.
+    pub async fn with_adjacency(&self, adjacency: Adjacency) -> Result<Self> {
+        self.check_intra("give it a topology")?;
+        // A member whose edges are wrong still takes its turn, so that later creations agree.
+        let made = self.create(self.group()).await?.expect("a member is in its group");
+        adjacency.check(self.size())?;
+        Ok(made.shaped(Topology::Distributed(adjacency)))
+    }
+
+    /// A distributed graph in which any member may give any edge.
+    pub async fn with_edges(&self, edges: &[Edge], weighted: bool) -> Result<Self> {
+        self.check_intra("give it a topology")?;
+        let own = self.deliver(edges).await?;
+        self.with_adjacency(Adjacency::of(self.rank(), &own, weighted)).await
+    }
+
+    async fn first_ranks_as(&self, size: u32, topology: Topology) -> Result<Option<Self>> {
+        self.rank_in_topology(size)?;
+        let all = self.group();
+        // Sharing the group shares its layout too.
+        let members = if size == all.size() {
+            all.clone()
+        } else {
+            all.of(all.addresses().take(size as usize))
+        };
+        Ok(self.create(&members).await?.map(|made| made.shaped(topology)))
+    }
+
+    /// Sends each edge to its ends, and gives those that end here. Both ends see repeated edges in
+    /// the same order.
+    async fn deliver(&self, edges: &[Edge]) -> Result<Vec<Edge>> {
+        let size = self.size() as usize;
+        let checked = check_ranks(edges.iter().flat_map(|it| [it.source, it.destination]), size);
+        let mut outgoing = vec![Vec::new(); size];
+        for &edge in edges.iter().filter(|_| checked.is_ok()) {
+            outgoing[edge.source as usize].push(edge);
+            outgoing[edge.destination as usize]
+                .extend(Some(edge).filter(|it| it.source != it.destination));
+        }
+        let count = |list: &Vec<Edge>| if checked.is_ok() { list.len() as u64 } else { REFUSED };
+        let mut counts: Vec<u64> = outgoing.iter().map(count).collect();
+        // SAFETY: the collective ends before `counts` is touched again.
+        self.collective(&Alltoall { send: None, receive: unsafe { lend(&mut counts) } }).await?;
+        checked?;
+        if let Some(rank) = counts.iter().position(|&count| count == REFUSED) {
+            fail!(Rank, "rank {rank} gave an edge whose end is not a member");
+        }
+        let mut incoming: Vec<_> =
+            counts.iter().map(|&n| vec![Edge::zeroed(); n as usize]).collect();
+        // SAFETY: as above, for both lists.
+        let by_rank = |lists: &mut [Vec<Edge>]| {
+            (0..).zip(lists).map(|(at, it)| (at, unsafe { lend(it) })).collect()
+        };
+        self.collective(&Exchange {
+            sends: by_rank(&mut outgoing),
+            receives: by_rank(&mut incoming),
+        })
+        .await?;
+        Ok(incoming.concat())
+    }
+}
+
+/// # Safety
+/// As for [`Buffer::contiguous`].
+unsafe fn lend<T: Pod>(values: &mut [T]) -> Buffer {
+    // SAFETY: the caller's promise.
+    unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), size_of_val(values)) }
+}

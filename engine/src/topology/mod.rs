@@ -1,0 +1,26 @@
+//! Virtual topologies: who a communicator's members count as their neighbours.
+//!
+//! Members keep the ranks that they had, which MPI allows whatever `reorder` says.
+
+mod create;
+mod factors;
+mod graph;
+mod grid;
+mod neighbours;
+
+pub use factors::balance;
+pub use graph::{Adjacency, Edge, Graph};
+pub use grid::{Dimension, Grid};
+pub(crate) use neighbours::Neighbourhood;
+pub use neighbours::Shares;
+
+/// The shape of a communicator.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Topology {
+    /// A Cartesian grid or torus.
+    Grid(Grid),
+    /// A graph that every member knows in full.
+    Graph(Graph),
+    /// A distributed graph, of which a member knows only its own edges.
+    Distributed(Adjacency),
+}
