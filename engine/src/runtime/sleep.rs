@@ -7,7 +7,7 @@ use std::{
     sync::{
         Condvar, Mutex, PoisonError,
         atomic::{
-            AtomicBool, AtomicUsize,
+            AtomicBool, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
             fence,
         },
@@ -32,6 +32,8 @@ pub(super) struct Sleep {
     watch_ended: Condvar,
     /// Wakes the watcher. It is made for the first sleep, which a simulated engine never has.
     alarm: std::sync::OnceLock<OwnedFd>,
+    /// The least that getting ready to sleep has taken, in nanoseconds, or 0 before the first time.
+    least_cost: AtomicU64,
     /// Counts the waits that time alone can end.
     pub(super) stopwatches: AtomicUsize,
 }
@@ -44,8 +46,21 @@ impl Sleep {
             watches: Mutex::new(0),
             watch_ended: Condvar::new(),
             alarm: std::sync::OnceLock::new(),
+            least_cost: AtomicU64::new(0),
             stopwatches: AtomicUsize::new(0),
         }
+    }
+
+    /// How long a thread yields before it sleeps: long enough that sleeping adds little to the wait,
+    /// on a slow machine too.
+    pub(super) fn patience(&self) -> Duration {
+        let cost = Duration::from_nanos(self.least_cost.load(Relaxed));
+        (cost * 50).clamp(Duration::from_millis(1), Duration::from_millis(20))
+    }
+
+    fn note_cost(&self, cost: Duration) {
+        let (cost, least) = (cost.as_nanos() as u64, self.least_cost.load(Relaxed));
+        self.least_cost.store(if least == 0 { cost } else { least.min(cost) }, Relaxed);
     }
 
     /// Keeps this thread's current look from ending in sleep, because it did not see everything.
@@ -146,6 +161,7 @@ impl Engine {
 
     fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
         self.sleep.stirred.store(false, Relaxed);
+        let began = self.now();
         let Some(mut rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm())
         else {
             return false;
@@ -153,6 +169,7 @@ impl Engine {
         let happened = self.look(done);
         if !happened && !self.sleep.stirred.load(Relaxed) {
             rests.push(Rest { descriptor: None, limit: self.longest_sleep() });
+            self.sleep.note_cost(self.now() - began);
             block(alarm, &rests);
         }
         // Followers look again after this watch, so nothing that rang the alarm is missed.

@@ -12,8 +12,6 @@ use crate::request::{Outcome, Request};
 const SPINS: u32 = 4096;
 /// The idle rounds before the processor is told that this is a spin, which costs latency.
 const TIGHT_SPINS: u32 = 256;
-/// How long a thread yields before it sleeps. Waking takes about a hundredth of this.
-const YIELDING: Duration = Duration::from_millis(1);
 /// How long a yielding process may go without accepting connections.
 const IDLE_TENDING: Duration = Duration::from_micros(100);
 
@@ -119,7 +117,7 @@ impl Engine {
                 return;
             }
             let waited = now - *since.get_or_insert(now);
-            if self.tend_every(IDLE_TENDING) || waited > YIELDING && self.rest(done) {
+            if self.tend_every(IDLE_TENDING) || waited > self.sleep.patience() && self.rest(done) {
                 return;
             }
         }

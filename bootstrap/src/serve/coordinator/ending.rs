@@ -16,7 +16,7 @@ const TERM_GRACE: Duration = Duration::from_secs(1);
 /// From a signal that the user sent to `SIGKILL`. Programs save their state in it.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(10);
 /// From `SIGKILL` to leaving without a process: its host is cut off, or it is stuck in the kernel.
-const KILL_TIME: Duration = Duration::from_secs(15);
+const KILL_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Step {
