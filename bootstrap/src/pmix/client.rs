@@ -55,8 +55,8 @@ impl Server {
         let text = CString::new(encode(bytes)).expect("encoded text has no zero");
         let value = Value::string(text.as_ptr());
         // SAFETY: the arguments outlive the call, which copies them.
-        library
-            .check("publish", unsafe { (library.put)(ffi::SCOPE_GLOBAL, key.as_ptr(), &value) })?;
+        let status = unsafe { (library.put)(ffi::SCOPE_GLOBAL, key.as_ptr(), &value) };
+        library.check("publish", status)?;
         // SAFETY: the library is initialized.
         library.check("publish", unsafe { (library.commit)() })
     }

@@ -259,7 +259,9 @@ impl Channel {
     }
 
     fn carries_messages(&self) -> bool {
-        !(self.open_sends.is_empty() && self.streams.is_empty() && self.fetches.is_empty())
+        !self.open_sends.is_empty()
+            || !self.streams.is_empty()
+            || !self.fetches.is_empty()
             || !self.inflows.is_empty()
             || !self.errands.is_empty()
             || self.backlog.iter().any(|item| matches!(item, Queued::Send(_) | Queued::Errand(_)))
