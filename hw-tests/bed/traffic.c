@@ -3,6 +3,7 @@
  *   traffic integrity        every pair exchanges checked messages of many sizes
  *   traffic flood COUNT      every rank sends COUNT small messages to rank 0, which starts late
  *   traffic pingpong COUNT   the first and last ranks exchange COUNT small messages each way
+ *   traffic allreduce COUNT  that many checked sums of 16 KiB
  *   traffic cut COMMAND      rank 0 runs COMMAND, and then all pass a token for ever
  *   traffic counted COUNT    rank 0 calls counted_send and counted_receive, for callgrind
  */
@@ -73,6 +74,17 @@ static void pingpong(int count) {
     }
 }
 
+static void allreduce(int count) {
+    enum { TERMS = 2048 };
+    static long terms[TERMS], sums[TERMS];
+    for (int i = 0; i < count; i++) {
+        for (int at = 0; at < TERMS; at++) terms[at] = (long)(i + at) * (rank + 1);
+        MPI_Allreduce(terms, sums, TERMS, MPI_LONG, MPI_SUM, WORLD);
+        for (int at = 0; at < TERMS; at++)
+            require(sums[at] == (long)(i + at) * size * (size + 1) / 2, "a sum is wrong");
+    }
+}
+
 static void cut(const char *command) {
     pingpong(1);
     MPI_Barrier(WORLD);
@@ -108,6 +120,7 @@ int main(int argc, char **argv) {
     if (!strcmp(mode, "integrity")) integrity();
     else if (!strcmp(mode, "flood")) flood(atoi(argument));
     else if (!strcmp(mode, "pingpong")) pingpong(atoi(argument));
+    else if (!strcmp(mode, "allreduce")) allreduce(atoi(argument));
     else if (!strcmp(mode, "cut")) cut(argument);
     else if (!strcmp(mode, "counted")) counted(atoi(argument));
     else require(0, "expected integrity, flood, pingpong, cut or counted");
