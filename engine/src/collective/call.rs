@@ -100,6 +100,11 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
+    pub fn is_first(&self) -> bool {
+        self.turn == Some(0)
+    }
+
+    #[inline(always)]
     pub fn seat(&self, tier: usize) -> &'a Seat {
         &self.comm.collective_state().seats.get_or_init(Box::default)[tier]
     }

@@ -129,9 +129,9 @@ table! {
     }
     Bcast {
         Levels => "ranks share nodes or domains",
-        Shared => "one node",
+        Shared if ranks > 2 || bytes <= 16 * K => "one node",
         Ring if ranks > 2 && bytes >= 32 * K * ranks => "long message: the root sends it only once",
-        Tree => "short message: fewest rounds",
+        Tree => "short message or a pair: fewest rounds",
     }
     Gather {
         Levels if nodes && bytes <= 2 * K => "short blocks: one message from each node",

@@ -13,8 +13,9 @@ use crate::collective::memory::Span;
 
 /// The most data that a rank posts in one step.
 pub const CHUNK: usize = 64 << 10;
-/// How many steps with data, and how many in all, a rank may be ahead of the slowest.
-pub const CHUNKS: usize = 4;
+/// How many steps with data, and how many in all, a rank may be ahead of the slowest. Long copies
+/// are fastest if a chunk has left its readers' private caches before it is written again.
+pub const CHUNKS: usize = 16;
 pub const NOTES: usize = 32;
 
 /// Data this short travels in its note's cache line.

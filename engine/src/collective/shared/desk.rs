@@ -32,6 +32,10 @@ impl<'a> Desk<'a> {
     /// The team's board, if it has one or gets one now, for a collective of `bytes`.
     #[inline(always)]
     pub async fn take(team: Team<'a>, bytes: usize) -> Option<Self> {
+        // Many communicators serve one short collective, and never need a seat.
+        if team.call.is_first() && bytes <= INLINE {
+            return None;
+        }
         let seat = team.call.seat(team.tier.id);
         if seat.board.get().is_none() && seat.is_due(bytes) {
             Box::pin(seat.ask(team)).await;
