@@ -120,11 +120,8 @@ impl<T: Threading> Communicator<'_, T> {
         let operation = raw.clone();
         let operation = Persistent::new(move || Ok(operation.start()));
         // SAFETY: as above.
-        Ok(Halves {
-            request: unsafe { Request::persistent(&scope.ledger, operation, data) },
-            raw,
-            data,
-        })
+        let request = unsafe { Request::persistent(&scope.ledger, operation, data) };
+        Ok(Halves { request, raw, data })
     }
 }
 

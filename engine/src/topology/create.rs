@@ -90,8 +90,8 @@ impl Comm {
         }
         let mut incoming: Vec<_> =
             counts.iter().map(|&n| vec![Edge::zeroed(); n as usize]).collect();
-        // SAFETY: as above, for both lists.
         let by_rank = |lists: &mut [Vec<Edge>]| {
+            // SAFETY: as above, for both lists.
             (0..).zip(lists).map(|(at, it)| (at, unsafe { lend(it) })).collect()
         };
         self.collective(&Exchange {

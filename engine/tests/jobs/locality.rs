@@ -67,7 +67,9 @@ fn splits_by_hardware_leave_out_ranks_that_span_several_parts() {
         let numa = [Some(0), Some(0), Some(1), None, Some(0), Some(0)];
         assert_eq!(universe.locality().numa_domain(), numa[rank]);
         let size = |resource| {
-            Result::Ok(world.split_by_resource(resource, 0)?.map_or(0, |comm| comm.size()))
+            twill::Result::<u32>::Ok(
+                world.split_by_resource(resource, 0)?.map_or(0, |comm| comm.size()),
+            )
         };
         assert_eq!(size(Resource::Numa)?, [2, 2, 1, 0, 2, 2][rank]);
         assert_eq!(size(Resource::L3)?, [1, 1, 0, 0, 2, 2][rank]);
