@@ -8,6 +8,7 @@ mod harness;
 mod locality;
 mod partitioned;
 mod point_to_point;
+mod progress;
 mod resources;
 mod threads;
 mod topologies;

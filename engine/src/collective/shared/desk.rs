@@ -86,7 +86,7 @@ impl<'a> Desk<'a> {
 
     /// Posts that the first `bytes` of this step's data are there, and whether that is the `whole`.
     #[inline(always)]
-    pub fn post(self, step: u64, bytes: usize, whole: bool) {
+    pub async fn post(self, step: u64, bytes: usize, whole: bool) {
         let mark = Mark::new(step, bytes, whole, self.team.call.has_failed());
         // Pairs with the acquire in `look`.
         self.board.mark(self.team.rank(), step).store(mark.0, Release);
@@ -97,7 +97,10 @@ impl<'a> Desk<'a> {
             compiler_fence(SeqCst)
         }
         if self.board.sleepers().load(Relaxed) != 0 {
-            sleeper::wake_all(self.team, self.board);
+            for wake_up in sleeper::wake_all(self.team, self.board) {
+                // A rank that is lost is reported by the next wait for it.
+                let _ = wake_up.await;
+            }
         }
         self.team.call.engine().note_step();
     }

@@ -32,7 +32,7 @@ const MOST_REDUNDANT: usize = 32 << 10;
 
 pub(super) async fn barrier(desk: Desk<'_>) {
     let (step, _) = desk.begin(0).await;
-    desk.post(step, 0, true);
+    desk.post(step, 0, true).await;
     desk.look_ahead(step, 0);
     desk.read_all(step, 0).await;
 }
@@ -44,11 +44,11 @@ pub(super) async fn bcast(desk: Desk<'_>, buffer: &Buffer, root: usize) {
             let (step, room) = desk.begin(len).await;
             for piece in pieces(len, PIECE) {
                 room.part(piece.clone()).load(buffer, chunk.start + piece.start);
-                desk.post(step, piece.end, piece.end == len);
+                desk.post(step, piece.end, piece.end == len).await;
             }
         } else {
             let (step, _) = desk.begin(0).await;
-            desk.post(step, 0, true);
+            desk.post(step, 0, true).await;
             desk.look_ahead(step, 0);
             for piece in pieces(len, PIECE) {
                 let data = desk.read(root, step, piece.end, len).await;
@@ -68,7 +68,7 @@ pub(super) async fn allgather(desk: Desk<'_>, blocks: Blocks<'_>) {
         let (buffer, start, len) = of(desk.team.rank());
         let (step, room) = desk.begin(len).await;
         room.load(buffer, start);
-        desk.post(step, len, true);
+        desk.post(step, len, true).await;
         desk.look_ahead(step, len);
         for rank in desk.others() {
             let (buffer, start, len) = of(rank);
@@ -89,7 +89,7 @@ pub(super) async fn alltoall(desk: Desk<'_>, send: Option<Blocks<'_>>, receive: 
         for (index, rank) in desk.others().enumerate() {
             room.block(index, len).load(source, at(rank));
         }
-        desk.post(step, room.len(), true);
+        desk.post(step, room.len(), true).await;
         desk.look_ahead(step, room.len());
         if send.is_some() {
             let own = at(team.rank())..at(team.rank()) + len;
@@ -127,7 +127,7 @@ async fn reduce_whole(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratch) {
     let (fold, len) = (Fold::new(desk.team.size()), vectors.len());
     let (step, room) = desk.begin(len).await;
     room.copy_from(vectors.input);
-    desk.post(step, len, true);
+    desk.post(step, len, true).await;
     desk.look_ahead(step, len);
     if vectors.has_output() {
         desk.read_all(step, len).await;
@@ -149,7 +149,7 @@ async fn reduce_in_slices(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratc
         for theirs in [0..slice(me).start, slice(me).end..len] {
             room.part(theirs.clone()).copy_from(vectors.input.part(theirs));
         }
-        desk.post(operands, len, true);
+        desk.post(operands, len, true).await;
         desk.read_all(operands, len).await;
 
         let (results, room) = desk.begin(slice(me).len()).await;
@@ -157,7 +157,7 @@ async fn reduce_in_slices(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratc
             |rank| if rank == me { vectors.input } else { desk.data(rank, operands, len) };
         Fold::new(size)
             .reduce(vectors.reduction, room, **scratch, |rank| operand(rank).part(slice(me)));
-        desk.post(results, room.len(), true);
+        desk.post(results, room.len(), true).await;
         if vectors.has_output() {
             vectors.output.part(slice(me)).copy_from(room);
             for rank in desk.others() {

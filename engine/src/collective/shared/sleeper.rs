@@ -63,19 +63,22 @@ impl Drop for Sleeper<'_> {
     }
 }
 
-/// Wakes the ranks that wait for this one.
+/// Wakes the ranks that wait for this one, and gives the wake-ups that have yet to leave, as one
+/// does while its link is being made. The caller must not end its collective before they have.
 #[cold]
-pub fn wake_all(team: Team<'_>, board: &Board) {
+pub fn wake_all(team: Team<'_>, board: &Board) -> Vec<Request> {
+    let mut unsent = Vec::new();
     for rank in 0..team.size() {
         let wish = board.wish(rank).load(Relaxed);
         if wish as u32 == team.rank() as u32 + 1
             && board.wish(rank).compare_exchange(wish, 0, Relaxed, Relaxed).is_ok()
         {
-            drop(team.call.comm.send_internal(
-                Buffer::EMPTY,
-                team.tier.global(rank),
-                tag(wish >> 32),
-            ));
+            let to = team.tier.global(rank);
+            let wake_up = team.call.comm.send_internal(Buffer::EMPTY, to, tag(wish >> 32));
+            if !wake_up.is_complete() {
+                unsent.push(wake_up);
+            }
         }
     }
+    unsent
 }
