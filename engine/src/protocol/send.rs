@@ -19,6 +19,8 @@ pub(crate) struct Send {
     header: Header,
     buffer: Buffer,
     synchronous: bool,
+    /// Whether a request to cancel it has been submitted.
+    withdrawing: bool,
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
     exposure: Option<Box<Exposure>>,
     completer: Completer,
@@ -106,7 +108,14 @@ impl Engine {
         let (request, completer) = Request::start(Origin::Send { peer });
         self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
             (Sent::Full, _) => {
-                let send = Send { header, buffer, synchronous, exposure: None, completer };
+                let send = Send {
+                    header,
+                    buffer,
+                    synchronous,
+                    withdrawing: false,
+                    exposure: None,
+                    completer,
+                };
                 channel.submit(engine, Queued::Send(send));
             }
             (_, State::Failed(error)) => completer.complete(error.clone()),
@@ -293,8 +302,13 @@ impl Channel {
                 send.end(Outcome::CANCELLED);
             }
         }
-        let open = self.open_sends.iter().filter(|(_, send)| send.completer.is_unwanted());
-        let ids: Vec<_> = open.map(|(id, _)| id).collect();
+        let mut ids = Vec::new();
+        for (id, send) in &mut self.open_sends {
+            if !send.withdrawing && send.completer.is_unwanted() {
+                send.withdrawing = true;
+                ids.push(id);
+            }
+        }
         ids.into_iter().for_each(|id| self.submit(engine, Queued::Withdraw(id)));
     }
 

@@ -195,3 +195,21 @@ fn a_message_over_4_gib_arrives_by_get_and_in_pieces() {
         });
     }
 }
+
+#[test]
+fn cancelling_many_sends_takes_memory_in_proportion_to_their_number() {
+    job(1).run(|world| {
+        world.sendrecv::<u8>(&[], 0, &mut [], 0, 1)?;
+        let before = memory_kib("VmHWM");
+        world.scope(|scope| {
+            let send = |_| world.issend::<u8>(scope, &[], 0, 0);
+            let mut sends = (0..2000).map(send).collect::<twill::Result<Vec<_>>>()?;
+            sends.iter().for_each(|send| send.cancel());
+            assert!(twill::wait_all(&mut sends)?.iter().all(|status| status.cancelled));
+            Ok(())
+        })?;
+        let grown = memory_kib("VmHWM") - before;
+        assert!(grown < 16 << 10, "it took {grown} KiB");
+        Ok(())
+    });
+}
