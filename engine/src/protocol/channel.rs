@@ -262,7 +262,7 @@ impl Channel {
         !self.open_sends.is_empty()
             || !self.streams.is_empty()
             || !self.fetches.is_empty()
-            || !self.inflows.is_empty()
+            || self.inflows.values().any(|inflow| matches!(inflow, Inflow::Matched { .. }))
             || !self.errands.is_empty()
             || self.backlog.iter().any(|item| matches!(item, Queued::Send(_) | Queued::Errand(_)))
     }

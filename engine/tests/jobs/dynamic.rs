@@ -308,3 +308,18 @@ fn children_that_send_and_finalize_at_once_lose_no_message_and_fail_no_receive()
         });
     }
 }
+
+#[test]
+fn a_pushed_message_from_another_world_that_nobody_receives_does_not_hold_up_finalizing() {
+    job(1).run_multiple(|universe| {
+        if let Some(parent) = universe.take_parent() {
+            parent.send(&pattern(0, 17_000), 0, 0)?;
+            return parent.send::<u8>(&[], 0, 1);
+        }
+        let child = universe.world().spawn(&[children(1, || ())], 0)?;
+        child.recv::<u8>(&mut [], 0, 1)?;
+        // As in C, where few programs free their communicators.
+        std::mem::forget(child);
+        Ok(())
+    });
+}
