@@ -11,6 +11,9 @@ use crate::{
     raw::{self, Comm, Engine, Persistent},
 };
 
+/// The status with which a Rust program exits after a panic.
+const PANIC_STATUS: i32 = 101;
+
 /// Holds nonblocking operations, and does not end before they have. See [`Communicator::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     pub(super) ledger: Ledger<'env>,
@@ -33,7 +36,8 @@ impl<T: Threading> Communicator<'_, T> {
     /// Runs `body`, which may start nonblocking operations, on this communicator or any other.
     ///
     /// Whatever `body` leaves in flight, dropped or forgotten, is waited for before this returns.
-    /// If `body` fails or panics, its sends and receives are cancelled first.
+    /// If `body` fails or panics, its sends and receives are cancelled first. A collective cannot
+    /// be cancelled: after a failure it is still waited for, and after a panic it ends the job.
     ///
     /// ```
     /// # fn main() -> twill::Result<()> {
@@ -105,6 +109,12 @@ impl Drop for Abandon<'_> {
         let Ledger { engine, entries } = self.0;
         let entries = entries.take();
         let active = || entries.iter().filter_map(|(_, entry)| entry.active.as_ref());
+        let is_stuck = |it: &raw::Request| !it.is_complete() && !it.can_be_cancelled();
+        if std::thread::panicking() && active().any(is_stuck) {
+            // Its other members may be waiting for something that this thread will now never do.
+            engine
+                .abort(PANIC_STATUS, "a thread panicked while a collective was using its buffers");
+        }
         active().for_each(|request| engine.cancel(request));
         for request in active() {
             engine.wait(request);

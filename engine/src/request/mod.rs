@@ -81,6 +81,11 @@ impl Request {
         self.slot().outcome()
     }
 
+    /// Whether it is a send or a receive.
+    pub(crate) fn can_be_cancelled(&self) -> bool {
+        !matches!(self.slot().origin, Origin::Other)
+    }
+
     /// The id of the context on which a receive was posted.
     pub fn context(&self) -> Option<twill_matching::ContextId> {
         match self.slot().origin {

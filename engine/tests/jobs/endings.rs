@@ -47,3 +47,20 @@ fn an_abort_gives_the_job_its_status_and_reason() {
     assert_eq!(ending.status.code(), Some(42), "{}", ending.output);
     assert!(ending.output.contains("the input has no header"), "{}", ending.output);
 }
+
+#[test]
+fn a_panic_beside_a_collective_in_flight_ends_the_job() {
+    let ending = job(2).ending(|| {
+        let universe = twill::init().unwrap();
+        let world = universe.world();
+        if world.rank() == 0 {
+            let _ = world.scope(|scope| -> twill::Result<()> {
+                world.nonblocking(scope).barrier()?;
+                panic!("the input has no header")
+            });
+        }
+        world.recv::<u8>(&mut [], 0, 0).unwrap();
+    });
+    let ending = ending.unwrap();
+    assert!(!ending.status.success() && ending.output.contains("no header"), "{}", ending.output);
+}
