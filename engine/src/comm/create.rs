@@ -179,10 +179,8 @@ impl Comm {
 
     /// The first of the next `count` creation numbers, which name children and exchanges alike.
     pub(crate) fn take_numbers(&self, count: u64) -> u64 {
-        // Creations on one communicator are never called at the same time, so no swap is needed.
-        let first = self.0.children.load(Relaxed);
-        self.0.children.store(first + count, Relaxed);
-        first
+        // Safe code can call two creations at once, and even then no id may be given twice.
+        self.0.children.fetch_add(count, Relaxed)
     }
 
     /// The local group, for the exchange of the creation with `number`.
