@@ -50,6 +50,8 @@ pub fn all() -> Vec<(Handle, &'static str, Datatype)> {
         LongDoubleInt => LONG_DOUBLE_INT;
     };
     all.extend([
+        // Programs that were built with MPICH may use it without asking.
+        (ABI.MPIX_C_FLOAT16, "MPIX_C_FLOAT16", F16.into()),
         (ABI._2INT, "MPI_2INT", TwoInt.into()),
         (ABI._2INTEGER, "MPI_2INTEGER", TwoInt.into()),
         (ABI._2REAL, "MPI_2REAL", TwoF32.into()),

@@ -116,11 +116,19 @@ static void user_operation(void) {
     CHECK(data[0] == 12 && data[1] == -1);
 }
 
+/* mpi4py's wheel gives NumPy's float16 this type of MPICH's. The bits are 1 + 2 = 3. */
+static void half_precision(void) {
+    unsigned short one = 0x3c00, sum = 0x4000;
+    MPI_Reduce_local(&one, &sum, 1, MPIX_C_FLOAT16, MPI_SUM);
+    CHECK(sum == 0x4200);
+}
+
 int main(void) {
     MPI_Init(NULL, NULL);
     constructors();
     decoding();
     packing();
     user_operation();
+    half_precision();
     return MPI_Finalize();
 }
