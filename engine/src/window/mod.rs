@@ -118,7 +118,7 @@ impl Window {
         self.members[self.comm.rank() as usize].part()
     }
 
-    /// The memory of `rank`, or for [`NO_PROCESS`] of the first member that has any in reach.
+    /// The memory of `rank`, or for [`NO_PROCESS`] of the first member that has any.
     pub fn part(&self, rank: u32) -> Result<Part> {
         if self.flavor == Flavor::Dynamic {
             fail!(RmaFlavor, "a dynamic window has no memory that others could load and store");
@@ -126,7 +126,7 @@ impl Window {
         if rank != NO_PROCESS {
             return Ok(self.member(rank)?.part());
         }
-        let first = self.members.iter().map(Member::part).find(|part| part.size > 0);
+        let first = self.members.iter().find(|member| member.size > 0).map(Member::part);
         Ok(first.unwrap_or(Part { base: std::ptr::null_mut(), ..self.members[0].part() }))
     }
 
