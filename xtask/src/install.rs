@@ -47,13 +47,27 @@ pub struct Options {
     /// Cargo features to turn on.
     #[arg(long, value_name = "LIST")]
     features: Vec<String>,
+    /// Leaves hwloc out, which an optimized build otherwise uses where it is installed.
+    #[arg(long)]
+    no_hwloc: bool,
+}
+
+/// Whether the build can link with hwloc 2.
+fn has_hwloc() -> bool {
+    let mut probe = Command::new(env::var_os("PKG_CONFIG").unwrap_or("pkg-config".into()));
+    probe.args(["--exists", "hwloc >= 2.0, hwloc < 3"]).status().is_ok_and(|it| it.success())
 }
 
 /// Builds and installs.
 pub fn install(options: &Options) -> Result<()> {
     // Before the build, so that a wrong prefix is refused at once.
     let prefix = Prefix::new(&options.prefix)?;
-    let built = cargo::build(options.debug, &options.features)?;
+    let mut features = options.features.clone();
+    if !options.debug && !options.no_hwloc && has_hwloc() {
+        eprintln!("Using hwloc, so every node needs its library; --no-hwloc leaves it out");
+        features.push("hwloc".into());
+    }
+    let built = cargo::build(options.debug, &features)?;
 
     let package = include_str!("../files/twill.pc").replace("@VERSION@", env!("CARGO_PKG_VERSION"));
     prefix.write("bin/twill", &fs::read(&built.program)?, EXECUTABLE)?;
