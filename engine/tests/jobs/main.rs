@@ -12,3 +12,4 @@ mod progress;
 mod resources;
 mod threads;
 mod topologies;
+mod windows;
