@@ -24,6 +24,7 @@
 mod audit;
 mod conditions;
 mod costs;
+mod epitaph;
 mod launcher;
 mod layout;
 mod message;

@@ -147,6 +147,7 @@ impl<'a> Simulation<'a> {
         mut self,
         program: impl AsyncFn(Rank) -> Result<T>,
     ) -> Result<Run<T>, Failure> {
+        let _epitaph = crate::epitaph::Epitaph::new(self.seed);
         let results = RefCell::new(BTreeMap::new());
         let main = async |rank: Rank| {
             let number = rank.world().rank();

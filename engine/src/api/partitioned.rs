@@ -39,7 +39,7 @@ impl<E> Halves<'_, E> {
 /// # fn main() -> twill::Result<()> {
 /// let universe = twill::init()?;
 /// let alone = universe.alone();
-/// let (mut data, mut room) = ([0; 6], [0; 6]);
+/// let (mut data, mut room) = ([0usize; 6], [0usize; 6]);
 /// alone.scope(|scope| {
 ///     let mut send = alone.psend_init(scope, &mut data, 3, 0, 7)?;
 ///     let mut receive = alone.precv_init(scope, &mut room, 2, 0, 7)?;

@@ -61,7 +61,7 @@ fn a_wait_that_nothing_wakes_is_told_from_a_deadlock() {
 }
 
 #[test]
-fn panics_errors_endless_loops_and_blocking_calls_fail_the_run() {
+fn panics_errors_and_endless_loops_fail_the_run() {
     assert_mentions(&failure(async |_| panic!("oh")), &["rank 0 panicked: oh"]);
     let text = failure(async |rank| send(rank.world(), vec![], 5, 0).map(drop));
     assert_mentions(&text, &["rank 0 failed", "no rank 5"]);
@@ -71,8 +71,19 @@ fn panics_errors_endless_loops_and_blocking_calls_fail_the_run() {
         }
     });
     assert_mentions(&text, &["no end after 1000 turns"]);
-    let text = failure(async |rank| rank.engine().block_on(rank.world().barrier()));
-    assert_mentions(&text, &["blocking call"]);
+}
+
+/// A wait cannot unwind, so this runs in a process of its own.
+#[test]
+fn a_blocking_call_aborts_the_process_and_names_the_seed() {
+    if std::env::var_os("TEST_BLOCKS").is_some() {
+        failure(async |rank| rank.engine().block_on(rank.world().barrier()));
+        return;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    let ended = again.arg("a_blocking_call_aborts").env("TEST_BLOCKS", "1").output().unwrap();
+    assert!(!ended.status.success());
+    assert_mentions(&String::from_utf8_lossy(&ended.stderr), &["with seed 7", "blocking call"]);
 }
 
 #[test]
