@@ -282,7 +282,7 @@ fn two_jobs_join_over_a_socket_and_leave_it_empty() {
         socket.write_all(b"after").and_then(|()| socket.read_exact(&mut word)).unwrap();
         assert_eq!(&word, b"after");
         inter.disconnect()?;
-        other.map(succeeds);
+        other.into_iter().for_each(succeeds);
         let (widowed, _) = UnixStream::pair().unwrap();
         assert_eq!(class(universe.join_over(widowed)), Some(ErrorClass::Other));
         Ok(())

@@ -60,7 +60,7 @@ fn small_messages_allocate_nothing<T: twill::Threading>(
 
 #[test]
 fn the_small_message_path_does_not_allocate() {
-    job(2).run(|world| small_messages_allocate_nothing(world));
+    job(2).run(|world| small_messages_allocate_nothing(&world.dup()?));
     job(2).run_multiple(|universe| small_messages_allocate_nothing(&universe.world()));
 }
 
