@@ -52,10 +52,15 @@ pub struct Options {
     no_hwloc: bool,
 }
 
-/// Whether the build can link with hwloc 2.
+/// Whether the build can link with hwloc 2. Its crate asks for hwloc's own dependencies too, whose
+/// development files a distribution need not install with it.
 fn has_hwloc() -> bool {
     let mut probe = Command::new(env::var_os("PKG_CONFIG").unwrap_or("pkg-config".into()));
-    probe.args(["--exists", "hwloc >= 2.0, hwloc < 3"]).status().is_ok_and(|it| it.success())
+    let found = probe.args(["--static", "--libs", "hwloc >= 2.0, hwloc < 3"]).output();
+    let (Ok(found), Ok(scratch)) = (found, tempfile::tempdir()) else { return false };
+    let mut link = shared_library(&scratch.path().join("probe.so"));
+    link.args(String::from_utf8_lossy(&found.stdout).split_whitespace());
+    found.status.success() && link.output().is_ok_and(|linked| linked.status.success())
 }
 
 /// Builds and installs.

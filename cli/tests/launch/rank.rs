@@ -181,6 +181,8 @@ fn play() {
             me.bootstrap.abort(detail.parse().unwrap(), "the mesh is torn");
             process::exit(detail.parse().unwrap());
         }
+        // Not in a fence: with one open, Open MPI 4's mpirun may deadlock after its ranks have died.
+        "abort" => drop(me.wait(u64::MAX)),
         "quit" if first => process::exit(detail.parse().unwrap()),
         "hang" => {
             println!("pid {}", process::id());
@@ -194,7 +196,7 @@ fn play() {
             std::thread::sleep(std::time::Duration::from_millis(600));
             return println!("survived");
         }
-        "spawn" | "abort" | "quit" => {}
+        "spawn" | "quit" => {}
         _ => panic!("unknown role {role}"),
     }
     me.fence();
