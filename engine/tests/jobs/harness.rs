@@ -20,7 +20,8 @@ const JOB: &str = "TEST_JOB";
 /// Set in ranks, and in what they spawn.
 const IS_RANK: &str = "TEST_IS_RANK";
 
-const DEADLINE: Duration = Duration::from_secs(120);
+/// Long enough for messages over 4 GiB in an unoptimized build.
+const DEADLINE: Duration = Duration::from_secs(300);
 
 thread_local!(static JOBS_BEGUN: Cell<u32> = const { Cell::new(0) });
 
