@@ -2,11 +2,11 @@
 //!
 //! One compiled body of code serves both ABIs. Every handle fits in 32 bits, so it arrives in the
 //! same register whether C calls it a pointer or an `int`. All else that differs is data, in
-//! [`abi::ABI`], which the linker chooses.
+//! `abi::ABI`, which the linker chooses.
 //!
 //! To add a function, give its row in `table/functions.txt` a target, and write that function in
-//! the chapter's file under [`calls`]. The types of its parameters choose the checks that are made
-//! before it runs: see [`argument`]. A new kind of handle is a file under [`objects`].
+//! the chapter's file under `calls`. The types of its parameters choose the checks that are made
+//! before it runs: see `argument`. A new kind of handle is a file under `objects`.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("the two ABIs share entry points only on 64-bit little-endian machines");
