@@ -22,31 +22,25 @@ fn the_bindings_that_are_shown_are_those_that_ranks_get() {
     }
 }
 
-/// The layouts that three ranks, dealt in turn to two hosts, report. Each host is new namespaces,
-/// in which `setup` runs with the host as `$0`.
-fn layouts_on_hosts_made_by(setup: &str) -> Vec<String> {
+/// The layouts that three ranks report, dealt in turn to two hosts that the script `rsh` reaches.
+/// The launcher runs under `wrapper`.
+fn layouts(wrapper: &[&str], rsh: &str) -> Vec<String> {
     let folder = TempDir::new().unwrap();
-    let rsh = format!("{}/rsh", folder.path().display());
-    let body = format!(
-        r#"cd '{}' && exec unshare --map-root-user --mount --uts --ipc --pid --fork --kill-child \
-            --mount-proc sh -ec '{setup}; eval "exec $*"' "$@""#,
-        folder.path().display()
-    );
-    write_script(rsh.as_ref(), &body);
-    let words = [TWILL, "run", "--rsh", &rsh, "--hosts", "a:2,b:2", "--map-by", "node"];
-    let mut command = Launcher::new(&words).command(3, "layout");
-    let outcome = run(command.env("TWILL_TCP_INTERFACE", "lo")).succeeds();
+    let path = format!("{}/rsh", folder.path().display());
+    write_script(path.as_ref(), rsh);
+    let words = [TWILL, "run", "--rsh", &path, "--hosts", "node1:2,node2:2", "--map-by", "node"];
+    let outcome = Launcher::new(&[wrapper, &words].concat()).run(3, "layout").succeeds();
     outcome.lines("layout ").into_iter().map(Into::into).collect()
 }
 
 #[test]
 #[ignore = "needs user namespaces"]
 fn two_kernels_with_one_host_name_are_two_nodes() {
-    let setup = "hostname twin; cat /proc/sys/kernel/random/uuid >$0; \
-                 mount --bind $0 /proc/sys/kernel/random/boot_id";
+    let cluster = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/netns-cluster");
+    let rsh = r#"host=$1; shift; exec node-sh "$host" "hostname twin && $*""#;
     let expected = ["2 nodes, 2 levels, with [0, 2]"; 2];
     assert_eq!(
-        layouts_on_hosts_made_by(setup),
+        layouts(&[cluster, "--nodes", "3", "--"], rsh),
         [&expected[..], &["2 nodes, 2 levels, with [1]"]].concat()
     );
 }
@@ -54,5 +48,7 @@ fn two_kernels_with_one_host_name_are_two_nodes() {
 #[test]
 #[ignore = "needs user namespaces"]
 fn containers_with_their_own_host_names_are_one_node() {
-    assert_eq!(layouts_on_hosts_made_by("hostname $0"), ["1 nodes, 1 levels, with [0, 1, 2]"; 3]);
+    let rsh = r#"exec unshare --map-root-user --mount --uts --ipc --pid --fork --kill-child \
+        --mount-proc sh -ec 'hostname $0; eval "exec $*"' "$@""#;
+    assert_eq!(layouts(&[], rsh), ["1 nodes, 1 levels, with [0, 1, 2]"; 3]);
 }
