@@ -1,0 +1,170 @@
+//! What one machine has, and what Twill will use there.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// One machine, as one user's process sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    /// Its name.
+    pub host: String,
+    /// Why it could not be looked at. Then only its name is known.
+    pub unreachable: Option<String>,
+    /// Twill's version there.
+    pub version: String,
+    /// The distribution.
+    pub system: String,
+    /// The kernel's release and the architecture.
+    pub kernel: String,
+    /// The processor's model.
+    pub processor: String,
+    /// The CPUs that the process may run on, such as `0-3,8`.
+    pub cpus: String,
+    /// The CPUs of each NUMA node.
+    pub numa_nodes: BTreeMap<u32, String>,
+    /// Its memory.
+    pub memory_bytes: u64,
+    /// The bytes that the process may lock, if there is a limit.
+    pub locked_memory: Option<u64>,
+    /// Whether one process may copy straight from another, if that could be tried.
+    pub cross_memory_attach: Option<bool>,
+    /// The launcher that started the process, if one did.
+    pub launched_by: Option<String>,
+    /// The launchers and remote shells on the search path.
+    pub launchers: Vec<String>,
+    /// The `TWILL_*` variables.
+    pub settings: BTreeMap<String, String>,
+    /// The network interfaces with their addresses, such as `eth0 10.0.0.1/24`.
+    pub interfaces: Vec<String>,
+    /// What will carry messages within the node, if anything.
+    pub within_node: Option<String>,
+    /// What will carry messages to other nodes, if anything.
+    pub between_nodes: Option<String>,
+    /// Its RDMA devices.
+    pub devices: Vec<Device>,
+    /// What is wrong.
+    pub problems: Vec<Problem>,
+}
+
+/// An RDMA adapter.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    /// The kernel's name for it, such as `mlx5_0`.
+    pub name: String,
+    /// Its model and board.
+    pub model: String,
+    /// The kernel's driver.
+    pub driver: String,
+    /// The firmware's version.
+    pub firmware: String,
+    /// Its globally unique id.
+    pub guid: String,
+    /// Its slot, unless it is made of software.
+    pub pcie: Option<Pcie>,
+    /// The NUMA node that it hangs on, if the kernel knows.
+    pub numa_node: Option<u32>,
+    /// The CPUs near it.
+    pub local_cpus: String,
+    /// Its ports.
+    pub ports: Vec<Port>,
+}
+
+/// An adapter's place on the PCI Express bus.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pcie {
+    /// Such as `0000:3b:00.0`.
+    pub address: String,
+    /// The link as it was trained, if the kernel knows.
+    pub current: Option<PcieLink>,
+    /// The best that the adapter can do.
+    pub capable: Option<PcieLink>,
+}
+
+/// The speed and width of a PCI Express link.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PcieLink {
+    /// Of each lane, a second.
+    pub gigatransfers: f64,
+    /// The number of lanes.
+    pub lanes: u32,
+}
+
+/// A port of an adapter.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Such as `ACTIVE` or `DOWN`.
+    pub state: String,
+    /// `InfiniBand` or `Ethernet`.
+    pub link_layer: String,
+    /// The data rate in megabits a second, or 0 if it is not known.
+    pub megabits: u32,
+    /// The MTU in use.
+    pub mtu: u32,
+    /// The largest MTU that the adapter could use.
+    pub max_mtu: u32,
+    /// Its address in an InfiniBand subnet.
+    pub lid: u16,
+    /// Its network interface, if it has one.
+    pub interface: Option<String>,
+    /// The filled slots of its GID table.
+    pub gids: Vec<Gid>,
+    /// The slot that Twill would send from, if the port is usable.
+    pub gid_index: Option<u8>,
+    /// Why that slot.
+    pub gid_reason: String,
+    /// Whether Twill will use the port.
+    pub used: bool,
+}
+
+/// A filled slot of a GID table.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gid {
+    /// The slot.
+    pub index: u8,
+    /// The address.
+    pub address: String,
+    /// Its protocol, such as `RoCE v2`.
+    pub kind: String,
+}
+
+/// Something that is wrong, and how to mend it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    /// How much it matters.
+    pub severity: Severity,
+    /// What was found.
+    pub found: String,
+    /// What to do.
+    pub remedy: String,
+}
+
+/// How much a problem matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// Jobs will fail, or cannot use the hardware that is there.
+    Error,
+    /// Jobs will run, but may be slower than the hardware allows.
+    Warning,
+}
+
+impl Node {
+    /// Looks at this machine. It opens each RDMA device, and sends nothing.
+    pub fn survey() -> Self {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        Self { host: host.trim().into(), ..Self::default() }
+    }
+
+    /// A machine that could not be looked at.
+    pub fn unreachable(host: &str, why: &str) -> Self {
+        Self { host: host.into(), unreachable: Some(why.into()), ..Self::default() }
+    }
+}

@@ -1,0 +1,61 @@
+//! The mark that every stored file has, and reading by it.
+
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
+
+/// The version of the formats that this release writes.
+pub const SCHEMA: u32 = 1;
+
+/// Why a file is not a report that this release can read.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// It is not JSON, or lacks a field.
+    #[error("this is not a whole report written by --json: {0}")]
+    Damaged(#[from] serde_json::Error),
+    /// It is another kind of file.
+    #[error("this is a {found:?} file, not a {wanted} report")]
+    OtherFormat {
+        /// What the file says that it is.
+        found: String,
+        /// What it should be.
+        wanted: &'static str,
+    },
+    /// A later release wrote it.
+    #[error("this report has schema {0}, which this release does not know; upgrade Twill")]
+    TooNew(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stamp {
+    format: String,
+    schema: u32,
+}
+
+/// The text of a file that holds `body`.
+pub(crate) fn write(format: &str, body: &impl Serialize) -> String {
+    #[derive(Serialize)]
+    struct File<T> {
+        #[serde(flatten)]
+        stamp: Stamp,
+        #[serde(flatten)]
+        body: T,
+    }
+    let file = File { stamp: Stamp { format: format.into(), schema: SCHEMA }, body };
+    serde_json::to_string_pretty(&file).expect("every map has text for keys") + "\n"
+}
+
+/// Reads what [`write`] wrote in this or any earlier release.
+pub(crate) fn read<T: DeserializeOwned>(wanted: &'static str, text: &str) -> Result<T, ReadError> {
+    let text = text.trim_start_matches('\u{feff}');
+    match serde_json::from_str(text)? {
+        Stamp { format, .. } if format != wanted => {
+            Err(ReadError::OtherFormat { found: format, wanted })
+        }
+        Stamp { schema, .. } if schema > SCHEMA => Err(ReadError::TooNew(schema)),
+        _ => Ok(serde_json::from_str(text)?),
+    }
+}
+
+/// JSON has `null` for a number that is not finite, which must not spoil the rest of the file.
+pub(crate) fn number<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or(f64::NAN))
+}
