@@ -1,6 +1,7 @@
 //! The twill program, as a library so that tests elsewhere can build a launcher of their own.
 
 mod bench;
+pub mod hosts;
 pub mod run;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};

@@ -74,7 +74,7 @@ pub fn run(job: Job) -> Result<u8> {
 }
 
 /// A loopback address goes through the remote shell only if the user chose one.
-fn is_local(host: &str, rsh: &Option<Vec<String>>) -> bool {
+pub fn is_local(host: &str, rsh: &Option<Vec<String>>) -> bool {
     Slots::is_local(host) || rsh.is_none() && host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 

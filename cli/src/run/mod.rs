@@ -4,10 +4,10 @@ mod agent;
 mod console;
 mod flags;
 mod frames;
-mod hostfile;
+pub(crate) mod hostfile;
 mod input;
-mod launcher;
-mod options;
+pub(crate) mod launcher;
+pub(crate) mod options;
 mod remote;
 mod signals;
 

@@ -254,7 +254,7 @@ fn region(word: &str) -> Option<Region> {
     }
 }
 
-fn command_words(text: &str) -> Result<Vec<String>, String> {
+pub fn command_words(text: &str) -> Result<Vec<String>, String> {
     let words =
         if Path::new(text).is_file() { Some(vec![text.into()]) } else { shlex::split(text) };
     words.filter(|words| !words.is_empty()).ok_or_else(|| format!("{text:?} is not a command"))
