@@ -29,7 +29,7 @@ pub(crate) use library::Provider;
 pub use memory::{Buffers, Domain, Permissions, Registration};
 pub use port::{Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
 pub use queue_pair::{
-    AddressHandle, GlobalRoute, Path, QueuePair, Receives, Route, Service, Shape,
+    AddressHandle, GlobalRoute, Path, QueuePair, Receives, Route, Service, Shape, Stage,
 };
 pub use request::{Remote, Request, Segment, SharedReceiveQueue, Verb};
 

@@ -6,6 +6,7 @@
 //! registrations and several ports. Requests run at once, in the thread that posts them.
 
 mod calls;
+mod defect;
 mod model;
 mod objects;
 mod queue_pairs;
@@ -19,6 +20,7 @@ use std::{
     thread,
 };
 
+pub use defect::Defect;
 pub use model::Counters;
 use model::{HostState, State};
 pub use spec::{Adapter, PortSpec};
@@ -98,6 +100,11 @@ impl Fabric {
         let mut state = self.0.lock();
         state.paused = paused;
         state.run_all();
+    }
+
+    /// Gives every adapter a defect from now on.
+    pub fn suffer(&self, defect: Defect) {
+        self.0.lock().defect = Some(defect);
     }
 
     /// Takes the breaches so far, which then no longer fail the test.

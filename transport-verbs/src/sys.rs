@@ -82,6 +82,9 @@ api! {
         ibv_destroy_srq: unsafe extern "C" fn(*mut ibv_srq) -> c_int;
         ibv_create_qp: unsafe extern "C" fn(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         ibv_modify_qp: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        ibv_query_qp: unsafe extern "C" fn(
+            *mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr,
+        ) -> c_int;
         ibv_destroy_qp: unsafe extern "C" fn(*mut ibv_qp) -> c_int;
         ibv_create_ah: unsafe extern "C" fn(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
         ibv_destroy_ah: unsafe extern "C" fn(*mut ibv_ah) -> c_int;

@@ -81,6 +81,12 @@ impl CompletionQueue {
         Ok(Self(Arc::new(OwnedQueue { raw: Raw::new(raw)?, poll, channel: channel.clone() })))
     }
 
+    /// The entries that it holds, as granted.
+    pub fn capacity(&self) -> u32 {
+        // SAFETY: the queue is alive.
+        unsafe { (*self.raw()).cqe as u32 }
+    }
+
     /// Moves completions to the front of `into`, and counts them.
     #[inline]
     pub fn poll(&self, into: &mut [Completion]) -> io::Result<usize> {

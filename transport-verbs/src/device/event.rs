@@ -18,6 +18,11 @@ pub enum Event {
     Other(u32),
 }
 
+impl Event {
+    /// What follows the overrun of a completion queue.
+    pub const COMPLETION_QUEUE_FAILED: Self = Self::Fatal("a completion queue failed");
+}
+
 impl Device {
     /// Takes and acknowledges the next event, if there is one.
     pub fn next_event(&self) -> Option<Event> {
@@ -33,7 +38,7 @@ impl Device {
         let failed = |why| Event::QueuePairFailed(number(), why);
         let event = match raw.event_type {
             sys::IBV_EVENT_DEVICE_FATAL => Event::Fatal("the device failed"),
-            sys::IBV_EVENT_CQ_ERR => Event::Fatal("a completion queue failed"),
+            sys::IBV_EVENT_CQ_ERR => Event::COMPLETION_QUEUE_FAILED,
             sys::IBV_EVENT_SRQ_ERR => Event::Fatal("the shared receive queue failed"),
             sys::IBV_EVENT_QP_FATAL => failed("the queue pair failed"),
             sys::IBV_EVENT_QP_REQ_ERR => failed("the peer made an invalid request"),

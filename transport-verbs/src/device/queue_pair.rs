@@ -102,6 +102,21 @@ pub struct Path {
     pub not_ready_retries: u8,
 }
 
+/// The state of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Receives may be posted.
+    Init,
+    /// It receives.
+    ReadyToReceive,
+    /// It receives and sends.
+    ReadyToSend,
+    /// Every request ends as flushed.
+    Error,
+    /// Any other, by its `ibv_qp_state`.
+    Other(u32),
+}
+
 /// A send queue and a receive queue. Dropping it ends every request on it.
 pub struct QueuePair {
     pub(super) raw: Raw<sys::ibv_qp>,
@@ -158,28 +173,54 @@ impl QueuePair {
     /// Makes a reliable queue pair ready to receive and to send. On RoCE this waits for the
     /// kernel to find the next hop, for up to a second.
     pub fn connect(&self, path: &Path) -> io::Result<()> {
+        self.start_receiving(path)?;
+        self.start_sending(path)
+    }
+
+    /// The first half of [`Self::connect`].
+    pub fn start_receiving(&self, path: &Path) -> io::Result<()> {
         /// The code for 0.64 ms.
         const NOT_READY_PAUSE: u8 = 12;
         let mut set = sys::ibv_qp_attr::blank();
         (set.ah_attr, set.path_mtu) = (path.route.raw(), path.mtu.code());
-        (set.dest_qp_num, set.rq_psn, set.sq_psn) =
-            (path.remote, path.first_packet, path.first_packet);
-        (set.max_dest_rd_atomic, set.max_rd_atomic) = (path.reads_in_flight, path.reads_in_flight);
-        (set.timeout, set.retry_cnt) = (path.ack_timeout, path.retries);
-        (set.min_rnr_timer, set.rnr_retry) = (NOT_READY_PAUSE, path.not_ready_retries);
-        let receiving = sys::IBV_QP_AV
+        (set.dest_qp_num, set.rq_psn) = (path.remote, path.first_packet);
+        (set.max_dest_rd_atomic, set.min_rnr_timer) = (path.reads_in_flight, NOT_READY_PAUSE);
+        let fields = sys::IBV_QP_AV
             | sys::IBV_QP_PATH_MTU
             | sys::IBV_QP_DEST_QPN
             | sys::IBV_QP_RQ_PSN
             | sys::IBV_QP_MAX_DEST_RD_ATOMIC
             | sys::IBV_QP_MIN_RNR_TIMER;
-        let sending = sys::IBV_QP_SQ_PSN
+        self.enter(sys::IBV_QPS_RTR, set, fields)
+    }
+
+    /// The second half of [`Self::connect`].
+    pub fn start_sending(&self, path: &Path) -> io::Result<()> {
+        let mut set = sys::ibv_qp_attr::blank();
+        (set.sq_psn, set.max_rd_atomic) = (path.first_packet, path.reads_in_flight);
+        (set.timeout, set.retry_cnt) = (path.ack_timeout, path.retries);
+        set.rnr_retry = path.not_ready_retries;
+        let fields = sys::IBV_QP_SQ_PSN
             | sys::IBV_QP_TIMEOUT
             | sys::IBV_QP_RETRY_CNT
             | sys::IBV_QP_RNR_RETRY
             | sys::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(sys::IBV_QPS_RTR, set, receiving)?;
-        self.enter(sys::IBV_QPS_RTS, set, sending)
+        self.enter(sys::IBV_QPS_RTS, set, fields)
+    }
+
+    /// Asks the adapter for its state.
+    pub fn stage(&self) -> io::Result<Stage> {
+        let (mut found, mut made) = (sys::ibv_qp_attr::blank(), sys::ibv_qp_init_attr::blank());
+        let query = self.domain.device().api().ibv_query_qp;
+        // SAFETY: the queue pair is alive.
+        check(unsafe { query(self.raw.get(), &mut found, sys::IBV_QP_STATE as c_int, &mut made) })?;
+        Ok(match found.qp_state {
+            sys::IBV_QPS_INIT => Stage::Init,
+            sys::IBV_QPS_RTR => Stage::ReadyToReceive,
+            sys::IBV_QPS_RTS => Stage::ReadyToSend,
+            sys::IBV_QPS_ERR => Stage::Error,
+            other => Stage::Other(other),
+        })
     }
 
     /// Moves it to the error state, in which every request ends as flushed.

@@ -44,6 +44,7 @@ pub(crate) static API: Api = Api {
     ibv_destroy_srq: destroy_srq,
     ibv_create_qp: create_qp,
     ibv_modify_qp: modify_qp,
+    ibv_query_qp: query_qp,
     ibv_destroy_qp: destroy_qp,
     ibv_create_ah: create_ah,
     ibv_destroy_ah: destroy_ah,
@@ -276,7 +277,7 @@ unsafe extern "C" fn create_cq(
     let number = state
         .require(fits, "a completion queue is within the device's limit")
         .and_then(|()| state.create(context.place, &[parent], 64 * capacity));
-    let cq = pointer(number.map(|handle| ibv_cq { context: raw, handle, ..Blank::blank() }));
+    let cq = pointer(number.map(|handle| ibv_cq { context: raw, handle, cqe, ..Blank::blank() }));
     if let Ok(number) = number {
         let queue = CompletionQueue {
             raw: cq,
@@ -391,6 +392,16 @@ unsafe extern "C" fn create_qp(pd: *mut ibv_pd, wanted: *mut ibv_qp_init_attr) -
 
 unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, set: *mut ibv_qp_attr, fields: c_int) -> c_int {
     code(enter((*qp).context).0.modify((*qp).qp_num, &*set, fields as u32))
+}
+
+unsafe extern "C" fn query_qp(
+    qp: *mut ibv_qp,
+    out: *mut ibv_qp_attr,
+    _: c_int,
+    _: *mut ibv_qp_init_attr,
+) -> c_int {
+    *out = enter((*qp).context).0.pair((*qp).qp_num).set;
+    0
 }
 
 unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {

@@ -8,8 +8,8 @@ use std::{
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Adapter, PortSpec};
-use crate::sys;
+use super::{Adapter, Defect, PortSpec};
+use crate::sys::{self, Blank};
 
 /// A host's index, and that of one of its adapters.
 pub type Place = (usize, usize);
@@ -22,6 +22,7 @@ pub struct State {
     pub hosts: Vec<HostState>,
     pub breaches: Vec<String>,
     pub paused: bool,
+    pub defect: Option<Defect>,
     pub spoilt_percent: u64,
     pub datagrams: u64,
     pub owners: BTreeMap<u32, Owner>,
@@ -249,13 +250,17 @@ impl State {
             // These are not valid in a failure, so they are made to mislead.
             (entry.opcode, entry.byte_len, entry.wc_flags) = (!entry.opcode, u32::MAX, u32::MAX);
         }
-        let queue = self.completion_queues.get_mut(&queue).expect("a live completion queue");
+        let (number, notifies) = (queue, !self.suffers(Defect::NeverNotifies));
+        let queue = self.completion_queues.get_mut(&number).expect("a live completion queue");
         let fits = queue.entries.len() < queue.capacity;
         queue.entries.push_back((entry, frees));
-        if std::mem::take(&mut queue.armed) {
-            // SAFETY: the queue is alive.
-            let number = unsafe { (*queue.raw).handle };
+        if std::mem::take(&mut queue.armed) && notifies {
             self.channels.get_mut(&queue.channel).expect("a live channel").1.push(number);
+        }
+        if !fits && !self.suffers(Defect::HidesOverrun) {
+            let event_type = sys::IBV_EVENT_CQ_ERR;
+            let event = sys::ibv_async_event { event_type, ..Blank::blank() };
+            self.broadcast(self.owners[&number].place, event);
         }
         _ = self.require(fits, "a completion queue never overruns");
     }

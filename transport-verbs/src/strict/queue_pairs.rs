@@ -1,6 +1,7 @@
 //! The rules for queue pairs: their making, their states, and what may be posted on them.
 
 use super::{
+    Defect,
     model::{Outcome, Place, QueuePair, ReceiveQueue, Slot, State},
     wire::gather,
 };
@@ -68,6 +69,7 @@ impl State {
                 retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC
             }
             (IBV_QPS_RTR, IBV_QPS_RTS, false) => IBV_QP_SQ_PSN,
+            _ if self.suffers(Defect::SkipsStates) => return Ok(()),
             _ => return self.require(false, "a queue pair goes through its states in order"),
         };
         self.require(

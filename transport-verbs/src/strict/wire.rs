@@ -5,7 +5,10 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::SeqCst},
 };
 
-use super::model::{Place, QueuePair, Slot, State};
+use super::{
+    Defect,
+    model::{Place, QueuePair, Slot, State},
+};
 use crate::{
     device::{Gid, GidKind, LinkLayer, PortState},
     sys::*,
@@ -64,7 +67,7 @@ impl State {
             let (queue, done) = (pair.send_completions, pair.done);
             let outcome = match (pair.set.qp_state, pair.reliable) {
                 (IBV_QPS_ERR, _) => Err(Stop::Failed(IBV_WC_WR_FLUSH_ERR)),
-                (_, true) => self.run_reliable(number, &slot),
+                (_, true) => self.run_reliable(number, &self.spoilt(number, &slot)),
                 (_, false) => self.run_datagram(number, &slot),
             };
             let entry = ibv_wc { wr_id: slot.request.wr_id, qp_num: number, ..Blank::blank() };
@@ -124,7 +127,8 @@ impl State {
         for _ in 0..copies {
             let taken = self.pairs.get(&to.remote_qpn).is_some_and(|other| {
                 !other.reliable
-                    && (other.set.qkey, other.set.qp_state) == (to.remote_qkey, IBV_QPS_RTS)
+                    && other.set.qp_state == IBV_QPS_RTS
+                    && (other.set.qkey == to.remote_qkey || self.suffers(Defect::IgnoresQueueKeys))
                     && self.arrives(place, &route, other)
             });
             if taken {
@@ -173,7 +177,9 @@ impl State {
         let not_ready = matches!(received, Err(Stop::Later));
         self.counters(place).sends += u64::from(received.is_ok());
         self.counters(place).not_ready += u64::from(not_ready);
-        if not_ready && set.rnr_retry < 7 {
+        if not_ready && self.suffers(Defect::DropsWhenNotReady) {
+            Ok(())
+        } else if not_ready && set.rnr_retry < 7 {
             Err(Stop::Failed(IBV_WC_RNR_RETRY_EXC_ERR))
         } else {
             received
@@ -188,7 +194,11 @@ impl State {
         let mut entry = ibv_wc { wr_id, qp_num: number, opcode: IBV_WC_RECV, ..Blank::blank() };
         let writable = self.allows_all(domain, &segments, IBV_ACCESS_LOCAL_WRITE);
         _ = self.require(writable, "a registration outlives the receives that name it");
-        if !writable || data.len() > total(&segments) {
+        if shared.is_some() && self.suffers(Defect::MisnamesReceiver) {
+            entry.qp_num = 0;
+        }
+        let fits = data.len() <= total(&segments) || self.suffers(Defect::CutsLongMessages);
+        if !writable || !fits {
             self.complete(queue, ibv_wc { status: IBV_WC_LOC_LEN_ERR, ..entry }, 0);
             self.break_pair(number, None);
             return Err(Stop::Failed(IBV_WC_REM_INV_REQ_ERR));
@@ -228,7 +238,7 @@ impl State {
             let word = || AtomicU64::from_ptr(address as *mut u64);
             let fetched = match opcode {
                 _ if len == 0 => Vec::new(),
-                IBV_WR_RDMA_READ => gather(&target),
+                IBV_WR_RDMA_READ => self.flipped(gather(&target)),
                 IBV_WR_ATOMIC_FETCH_AND_ADD => {
                     word().fetch_add(atomic.compare_add, SeqCst).to_ne_bytes().into()
                 }

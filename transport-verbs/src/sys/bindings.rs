@@ -864,6 +864,14 @@ unsafe extern "C" {
     ) -> libc::c_int;
 }
 unsafe extern "C" {
+    pub fn ibv_query_qp(
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: libc::c_int,
+        init_attr: *mut ibv_qp_init_attr,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
     pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> libc::c_int;
 }
 unsafe extern "C" {

@@ -1,0 +1,84 @@
+//! A port's error and retransmission counters, from sysfs.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+/// What it means when a counter rises.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    /// The port's own link or adapter is faulty.
+    Error,
+    /// A packet was lost or late, anywhere on the way to a peer.
+    Retransmission,
+    /// It helps to explain a fault, and is none by itself.
+    Symptom,
+}
+
+/// Those of the InfiniBand specification, which most RoCE drivers have too.
+const ERRORS: &[&str] = &[
+    "symbol_error",
+    "link_downed",
+    "link_error_recovery",
+    "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors",
+    "port_rcv_errors",
+    "rx_icrc_encapsulated",
+];
+
+const RETRANSMISSIONS: &[&str] = &[
+    // NVIDIA's mlx5. The first is Soft-RoCE's too.
+    "duplicate_request",
+    "out_of_sequence",
+    "packet_seq_err",
+    "implied_nak_seq_err",
+    "local_ack_timeout_err",
+    "roce_adp_retrans",
+    // Broadcom's bnxt_re.
+    "to_retransmits",
+    "seq_err_naks_rcvd",
+    "dup_req",
+    // Intel's irdma.
+    "RetransSegs",
+    // Soft-RoCE.
+    "out_of_seq_request",
+    "rcvd_seq_err",
+    "completer_retry_err",
+    "retry_exceeded_err",
+];
+
+const SYMPTOM_PARTS: &[&str] =
+    &["err", "discard", "drop", "retr", "rnr", "cnp", "ecn", "out_of_buffer", "xmit_wait"];
+
+impl Meaning {
+    /// That of the counter with this name, unless it only counts traffic.
+    pub fn of(name: &str) -> Option<Self> {
+        if ERRORS.contains(&name) {
+            Some(Self::Error)
+        } else if RETRANSMISSIONS.contains(&name) {
+            Some(Self::Retransmission)
+        } else {
+            let name = name.to_lowercase();
+            SYMPTOM_PARTS.iter().any(|part| name.contains(part)).then_some(Self::Symptom)
+        }
+    }
+}
+
+/// The counters that have a [`Meaning`], by port and name, of every device in `class`, which is
+/// usually `/sys/class/infiniband`. It opens no device.
+pub fn read(class: &Path) -> BTreeMap<String, BTreeMap<String, u64>> {
+    let list = |directory: &Path| {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+    };
+    let mut ports = BTreeMap::new();
+    for (device, directory) in list(class) {
+        for (number, port) in list(&directory.join("ports")) {
+            let files = list(&port.join("counters")).chain(list(&port.join("hw_counters")));
+            let values =
+                files.filter(|(name, _)| Meaning::of(name).is_some()).filter_map(|(name, file)| {
+                    Some((name, fs::read_to_string(file).ok()?.trim().parse().ok()?))
+                });
+            ports.insert(format!("{device}:{number}"), values.collect());
+        }
+    }
+    ports
+}

@@ -1,0 +1,95 @@
+//! A port to check, and the way from it to another.
+
+use std::{fmt, time::Duration};
+
+use bytemuck::{Pod, Zeroable};
+use twill_transport_verbs::{
+    Options,
+    device::{Device, Gid, GidEntry, GlobalRoute, LinkLayer, Mtu, Path, Port, Route},
+    select::Candidate,
+};
+
+/// An active port, with the GID, service level and traffic class that a job would use on it.
+#[derive(Clone)]
+pub struct Outlet {
+    pub(crate) device: Device,
+    pub(crate) port: Port,
+    /// The longest wait for something that must happen.
+    pub(crate) patience: Duration,
+    gid: GidEntry,
+    options: Options,
+}
+
+/// What another port needs to know of this one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Address {
+    gid: Gid,
+    pub max_message: u32,
+    lid: u16,
+    mtu: Mtu,
+    needs_global_route: u8,
+    reads_in_flight: u32,
+}
+
+impl Outlet {
+    /// Takes a port of a library that is protected from `fork`. No check waits longer than
+    /// `patience` for one thing.
+    pub fn new(found: &Candidate, gid: GidEntry, options: &Options, patience: Duration) -> Self {
+        let (device, options) = (found.device.clone(), options.clone());
+        Self { device, port: found.port, patience, gid, options }
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        Address {
+            gid: self.gid.gid,
+            max_message: self.port.max_message,
+            lid: self.port.lid,
+            mtu: self.port.mtu,
+            needs_global_route: self.port.needs_global_route.into(),
+            reads_in_flight: self.device.capabilities().reads_in_flight.into(),
+        }
+    }
+
+    pub(crate) fn route(&self, other: &Address) -> Route {
+        let is_local = self.port.link_layer == LinkLayer::InfiniBand
+            && !self.port.needs_global_route
+            && other.needs_global_route == 0;
+        let Options { service_level, traffic_class, .. } = self.options;
+        let global =
+            GlobalRoute { destination: other.gid, source_index: self.gid.index, traffic_class };
+        let global = (!is_local).then_some(global);
+        Route { port: self.port.number, lid: other.lid, service_level, global }
+    }
+
+    /// The path to queue pair `remote` of the `other` port.
+    pub(crate) fn path(&self, other: &Address, remote: u32) -> Path {
+        /// 268 ms, so that seven attempts outlast a busy processor that stands in for an adapter.
+        const ACK_TIMEOUT: u8 = 16;
+        Path {
+            route: self.route(other),
+            mtu: self.port.mtu.min(other.mtu),
+            remote,
+            first_packet: 0x12_3456,
+            reads_in_flight: self.address().reads_in_flight.min(other.reads_in_flight).min(16)
+                as u8,
+            ack_timeout: ACK_TIMEOUT,
+            retries: 6,
+            not_ready_retries: 7,
+        }
+    }
+
+    /// Adds the usual cause to a failure to pin memory or make a queue.
+    pub(crate) fn shortage(&self, what: &str) -> String {
+        match self.options.locked_memory {
+            Some(limit) => format!("{what}, with `ulimit -l` at {} KiB", limit >> 10),
+            None => what.into(),
+        }
+    }
+}
+
+impl fmt::Display for Outlet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device.name(), self.port.number)
+    }
+}

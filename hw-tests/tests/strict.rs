@@ -1,0 +1,169 @@
+//! The checks behind `twill validate`, on the strict device: sound, and then with each defect.
+
+use std::{fs, sync::mpsc, thread, time::Duration};
+
+use twill_hw_tests::{
+    Outlet, Result, Stop,
+    conformance::CHECKS,
+    counters::{self, Meaning},
+    speed::{self, Exchange},
+};
+use twill_transport::settings::Settings;
+use twill_transport_verbs::{
+    Options,
+    select::Survey,
+    strict::{Adapter, Defect, Fabric, Host},
+};
+
+/// The strict device acts as a request is posted, so within one thread nothing is worth a wait.
+const AT_ONCE: Duration = Duration::from_millis(1);
+const LONG: Duration = Duration::from_secs(60);
+
+fn outlet(host: &Host, patience: Duration) -> Outlet {
+    let (library, options) = (host.library(), Options::new(&Settings::default()));
+    library.protect_from_fork().unwrap();
+    let survey = Survey::take(&library, &options).unwrap();
+    let (port, gid) = survey.choose().unwrap()[0];
+    Outlet::new(port, gid, &options, patience)
+}
+
+fn add(fabric: &Fabric, adapter: fn(u16) -> Adapter) -> Host {
+    fabric.host(|number| vec![adapter(number)])
+}
+
+fn run(fabric: &Fabric, host: &Host, name: &str) -> Result<String> {
+    let check = CHECKS.iter().find(|check| check.name == name).unwrap();
+    let outcome = check.run(&outlet(host, AT_ONCE));
+    let on_purpose = match name {
+        "queue-pair states" => "goes through its states in order",
+        "completion-queue overrun" => "never overruns",
+        _ => "no other check breaks a rule",
+    };
+    let breaches = fabric.take_breaches();
+    assert!(breaches.iter().all(|rule| rule.contains(on_purpose)), "{name}: {breaches:?}");
+    outcome
+}
+
+#[test]
+fn sound_adapters_pass_every_check_that_they_have_the_means_for() {
+    let fabric = Fabric::default();
+    let plain = |number| Adapter { atomics: false, ..Adapter::routed_roce(number) };
+    for (adapter, lacks) in [
+        (Adapter::small_infiniband as fn(u16) -> Adapter, ""),
+        (Adapter::small_infiniband, "inline boundary"),
+        (Adapter::small_infiniband, ""),
+        (Adapter::routed_roce, ""),
+        (plain, "atomics under contention"),
+    ] {
+        let host = add(&fabric, adapter);
+        for check in CHECKS {
+            match run(&fabric, &host, check.name) {
+                Ok(_) if check.name != lacks => {}
+                Err(Stop::Skipped(_)) if check.name == lacks => {}
+                other => panic!("{}: {other:?}", check.name),
+            }
+        }
+    }
+}
+
+#[test]
+fn every_check_fails_on_an_adapter_with_its_defect() {
+    let cases = [
+        ("queue-pair states", Defect::SkipsStates, "INIT to RTS was accepted"),
+        ("send and receive", Defect::FlipsBit(4096), "send of 4097 bytes: at offset 4096"),
+        ("immediate data", Defect::DropsImmediate, "Some(0), and should be Some(1020304)"),
+        ("scatter-gather", Defect::SwapsSegments, "a gathered send"),
+        ("inline boundary", Defect::SpoilsFullInline, "256 of at most 256 bytes: at offset 255"),
+        ("MTU boundaries", Defect::SpoilsShortTail, "MTU of 256: a send of 257 bytes"),
+        ("unaligned buffers", Defect::RoundsAddresses, "from 0 to 1 bytes past"),
+        ("RDMA write", Defect::FlipsBit(65_538), "write of 65539 bytes: at offset 65538"),
+        ("RDMA read", Defect::FlipsBit(0), "(1 bit differs)"),
+        ("atomics under contention", Defect::LosesUpdates, "must be fetched once"),
+        ("shared receive queue", Defect::MisnamesReceiver, "is said to be for 0"),
+        ("datagrams", Defect::IgnoresQueueKeys, "wrong queue key"),
+        ("completion events", Defect::NeverNotifies, "gave no event"),
+        ("bad key", Defect::IgnoresKeys, "REM_ACCESS_ERR: it succeeded"),
+        ("region overrun", Defect::IgnoresKeys, "REM_ACCESS_ERR: it succeeded"),
+        ("receive overrun", Defect::CutsLongMessages, "it succeeded"),
+        ("receiver not ready", Defect::DropsWhenNotReady, "RNR_RETRY_EXC_ERR: it succeeded"),
+        ("completion-queue overrun", Defect::HidesOverrun, "no CQ_ERR event came"),
+    ];
+    assert_eq!(cases.map(|(name, ..)| name), CHECKS.map(|check| check.name));
+    for (name, defect, said) in cases {
+        let fabric = Fabric::default();
+        fabric.suffer(defect);
+        let outcome = run(&fabric, &add(&fabric, Adapter::routed_roce), name);
+        assert!(matches!(&outcome, Err(Stop::Failed(why)) if why.contains(said)), "{outcome:?}");
+    }
+}
+
+#[test]
+fn an_adapter_that_completes_nothing_fails_instead_of_hanging() {
+    let fabric = Fabric::default();
+    fabric.pause(true);
+    let outcome = run(&fabric, &add(&fabric, Adapter::routed_roce), "RDMA read");
+    assert!(outcome.unwrap_err().to_string().contains("no completion came in 1ms"));
+}
+
+/// Runs `side` on two hosts at once, and gives the leader's result and then the other's.
+fn between<T: Send>(
+    fabric: &Fabric,
+    adapter: fn(u16) -> Adapter,
+    side: impl Fn(&Outlet, bool, Exchange<'_>) -> T + Sync,
+) -> [T; 2] {
+    let ((to_leader, for_leader), (to_other, for_other)) = (mpsc::channel(), mpsc::channel());
+    let side = &side;
+    thread::scope(|scope| {
+        let sides = [(true, to_other, for_leader), (false, to_leader, for_other)];
+        let threads = sides.map(|(leads, out, back)| {
+            let outlet = outlet(&add(fabric, adapter), LONG);
+            scope.spawn(move || {
+                side(&outlet, leads, &|bytes| {
+                    _ = out.send(bytes.to_vec());
+                    back.recv_timeout(LONG).map_err(|_| Stop::Failed("the peer left".into()))
+                })
+            })
+        });
+        threads.map(|thread| thread.join().unwrap())
+    })
+}
+
+#[test]
+fn unlike_ports_are_timed_within_the_limits_of_both() {
+    for adapter in [Adapter::small_infiniband, Adapter::routed_roce] {
+        let [leader, other] = between(&Fabric::default(), adapter, |outlet, leads, exchange| {
+            let trips = speed::round_trips(outlet, leads, AT_ONCE, exchange).unwrap();
+            (trips, speed::write_bandwidth(outlet, leads, 250_000, AT_ONCE, exchange).unwrap())
+        });
+        assert!(leader.0.len() >= 16 && leader.1.is_some_and(|rate| rate > 0.0), "{leader:?}");
+        assert_eq!(other, (vec![], None));
+    }
+}
+
+#[test]
+fn a_bandwidth_with_wrong_data_is_a_failure() {
+    let fabric = Fabric::default();
+    fabric.suffer(Defect::FlipsBit(77));
+    let [_, target] = between(&fabric, Adapter::routed_roce, |outlet, leads, exchange| {
+        speed::write_bandwidth(outlet, leads, 1000, AT_ONCE, exchange)
+    });
+    assert!(target.unwrap_err().to_string().contains("at offset 77"));
+}
+
+#[test]
+fn counters_of_faults_are_read_and_those_of_traffic_are_not() {
+    let class = tempfile::tempdir().unwrap();
+    for (file, text) in [
+        ("counters/symbol_error", "3\n"),
+        ("counters/port_rcv_data", "99\n"),
+        ("counters/link_downed", "N/A (no PMA)\n"),
+        ("hw_counters/packet_seq_err", "5\n"),
+    ] {
+        let path = class.path().join("mlx5_0/ports/2").join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    let found = &counters::read(class.path())["mlx5_0:2"];
+    let found: Vec<_> = found.iter().map(|(name, value)| (Meaning::of(name), *value)).collect();
+    assert_eq!(found, [(Some(Meaning::Retransmission), 5), (Some(Meaning::Error), 3)]);
+}
