@@ -1,13 +1,16 @@
 //! The measurements behind `twill bench`, on Twill's safe API.
 //!
 //! Every rank of a job calls [`run`] with the same [`Plan`]. Rank 0 gets the [`Report`].
+//! [`sample`] takes one measurement, and leaves each rank with its own samples.
 
 mod collective;
+mod fan_in;
 mod machine;
 mod pattern;
 mod plan;
 mod report;
 mod runner;
+mod sample;
 mod sampling;
 pub mod table;
 mod workload;
@@ -15,6 +18,7 @@ mod workload;
 pub use plan::{Benchmark, Plan, Sizes};
 pub use report::{Algorithm, Environment, Process, ReadError, Report, Row, SCHEMA, Series};
 pub use runner::{Progress, run};
+pub use sample::{Samples, Traffic, sample};
 
 /// Why a run stopped.
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,9 @@
 //! Takes a job through a plan, and brings the samples to rank 0.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use bytemuck::Pod;
 use twill::{Communicator, op::Op};
@@ -64,28 +67,36 @@ fn measure(
     plan: &Plan,
 ) -> Result<Option<Row>, Error> {
     let role = Role::of(world, benchmark);
-    let mut workload = workload::new(world, benchmark, role, bytes)?;
-    let schedule = calibrate(world, &mut *workload, plan)?;
-    workload.poison();
-    world.barrier()?;
-    let samples = schedule.take(|steps| workload.run(steps))?;
-    // Checking data would slow the ranks that share a core or a cache and are still being timed.
-    world.barrier()?;
-    workload.verify()?;
-
+    let mut workload = workload::new(world, benchmark, role, bytes, workload::WINDOW)?;
+    let (operations, samples) = time_and_verify(world, &mut *workload, plan.time_per_size)?;
     let samples = gather(world, if role.keeps_time() { &samples } else { &[] })?;
-    let operations = schedule.steps_per_sample * workload.operations_per_step();
     Ok((world.rank() == 0).then(|| Row {
         algorithm: workload.algorithm(),
         ..sampling::summarize(bytes, operations, samples.concat())
     }))
 }
 
+/// Gives the operations in a sample, and the nanoseconds that each of this rank's samples took.
+pub(crate) fn time_and_verify(
+    world: &Communicator,
+    workload: &mut dyn Workload,
+    time: Duration,
+) -> Result<(u64, Vec<f64>), Error> {
+    let schedule = calibrate(world, workload, time)?;
+    workload.poison();
+    world.barrier()?;
+    let samples = schedule.take(|steps| workload.run(steps))?;
+    // Checking data would slow the ranks that share a core or a cache and are still being timed.
+    world.barrier()?;
+    workload.verify()?;
+    Ok((schedule.steps_per_sample * workload.operations_per_step(), samples))
+}
+
 /// Warms up, and finds a schedule that every rank agrees on.
 fn calibrate(
     world: &Communicator,
     workload: &mut dyn Workload,
-    plan: &Plan,
+    time: Duration,
 ) -> Result<Schedule, Error> {
     // The first step pays for connections and page faults.
     workload.run(1)?;
@@ -100,10 +111,10 @@ fn calibrate(
         world.allreduce(&[start.elapsed().as_secs_f64(), clock], &mut slowest, &Op::MAX)?;
         let [seconds, clock] = slowest;
         (step, trials) = (step.min(seconds / steps as f64), trials + 1);
-        if step * (steps as f64) < plan.time_per_size.as_secs_f64() / 20.0 {
+        if step * (steps as f64) < time.as_secs_f64() / 20.0 {
             steps *= 2;
         } else if trials >= FEWEST_TRIALS {
-            return Ok(Schedule::new(step, clock, plan.time_per_size, world.size()));
+            return Ok(Schedule::new(step, clock, time, world.size()));
         }
     }
 }

@@ -8,12 +8,17 @@ use crate::{
     pattern::{self, POISON},
 };
 
-const DATA_TAG: i32 = 1;
-const DONE_TAG: i32 = 2;
+pub const DATA_TAG: i32 = 1;
+pub const DONE_TAG: i32 = 2;
 
 /// A stream's window holds at most this many messages, and if they are long, this many bytes.
-const WINDOW: usize = 64;
+pub const WINDOW: usize = 64;
 const WINDOW_BYTES: usize = 16 << 20;
+
+/// The messages in a window of at most `longest`.
+pub fn window(bytes: usize, longest: usize) -> usize {
+    (WINDOW_BYTES / bytes.max(1)).clamp(1, longest)
+}
 
 /// One rank's part in one benchmark at one size.
 pub trait Workload {
@@ -70,6 +75,7 @@ pub fn new<'a>(
     benchmark: Benchmark,
     role: Role,
     bytes: usize,
+    longest_window: usize,
 ) -> Result<Box<dyn Workload + 'a>, Error> {
     if let Benchmark::Collective(kind) = benchmark {
         return Ok(Box::new(Collective::new(world, kind, bytes)?));
@@ -81,7 +87,7 @@ pub fn new<'a>(
     };
     let window = match benchmark {
         Benchmark::Pingpong => 1,
-        _ => (WINDOW_BYTES / bytes.max(1)).clamp(1, WINDOW),
+        _ => window(bytes, longest_window),
     };
     let receives = !leads || benchmark == Benchmark::Pingpong;
     let len_if = |needed| if needed { window * bytes } else { 0 };

@@ -30,7 +30,7 @@ pub use point_to_point::Message;
 pub use request::Request;
 pub use scope::Scope;
 pub use session::Session;
-pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple};
+pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple, init_with};
 pub use window::{Epoch, Lock, Window};
 
 use crate::Buffer;

@@ -6,6 +6,9 @@ use std::{
     time::Duration,
 };
 
+use twill_bootstrap::Bootstrap;
+use twill_transport::{Transport, settings::Settings};
+
 use super::Communicator;
 use crate::{
     Result,
@@ -63,10 +66,25 @@ pub fn init_multiple() -> Result<Universe<Multiple>> {
     Universe::join()
 }
 
+/// As [`init`], for a program that is its own launcher and has opened its own transports.
+pub fn init_with(
+    bootstrap: Box<dyn Bootstrap>,
+    transports: Vec<Box<dyn Transport>>,
+    settings: Settings,
+) -> Result<Universe> {
+    // SAFETY: neither the universe nor anything from it can leave this thread.
+    Universe::around(unsafe {
+        Engine::in_real_time(bootstrap, transports, settings, Threads::OneAtATime)?
+    })
+}
+
 impl<T: Threading> Universe<T> {
     fn join() -> Result<Self> {
         // SAFETY: with `Funneled`, neither the universe nor anything from it can leave this thread.
-        let engine = unsafe { Engine::from_environment(T::THREADS)? };
+        Self::around(unsafe { Engine::from_environment(T::THREADS)? })
+    }
+
+    fn around(engine: Arc<Engine>) -> Result<Self> {
         Ok(Self {
             world: Comm::world(&engine)?,
             alone: Comm::alone(&engine),

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use twill_bootstrap::Job;
+use twill_bootstrap::{Bootstrap, Job};
 use twill_transport::{
     Error as TransportError, Kind, Transport,
     settings::{self, Settings},
@@ -32,15 +32,30 @@ impl Engine {
         let bootstrap = twill_bootstrap::join()?;
         let transports = open_transports(bootstrap.job(), &settings)?;
         let late = late_verbs(bootstrap.job(), &settings, &transports);
+        // SAFETY: the caller's promise.
+        let engine = unsafe { Self::in_real_time(bootstrap, transports, settings, threads)? };
+        engine.with(&engine.poller, |_, poller| poller.late_transport = late);
+        if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
+            engine.block_on(engine.show_transports())?;
+        }
+        Ok(engine)
+    }
+
+    /// An engine on the system's clock, which can sleep.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub(crate) unsafe fn in_real_time(
+        bootstrap: Box<dyn Bootstrap>,
+        transports: Vec<Box<dyn Transport>>,
+        settings: Settings,
+        threads: Threads,
+    ) -> Result<Arc<Self>> {
         let clock = Box::new(SystemClock(Instant::now()));
         // SAFETY: the caller's promise.
         let engine =
             unsafe { Self::new(Parts { bootstrap, transports, clock, settings }, threads)? };
         engine.sleep.prepare()?;
-        engine.with(&engine.poller, |_, poller| poller.late_transport = late);
-        if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
-            engine.block_on(engine.show_transports())?;
-        }
         Ok(engine)
     }
 
