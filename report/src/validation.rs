@@ -77,6 +77,8 @@ pub struct Run {
     pub command: Vec<String>,
     /// The seed of the data patterns.
     pub seed: u64,
+    /// The size of the messages that the pairs' bandwidth was taken with.
+    pub message_bytes: u64,
 }
 
 /// What the user demanded.
@@ -141,6 +143,12 @@ pub struct Pair {
     pub latency_ns: Option<f64>,
     /// The bandwidth, unless it could not be measured.
     pub bytes_per_second: Option<f64>,
+    /// The latency of a send straight on verbs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verbs_latency_ns: Option<f64>,
+    /// The bandwidth of RDMA writes straight on verbs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verbs_bytes_per_second: Option<f64>,
 }
 
 /// What a value is, and so its unit.
@@ -272,10 +280,16 @@ impl Distribution {
     pub fn add(&mut self, samples: impl IntoIterator<Item = f64>) {
         for sample in samples.into_iter().filter(|sample| sample.is_finite()) {
             let bin = Self::STEP.powf(sample.max(1.0).log(Self::STEP).round());
-            let bin = (bin * 100.0).round() / 100.0;
+            self.absorb(&[((bin * 100.0).round() / 100.0, 1)]);
+        }
+    }
+
+    /// Counts the samples of another distribution's `histogram` too.
+    pub fn absorb(&mut self, histogram: &[(f64, u64)]) {
+        for &(bin, count) in histogram {
             match self.histogram.binary_search_by(|(ns, _)| ns.total_cmp(&bin)) {
-                Ok(index) => self.histogram[index].1 += 1,
-                Err(index) => self.histogram.insert(index, (bin, 1)),
+                Ok(index) => self.histogram[index].1 += count,
+                Err(index) => self.histogram.insert(index, (bin, count)),
             }
         }
     }
