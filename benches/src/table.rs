@@ -48,8 +48,8 @@ fn columns(cells: [&str; 5]) -> String {
     format!("{size:>9} {min:>12} {median:>12} {p99:>12} {rate:>12}")
 }
 
-/// In the largest unit that is exact.
-fn size(bytes: u64) -> String {
+/// A size, in the largest unit that is exact.
+pub fn size(bytes: u64) -> String {
     let mut units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
     let exact = units.find(|(shift, _)| bytes != 0 && bytes.trailing_zeros() >= *shift);
     let (shift, unit) = exact.unwrap_or((0, "B"));

@@ -3,7 +3,6 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, File},
     io::{self, Write},
     path::PathBuf,
     process::ExitCode,
@@ -14,6 +13,7 @@ use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use twill::Communicator;
 use twill_benches::{Benchmark, Plan, Progress, Sizes, table};
+use twill_report::{Destinations, Format, Stored};
 
 /// Marks the copies of this command that it starts itself.
 const RANK_FLAG: &str = "as-rank";
@@ -32,6 +32,12 @@ pub struct Options {
     /// Write a report as JSON to FILE, or to standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     json: Option<PathBuf>,
+    /// Write one page with plots, which needs no network, to FILE
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write a row for each size as CSV to FILE, or to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+    csv: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Starting ranks, as in twill run")]
     launch: Launch,
     #[arg(long = RANK_FLAG, hide = true)]
@@ -126,19 +132,15 @@ fn take_part(options: &Options) -> Result<ExitCode> {
 }
 
 fn measure(world: &Communicator, options: &Options) -> Result<()> {
-    let json_file = options.json.as_ref().filter(|path| path.as_os_str() != "-");
-    let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
-    if let Some(path) = json_file.filter(|_| world.rank() == 0) {
-        // Found out before the run, and an earlier report is kept until there is a new one.
-        File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
-    }
+    let Options { json, html, csv, .. } = options;
+    let named = [(Format::Json, json), (Format::Html, html), (Format::Csv, csv)];
+    let files = Destinations::new(if world.rank() == 0 { &named } else { &[] }, &[])?;
     if cfg!(debug_assertions) && world.rank() == 0 {
         eprintln!("twill: this is a debug build; measure with cargo run --release");
     }
-    // The table is also the display of progress, so it moves aside for JSON.
-    let json_to_stdout = options.json.is_some() && json_file.is_none();
+    // The table is also the display of progress, so it moves aside for a report.
     let mut screen: Box<dyn Write> =
-        if json_to_stdout { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+        if files.uses_stdout() { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
     let mut gap = "";
     let show = |progress: Progress<'_>| {
         let text = match progress {
@@ -155,10 +157,6 @@ fn measure(world: &Communicator, options: &Options) -> Result<()> {
     let Options { benchmarks, sizes, time, .. } = options;
     let plan = Plan { benchmarks: benchmarks.clone(), sizes: sizes.clone(), time_per_size: *time };
     let Some(report) = twill_benches::run(world, &plan, show)? else { return Ok(()) };
-    if let Some(path) = json_file {
-        fs::write(path, report.to_json()).with_context(|| cannot_write(path))?;
-    } else if json_to_stdout {
-        io::stdout().write_all(report.to_json().as_bytes()).context("cannot write the report")?;
-    }
-    Ok(())
+    let report = Stored::Bench(report);
+    Ok(files.write_with(|format| report.render(format))?)
 }

@@ -1,7 +1,9 @@
 //! The twill program, as a library so that tests elsewhere can build a launcher of their own.
 
 mod bench;
+mod doctor;
 pub mod hosts;
+mod report;
 pub mod run;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
@@ -16,6 +18,10 @@ enum Command {
     Run,
     /// Measure latency, bandwidth, message rate and collectives
     Bench(Box<bench::Options>),
+    /// Show what a node has, what Twill will use there, and what is wrong
+    Doctor(doctor::Options),
+    /// Show a stored report, or set several side by side
+    Report(report::Options),
 }
 
 /// Does what this process's command line says.
@@ -30,6 +36,8 @@ pub fn main() -> ExitCode {
         _ => match Command::parse() {
             Command::Run => run::main(&[]),
             Command::Bench(options) => bench::main(&options),
+            Command::Doctor(options) => doctor::main(&options),
+            Command::Report(options) => report::main(&options),
         },
     }
 }

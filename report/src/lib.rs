@@ -1,20 +1,37 @@
 //! What Twill finds out about nodes and fabrics, as stored data, tables and pages.
 //!
-//! A [`Node`] describes one machine, and a [`Validation`] one run of `twill validate`. [`Outputs`]
-//! are the options that name the files to write.
+//! A [`Node`] describes one machine, a [`Diagnosis`] one run of `twill doctor`, and a [`Validation`]
+//! one of `twill validate`. [`Stored`] is any report, a [`Comparison`] sets several side by side, and
+//! [`Destinations`] are the files to write.
 //!
 //! A file written by any release opens in every later one. So a new field has a default, no field
 //! changes its name or meaning, and sets of names that may grow are plain text. A change that older
 //! readers would misread raises [`SCHEMA`]. `tests/fixtures` keeps a file of each schema.
 
+mod bench;
+mod compare;
+mod describe;
+mod doctor;
+mod junit;
 mod node;
 mod outputs;
+mod page;
+mod render;
+mod sheet;
+mod show;
 mod stored;
+mod summary;
+mod survey;
 mod validation;
 
+pub use compare::{CompareError, Comparison};
+pub use doctor::Diagnosis;
 pub use node::{Device, Gid, Node, Pcie, PcieLink, Port, Problem, Severity};
-pub use outputs::{Destinations, Outputs, WriteError};
+pub use outputs::{Destinations, Format, Outputs, WriteError};
+pub use render::Stored;
+pub use show::visible;
 pub use stored::{ReadError, SCHEMA};
+pub use survey::Sources;
 pub use validation::{
     Check, Counter, Curve, Distribution, Figure, Limits, Outcome, Pair, Point, Quantity, Run,
     Validation, Verdict,

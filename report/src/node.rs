@@ -82,6 +82,8 @@ pub struct Pcie {
     pub current: Option<PcieLink>,
     /// The best that the adapter can do.
     pub capable: Option<PcieLink>,
+    /// The best that its slot can do.
+    pub slot: Option<PcieLink>,
 }
 
 /// The speed and width of a PCI Express link.
@@ -157,12 +159,6 @@ pub enum Severity {
 }
 
 impl Node {
-    /// Looks at this machine. It opens each RDMA device, and sends nothing.
-    pub fn survey() -> Self {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        Self { host: host.trim().into(), ..Self::default() }
-    }
-
     /// A machine that could not be looked at.
     pub fn unreachable(host: &str, why: &str) -> Self {
         Self { host: host.into(), unreachable: Some(why.into()), ..Self::default() }

@@ -2,17 +2,18 @@
 
 use std::{
     fs::{self, File},
-    io,
-    path::PathBuf,
+    io::{self, Write},
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
 };
 
-use crate::Validation;
+use crate::{Validation, show::visible};
 
 /// The options that name a validation's reports.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Outputs {
-    /// Write all results and the environment as JSON to FILE (- is standard output)
-    #[arg(long, value_name = "FILE")]
+    /// Write all results and the environment as JSON to FILE, or to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     pub json: Option<PathBuf>,
     /// Write the checks as JUnit XML to FILE
     #[arg(long, value_name = "FILE")]
@@ -22,13 +23,26 @@ pub struct Outputs {
     pub html: Option<PathBuf>,
 }
 
-/// Files that are known to be writable.
-#[derive(Debug)]
-pub struct Destinations(Option<PathBuf>);
+/// The forms of a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Stored data.
+    Json,
+    /// Checks, for a CI server.
+    Junit,
+    /// One page.
+    Html,
+    /// Figures, for a spreadsheet.
+    Csv,
+}
+
+/// Files that are known to be writable. The name `-` is standard output.
+#[derive(Debug, Default)]
+pub struct Destinations(Vec<(Format, PathBuf)>);
 
 /// A file that cannot be written.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {path:?}: {cause}")]
+#[error("cannot write {}: {cause}", visible(&path.to_string_lossy()))]
 pub struct WriteError {
     path: PathBuf,
     cause: io::Error,
@@ -37,23 +51,88 @@ pub struct WriteError {
 impl Outputs {
     /// Makes sure that every file can be written. Call it before the run.
     pub fn prepare(&self) -> Result<Destinations, WriteError> {
-        if let Some(path) = &self.json {
-            let opened = File::options().append(true).create(true).open(path);
-            opened.map_err(|cause| WriteError { path: path.clone(), cause })?;
-        }
-        Ok(Destinations(self.json.clone()))
+        let Self { json, junit, html } = self;
+        Destinations::new(
+            &[(Format::Json, json), (Format::Junit, junit), (Format::Html, html)],
+            &[],
+        )
     }
 }
 
 impl Destinations {
-    /// Whether a report goes to standard output, so that the table belongs on standard error.
-    pub fn uses_stdout(&self) -> bool {
-        false
+    /// Makes sure that each file that is named can be written, is named once, and is none of
+    /// `inputs`. It changes no file, so an earlier report is kept until there is a new one.
+    pub fn new(
+        named: &[(Format, &Option<PathBuf>)],
+        inputs: &[PathBuf],
+    ) -> Result<Self, WriteError> {
+        let named = named.iter().filter_map(|&(format, path)| Some((format, path.clone()?)));
+        let files = Self(named.collect());
+        let mut taken: Vec<_> = inputs.iter().filter_map(|path| identity(path)).collect();
+        let mut created = Vec::new();
+        let outcome = files.0.iter().try_for_each(|(_, path)| {
+            let refuse = |cause| WriteError { path: path.clone(), cause };
+            if !is_stdout(path) && probe(path).map_err(refuse)? {
+                created.extend(path.canonicalize());
+            }
+            match identity(path) {
+                Some(file) if taken.contains(&file) => Err(refuse(io::Error::other(
+                    "it is named twice; give each report its own file",
+                ))),
+                file => {
+                    taken.extend(file);
+                    Ok(())
+                }
+            }
+        });
+        created.iter().for_each(|path| _ = fs::remove_file(path));
+        outcome.map(|()| files)
     }
 
-    /// Writes every report. It may be called again with later results.
-    pub fn write(&self, run: &Validation) -> Result<(), WriteError> {
-        let Some(path) = &self.0 else { return Ok(()) };
-        fs::write(path, run.to_json()).map_err(|cause| WriteError { path: path.clone(), cause })
+    /// Whether a report goes to standard output, so that the table belongs on standard error.
+    pub fn uses_stdout(&self) -> bool {
+        self.0.iter().any(|(_, path)| is_stdout(path))
     }
+
+    /// Writes every report of a validation. It may be called again with later results.
+    pub fn write(&self, run: &Validation) -> Result<(), WriteError> {
+        self.write_with(|format| run.render(format))
+    }
+
+    /// Writes what `render` gives for each file. One that fails does not cost the others.
+    pub fn write_with(&self, render: impl Fn(Format) -> String) -> Result<(), WriteError> {
+        let outcomes = self.0.iter().map(|(format, path)| {
+            let (text, mut stdout) = (render(*format), io::stdout());
+            let written = match is_stdout(path) {
+                true => stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()),
+                false => fs::write(path, text),
+            };
+            written.map_err(|cause| WriteError { path: path.clone(), cause })
+        });
+        outcomes.collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+fn is_stdout(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// Opens the file for writing, and says whether that created it.
+fn probe(path: &Path) -> io::Result<bool> {
+    let found = fs::metadata(path);
+    // Its reader would take the probe for the whole report.
+    if found.as_ref().is_ok_and(|found| found.file_type().is_fifo()) {
+        rustix::fs::access(path, rustix::fs::Access::WRITE_OK)?;
+    } else {
+        File::options().append(true).create(true).open(path)?;
+    }
+    Ok(found.is_err())
+}
+
+/// What is the same for all names of a file that two reports would spoil.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    if is_stdout(path) {
+        return Some((0, 0));
+    }
+    fs::metadata(path).ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
 }

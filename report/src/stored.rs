@@ -30,6 +30,11 @@ struct Stamp {
     schema: u32,
 }
 
+/// What kind of file `text` says that it is.
+pub(crate) fn format(text: &str) -> Result<String, ReadError> {
+    Ok(serde_json::from_str::<Stamp>(text.trim_start_matches('\u{feff}'))?.format)
+}
+
 /// The text of a file that holds `body`.
 pub(crate) fn write(format: &str, body: &impl Serialize) -> String {
     #[derive(Serialize)]

@@ -264,12 +264,6 @@ impl Validation {
     pub fn from_json(text: &str) -> Result<Self, ReadError> {
         stored::read(FORMAT, text)
     }
-
-    /// The run as text for a terminal.
-    pub fn to_table(&self) -> String {
-        let line = |it: &Check| format!("{:?} {} {:?}\n", it.outcome, it.name, it.detail);
-        self.checks.iter().map(line).collect::<String>() + &format!("{:?}\n", self.verdict)
-    }
 }
 
 impl Distribution {

@@ -25,7 +25,7 @@ mod turn;
 mod wire;
 
 pub use options::Options;
-pub use sizes::MIN_LOCKED_MEMORY;
+pub use sizes::{LIMIT_REMEDY, MIN_LOCKED_MEMORY};
 use twill_transport::{Error, Identity, Kind, Transport, settings::Settings};
 
 /// Opens this node's RDMA ports for the process `identity`.

@@ -19,7 +19,8 @@ pub const MIN_GET: usize = 64 << 10;
 /// The longest inline message, which fills a 256-byte request of common adapters.
 pub const MAX_INLINE: usize = 220;
 
-const LIMIT_REMEDY: &str = "raise it with `ulimit -l unlimited` (memlock in \
+/// How to raise the locked-memory limit.
+pub const LIMIT_REMEDY: &str = "raise it with `ulimit -l unlimited` (memlock in \
     /etc/security/limits.conf, LimitMEMLOCK=infinity for slurmd or sshd, or --ulimit memlock=-1 for a \
     container)";
 

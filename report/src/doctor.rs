@@ -1,0 +1,226 @@
+//! What `twill doctor` says of one node, and of how several differ.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Device, Node, Port, Problem, ReadError, Severity,
+    show::{
+        count, grouped, hosts,
+        table::{self, Cell, Table, Tone, row},
+    },
+    stored,
+};
+
+pub(crate) const FORMAT: &str = "twill-doctor";
+
+/// One run of `twill doctor`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    /// The nodes that were looked at.
+    pub nodes: Vec<Node>,
+}
+
+impl Diagnosis {
+    /// Sets the nodes beside each other. One that is out of step gets that as a problem.
+    pub fn new(mut nodes: Vec<Node>) -> Self {
+        for rule in RULES {
+            rule.apply(&mut nodes);
+        }
+        Self { nodes }
+    }
+
+    /// Whether every node answered and has no error. It may have warnings.
+    pub fn is_sound(&self) -> bool {
+        self.count(Severity::Error) == 0
+    }
+
+    /// As the text of a file.
+    pub fn to_json(&self) -> String {
+        stored::write(FORMAT, self)
+    }
+
+    /// Reads what [`Self::to_json`] wrote in this or any earlier release.
+    pub fn from_json(text: &str) -> Result<Self, ReadError> {
+        stored::read(FORMAT, text)
+    }
+
+    /// As text for a terminal: one node in full, or what several share and where they differ.
+    pub fn to_table(&self) -> String {
+        let tables = match &self.nodes[..] {
+            [only] => only.tables(),
+            nodes => <[Table; 2]>::from(fact_tables(nodes)).into(),
+        };
+        table::text(tables.into_iter().chain([problem_table(&self.nodes)])) + &self.tally() + "\n"
+    }
+
+    fn count(&self, severity: Severity) -> usize {
+        self.nodes.iter().flat_map(problems).filter(|it| it.severity == severity).count()
+    }
+
+    pub(crate) fn tally(&self) -> String {
+        let [errors, warnings] = [Severity::Error, Severity::Warning].map(|it| self.count(it));
+        let nodes = count(self.nodes.len(), "node");
+        format!("{} and {} on {nodes}", count(errors, "error"), count(warnings, "warning"))
+    }
+}
+
+/// Something in which the nodes of one job should agree.
+struct Rule {
+    what: &'static str,
+    of: fn(&Node) -> Option<String>,
+    severity: Severity,
+    remedy: &'static str,
+}
+
+const RULES: [Rule; 7] = [
+    Rule {
+        what: "Twill's version",
+        of: |node| Some(node.version.clone()),
+        severity: Severity::Error,
+        remedy: "install one version on all nodes",
+    },
+    Rule {
+        what: "the transport between nodes",
+        of: |node| node.between_nodes.clone(),
+        severity: Severity::Warning,
+        remedy: "pairs that do not both have verbs use TCP; give every node a working RDMA port",
+    },
+    Rule {
+        what: "the kind of address",
+        of: |node| first_used(node).and_then(|(_, port)| port.address_kind()),
+        severity: Severity::Warning,
+        remedy: "such pairs use TCP; give the ports one kind of address, or choose ports with \
+                 TWILL_VERBS_PORTS and TWILL_VERBS_GID_INDEX",
+    },
+    Rule {
+        what: "the number of ports in use",
+        of: |node| first_used(node).map(|_| node.used_ports().count().to_string()),
+        severity: Severity::Warning,
+        remedy: "a pair stripes only over what both have; check the other ports and their cables",
+    },
+    Rule {
+        what: "the port's rate",
+        of: |node| first_used(node).map(|(_, port)| port.rate()),
+        severity: Severity::Warning,
+        remedy: "check the cable and the switch port of the slower nodes",
+    },
+    Rule {
+        what: "the MTU",
+        of: |node| first_used(node).map(|(_, port)| port.mtu.to_string()),
+        severity: Severity::Warning,
+        remedy: "a pair uses the smaller one; set one MTU on all nodes and switches",
+    },
+    Rule {
+        what: "the firmware",
+        of: |node| first_used(node).map(|(device, _)| device.firmware.clone()),
+        severity: Severity::Warning,
+        remedy: "put one version on all adapters of a model",
+    },
+];
+
+fn first_used(node: &Node) -> Option<(&Device, &Port)> {
+    node.used_ports().next()
+}
+
+impl Rule {
+    fn apply(&self, nodes: &mut [Node]) {
+        let values = answered(nodes).filter_map(|(index, node)| Some(((self.of)(node)?, index)));
+        let values = commonest_first(values);
+        let Some(((usual, most), odd)) = values.split_first() else { return };
+        let usual = format!("{usual} on {}", count(most.len(), "other node"));
+        for (value, indices) in odd {
+            let found = format!("{} is {value}, but {usual}", self.what);
+            let problem = Problem { severity: self.severity, found, remedy: self.remedy.into() };
+            indices.iter().for_each(|&index| nodes[index].problems.push(problem.clone()));
+        }
+    }
+}
+
+fn answered(nodes: &[Node]) -> impl Iterator<Item = (usize, &Node)> {
+    nodes.iter().enumerate().filter(|(_, node)| node.unreachable.is_none())
+}
+
+fn commonest_first<V>(values: impl Iterator<Item = (String, V)>) -> Vec<(String, Vec<V>)> {
+    let mut values = grouped(values);
+    values.sort_by_key(|(_, holders)| Reverse(holders.len()));
+    values
+}
+
+fn problems(node: &Node) -> impl Iterator<Item = Problem> {
+    let unreachable = node.unreachable.iter().map(|why| Problem {
+        severity: Severity::Error,
+        found: format!("no answer: {why}"),
+        remedy: "check that the node is up, that the login works, and that Twill is at the same \
+                 path there"
+            .into(),
+    });
+    unreachable.chain(node.problems.iter().cloned())
+}
+
+/// Each problem once, with the nodes that have it, and its remedy beneath.
+pub(crate) fn problem_table(nodes: &[Node]) -> Table {
+    let all = nodes.iter().flat_map(|node| {
+        problems(node).map(|it| ((it.severity, it.found, it.remedy), node.host.as_str()))
+    });
+    let mut all = grouped(all);
+    all.sort_by_key(|((severity, ..), _)| *severity);
+    let rows = all.into_iter().flat_map(|((severity, found, remedy), names)| {
+        let severity = match severity {
+            Severity::Error => Cell::from("error").toned(Tone::Bad),
+            Severity::Warning => Cell::from("warning").toned(Tone::Doubtful),
+        };
+        let on = if nodes.len() > 1 { hosts::fold(names) } else { String::new() };
+        [row![severity, on, found], row!["", "", format!("remedy: {remedy}")]]
+    });
+    Table::list("Problems", rows)
+}
+
+/// Each fact with its values, the commonest first, and the hosts that have each.
+type Tally<'a> = (String, Vec<(String, Vec<&'a str>)>);
+
+fn tally(nodes: &[Node]) -> Vec<Tally<'_>> {
+    let facts = answered(nodes).flat_map(|(index, node)| {
+        node.facts().into_iter().map(move |(name, value)| (name, (value, index)))
+    });
+    let facts = grouped(facts).into_iter().map(|(name, mut values)| {
+        let have: BTreeSet<_> = values.iter().map(|(_, index)| *index).collect();
+        let lack = answered(nodes).filter(|(index, _)| !have.contains(index));
+        values.extend(lack.map(|(index, _)| ("none".into(), index)));
+        let values = values.into_iter().map(|(value, index)| (value, nodes[index].host.as_str()));
+        (name, commonest_first(values))
+    });
+    facts.collect()
+}
+
+/// What the nodes share, and where they differ.
+pub(crate) fn fact_tables(nodes: &[Node]) -> (Table, Table) {
+    let (mut same, mut different) = (Vec::new(), Vec::new());
+    for (name, values) in tally(nodes) {
+        if let [(value, _)] = &values[..] {
+            same.push(row![name, value]);
+            continue;
+        }
+        for (place, (value, names)) in values.into_iter().enumerate() {
+            let (name, tone) =
+                if place == 0 { (&*name, Tone::Plain) } else { ("", Tone::Doubtful) };
+            different.push(row![name, Cell::from(value).toned(tone), hosts::fold(names)]);
+        }
+    }
+    let all = hosts::fold(answered(nodes).map(|(_, node)| node.host.as_str()));
+    (Table::list(&format!("The same on {all}"), same), Table::list("Where nodes differ", different))
+}
+
+/// The facts of all the nodes, one line each.
+pub(crate) fn pooled_facts(nodes: &[Node]) -> Vec<(String, String)> {
+    let facts = tally(nodes).into_iter().map(|(name, values)| {
+        let values = values.into_iter().enumerate().map(|(place, (value, names))| match place {
+            0 => value,
+            _ => format!("{value} on {}", hosts::fold(names)),
+        });
+        (name, values.collect::<Vec<_>>().join("; "))
+    });
+    let all = hosts::fold(answered(nodes).map(|(_, node)| node.host.as_str()));
+    [("nodes that answered".into(), all)].into_iter().chain(facts).collect()
+}

@@ -1,0 +1,107 @@
+//! Checks as JUnit XML: a suite for each group, and a case for each check.
+
+use std::io;
+
+use quick_xml::{
+    Writer,
+    events::{BytesDecl, BytesText, Event},
+};
+
+use crate::{
+    Check, Outcome, Validation, Verdict,
+    show::{grouped, visible},
+};
+
+type Xml = Writer<Vec<u8>>;
+
+struct Case {
+    name: String,
+    seconds: f64,
+    /// The element that says how it ended, unless it passed.
+    ending: Option<&'static str>,
+    message: String,
+}
+
+impl Validation {
+    /// The checks as JUnit XML. A run that did not reach its end has an error of its own, so that
+    /// no CI server takes it for a pass.
+    pub fn to_junit(&self) -> String {
+        let cases = self.checks.iter().map(|check| (&*check.group, self.case(check)));
+        let suites = grouped(cases.chain(self.unfinished().map(|case| ("run", case))));
+        let mut xml = Writer::new_with_indent(Vec::new(), ' ', 2);
+        write(&mut xml, &suites).expect("memory can be written");
+        String::from_utf8_lossy(&xml.into_inner()).into_owned() + "\n"
+    }
+
+    fn case(&self, check: &Check) -> Case {
+        let (ending, mut message) = match check.outcome {
+            Outcome::Pass => (None, check.detail.clone()),
+            Outcome::Fail => (Some("failure"), check.detail.clone()),
+            Outcome::Skipped => (Some("skipped"), check.detail.clone()),
+        };
+        if !check.blamed.is_empty() {
+            message += &format!(" (points at {})", self.hosts(&check.blamed));
+        }
+        let name = format!("{} on {}", check.name, self.hosts(&check.nodes));
+        Case { name, seconds: check.seconds.max(0.0), ending, message }
+    }
+
+    fn unfinished(&self) -> Option<Case> {
+        let message = match &self.obstacle {
+            Some(obstacle) => obstacle,
+            None if self.interrupted => "it was interrupted",
+            None if self.verdict == Verdict::CouldNotRun => "no check ran",
+            None => return None,
+        };
+        let (name, message) = ("runs to its end".into(), message.into());
+        Some(Case { name, seconds: 0.0, ending: Some("error"), message })
+    }
+}
+
+fn write(xml: &mut Xml, suites: &[(&str, Vec<Case>)]) -> io::Result<()> {
+    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
+    let all = suites.iter().flat_map(|(_, cases)| cases);
+    totalled(xml, "testsuites", "twill validate", all, |xml| {
+        suites.iter().try_for_each(|(group, cases)| {
+            totalled(xml, "testsuite", group, cases.iter(), |xml| {
+                cases.iter().try_for_each(|case| write_case(xml, group, case))
+            })
+        })
+    })
+}
+
+fn totalled<'a>(
+    xml: &mut Xml,
+    element: &str,
+    name: &str,
+    cases: impl Iterator<Item = &'a Case> + Clone,
+    content: impl FnOnce(&mut Xml) -> io::Result<()>,
+) -> io::Result<()> {
+    let ending = |how| cases.clone().filter(|case| case.ending == Some(how)).count().to_string();
+    let attributes = [
+        ("name", visible(name)),
+        ("tests", cases.clone().count().to_string()),
+        ("failures", ending("failure")),
+        ("errors", ending("error")),
+        ("skipped", ending("skipped")),
+        ("time", format!("{:.3}", cases.clone().fold(0.0, |sum, case| sum + case.seconds))),
+    ];
+    let attributes = attributes.iter().map(|(name, value)| (*name, value.as_str()));
+    xml.create_element(element).with_attributes(attributes).write_inner_content(content).map(drop)
+}
+
+fn write_case(xml: &mut Xml, group: &str, case: &Case) -> io::Result<()> {
+    let (message, time) = (visible(&case.message), format!("{:.3}", case.seconds));
+    let [name, class] = [&case.name, group].map(visible);
+    let attributes = [("name", &*name), ("classname", &class), ("time", &time)];
+    let element = xml.create_element("testcase").with_attributes(attributes);
+    if case.ending.is_none() && message.is_empty() {
+        return element.write_empty().map(drop);
+    }
+    element.write_inner_content(|xml| {
+        let inner = xml.create_element(case.ending.unwrap_or("system-out"));
+        let inner = inner.with_attributes(case.ending.map(|_| ("message", &*message)));
+        inner.write_text_content(BytesText::new(&message)).map(drop)
+    })?;
+    Ok(())
+}

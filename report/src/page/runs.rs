@@ -1,0 +1,152 @@
+//! The pages of single runs.
+
+use maud::{Markup, Render, html};
+use twill_benches::{Report, Row, Series};
+
+use super::{Banner, MOST_ROWS, heat, page, plot, section};
+use crate::{
+    Diagnosis, Node, Outcome, Quantity, Validation, bench, doctor,
+    show::{
+        grouped,
+        table::{Cell, Table, Tone, row},
+        units::{Unit, date, size},
+        visible,
+    },
+    summary::PAIR_FIGURES,
+};
+
+/// The failures that come before the plots. The rest are a click away.
+const FIRST_FAILURES: usize = 8;
+
+impl Validation {
+    /// The run as one page, with the verdict first.
+    pub fn to_html(&self) -> String {
+        let (headline, tone) = self.verdict.shown();
+        let origin = format!("twill validate, {}", date(self.run.started));
+        let lines = [self.tally()].into_iter().chain(self.remarks().into_iter().rev()).collect();
+        let (first, rest) = self.reasons(Outcome::Fail).split(FIRST_FAILURES, "More failures");
+        let heat_maps = PAIR_FIGURES.map(|figure| heat::map(self, figure));
+        let checks = html! {
+            (self.check_table())
+            (self.reasons(Outcome::Skipped).at_most(MOST_ROWS))
+        };
+        let sections = [
+            html! { (first) (rest.at_most(MOST_ROWS).folded()) },
+            section("Every pair", &heat_maps, self.pair_table().render()),
+            section(
+                "Latency and bandwidth",
+                &self.plots(),
+                html! {
+                    (self.distribution_table())
+                    (self.figure_table())
+                    (self.point_table().folded())
+                },
+            ),
+            checks,
+            self.counter_table().at_most(MOST_ROWS).render(),
+            section("Environment", &[], html! { (self.run_table()) (nodes(&self.nodes)) }),
+        ];
+        page(&Banner { origin, headline, tone, lines }, &sections)
+    }
+
+    fn plots(&self) -> Vec<Markup> {
+        let lines = self.curves.iter().map(|curve| {
+            let points = curve.points.iter().map(|it| (it.bytes as f64, it.value)).collect();
+            (curve.quantity, (format!("{} ({})", curve.name, self.hosts(&curve.nodes)), points))
+        });
+        let curves = grouped(lines).into_iter().map(|(quantity, lines)| {
+            let title = match quantity {
+                Quantity::Latency => "Latency by message size",
+                Quantity::Bandwidth => "Bandwidth by message size",
+                Quantity::Rate => "Rate by message size",
+            };
+            plot::curves(title, quantity.into(), lines)
+        });
+        let histograms = self.distributions.iter().map(|it| {
+            let each = 100.0 / it.samples() as f64;
+            let bars = it.histogram.iter().map(|&(ns, count)| (ns, count as f64 * each));
+            (format!("{}, {} ({})", it.name, size(it.bytes), self.hosts(&it.nodes)), bars.collect())
+        });
+        curves
+            .chain([plot::histograms("Share of samples by latency", histograms.collect())])
+            .collect()
+    }
+
+    fn point_table(&self) -> Table {
+        let rows = self.curves.iter().flat_map(|curve| {
+            curve.points.iter().map(|point| {
+                let value = Cell::value(curve.quantity.into(), point.value);
+                row![&curve.name, self.hosts(&curve.nodes), Cell::number(size(point.bytes)), value]
+            })
+        });
+        Table::new("The curves' points", &["curve", "on", "size", "value"], rows).at_most(MOST_ROWS)
+    }
+}
+
+impl Diagnosis {
+    /// The nodes as one page.
+    pub fn to_html(&self) -> String {
+        let (headline, tone) = match self.is_sound() {
+            true => ("No errors", Tone::Good),
+            false => ("Errors found", Tone::Bad),
+        };
+        let banner =
+            Banner { origin: "twill doctor".into(), headline, tone, lines: vec![self.tally()] };
+        page(&banner, &[nodes(&self.nodes)])
+    }
+}
+
+fn nodes(nodes: &[Node]) -> Markup {
+    let (same, different) = doctor::fact_tables(nodes);
+    html! {
+        (doctor::problem_table(nodes).at_most(MOST_ROWS))
+        (different.at_most(MOST_ROWS))
+        (same)
+        details {
+            summary { "Each node" }
+            @for node in nodes.iter().take(MOST_ROWS) {
+                details { summary { (visible(&node.host)) } @for table in node.tables() { (table) } }
+            }
+        }
+    }
+}
+
+/// A run of `twill bench` as one page.
+pub fn bench(report: &Report) -> String {
+    let environment = &report.environment;
+    let origin = format!("twill bench, {}", date(environment.started));
+    let names: Vec<_> = report.benchmarks.iter().map(|series| &*series.name).collect();
+    let mut lines = vec![names.join(", ")];
+    lines.extend((!environment.optimized).then(|| crate::summary::DEBUG_BUILD.into()));
+    let ranks = environment.ranks.iter().enumerate();
+    let ranks = ranks.map(|(rank, it)| row![Cell::number(rank), &it.host, &it.cpus]);
+    let ranks = Table::new("Each rank", &["rank", "host", "CPUs"], ranks).at_most(MOST_ROWS);
+    let mut sections: Vec<_> = report.benchmarks.iter().map(benchmark).collect();
+    sections.push(section(
+        "Environment",
+        &[],
+        html! { (bench::run_table(report)) (ranks.folded()) },
+    ));
+    page(&Banner { origin, headline: &bench::layout(report), tone: Tone::Plain, lines }, &sections)
+}
+
+fn benchmark(series: &Series) -> Markup {
+    let line = |name: &str, value: fn(&Row) -> f64| {
+        (name.into(), series.rows.iter().map(|row| (row.bytes as f64, value(row))).collect())
+    };
+    let table = bench::table("Figures", series);
+    if series.rows.len() < 2 {
+        return section(&bench::title(series), &[], table.render());
+    }
+    let times = vec![
+        line("median", |row| row.median_ns),
+        line("99th percentile", |row| row.p99_ns),
+        line("minimum", |row| row.min_ns),
+    ];
+    let (unit, sustained) = bench::throughput(series);
+    let plots = [
+        plot::curves("Time of one operation by size", Unit::Time, times),
+        plot::curves("Throughput by size", unit, vec![line("sustained", sustained)]),
+    ];
+    section(&bench::title(series), &plots, table.folded())
+}

@@ -1,0 +1,49 @@
+//! The pieces that tables and pages are made of.
+
+pub mod hosts;
+pub mod table;
+pub mod units;
+
+/// `text` with nothing in it that a terminal obeys, that reorders a line or that XML forbids.
+pub fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        let steers = matches!(
+            character,
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+        );
+        match character {
+            '\n' | '\r' | '\t' => shown.push(' '),
+            '\u{fffe}' | '\u{ffff}' => shown.extend(character.escape_unicode()),
+            _ if steers || character.is_control() => shown.extend(character.escape_unicode()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Such as `1 node` or `3 nodes`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The values of each key, with keys in the order of their first appearance.
+pub fn grouped<K: Ord + Clone, V>(items: impl IntoIterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let (mut places, mut groups) = (std::collections::BTreeMap::new(), Vec::new());
+    for (key, value) in items {
+        let place = *places.entry(key.clone()).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push((key, Vec::new()));
+        }
+        groups[place].1.push(value);
+    }
+    groups
+}
+
+/// The least, the median and the greatest of the finite values, if there are any.
+pub fn spread(values: impl IntoIterator<Item = f64>) -> Option<[f64; 3]> {
+    let mut values: Vec<_> = values.into_iter().filter(|value| value.is_finite()).collect();
+    values.sort_unstable_by(f64::total_cmp);
+    let last = values.len().checked_sub(1)?;
+    Some([values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]])
+}

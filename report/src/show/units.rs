@@ -1,0 +1,122 @@
+//! Numbers with their units.
+
+use crate::Quantity;
+
+/// How a value is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unit {
+    /// From nanoseconds.
+    Time,
+    /// From bytes a second, as fabrics are rated.
+    Bits,
+    /// From bytes a second, as benchmarks give them.
+    Bytes,
+    /// From operations a second.
+    Rate,
+    /// From bytes.
+    Size,
+    /// From hundredths.
+    Percent,
+}
+
+impl From<Quantity> for Unit {
+    fn from(quantity: Quantity) -> Self {
+        match quantity {
+            Quantity::Latency => Self::Time,
+            Quantity::Bandwidth => Self::Bits,
+            Quantity::Rate => Self::Rate,
+        }
+    }
+}
+
+impl Unit {
+    /// With three significant digits. A value that is missing is a dash.
+    pub fn show(self, value: impl Into<Option<f64>>) -> String {
+        let Some(value) = value.into().filter(|value| value.is_finite()) else { return "-".into() };
+        let (mut value, names): (_, &[_]) = match self {
+            Self::Size => return size(value as u64),
+            Self::Percent => (value, &["%"]),
+            Self::Time => (value, &[" ns", " µs", " ms", " s"]),
+            Self::Bits => (value * 8.0, &[" b/s", " kb/s", " Mb/s", " Gb/s", " Tb/s"]),
+            Self::Bytes => (value, &[" B/s", " kB/s", " MB/s", " GB/s", " TB/s"]),
+            Self::Rate => (value, &["/s", " k/s", " M/s", " G/s"]),
+        };
+        let mut step = 0;
+        while value >= 999.5 && step + 1 < names.len() {
+            (value, step) = (value / 1000.0, step + 1);
+        }
+        let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+        format!("{value:.decimals$}{}", names[step])
+    }
+
+    /// The same without zeros after the point, for an axis or a rating.
+    pub fn round(self, value: f64) -> String {
+        let text = self.show(value);
+        let (number, name) = text.split_at(text.find([' ', '/', '%']).unwrap_or(text.len()));
+        match number.contains('.') {
+            true => format!("{}{name}", number.trim_end_matches('0').trim_end_matches('.')),
+            false => text,
+        }
+    }
+
+    /// How many times worse `value` is than `usual`.
+    pub fn times_worse(self, value: f64, usual: f64) -> f64 {
+        match self {
+            _ if value == usual => 1.0,
+            Self::Time => value / usual,
+            _ => usual / value,
+        }
+    }
+
+    /// The name that a CSV file has for the unit of the bare value.
+    pub fn stored_name(self) -> &'static str {
+        match self {
+            Self::Time => "ns",
+            Self::Bits | Self::Bytes => "bytes_per_second",
+            Self::Rate => "per_second",
+            Self::Size => "bytes",
+            Self::Percent => "percent",
+        }
+    }
+}
+
+pub use twill_benches::table::size;
+
+/// Seconds since 1970 as a date and a time.
+pub fn date(seconds: u64) -> String {
+    let mut days = (seconds / 86_400).min(2_900_000);
+    let is_leap = |year: u64| year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 });
+    let (mut year, mut month) = (1970, 1);
+    loop {
+        let length = match month {
+            2 => 28 + u64::from(is_leap(year)),
+            4 | 6 | 9 | 11 => 30,
+            _ => 31,
+        };
+        let Some(later) = days.checked_sub(length) else { break };
+        (days, year, month) = (later, year + month / 12, month % 12 + 1);
+    }
+    let (day, hour, minute) = (days + 1, seconds / 3600 % 24, seconds / 60 % 60);
+    format!("{year}-{month:02}-{day:02} {hour:02}:{minute:02} UTC")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_have_three_digits_in_the_unit_that_suits() {
+        assert_eq!(Unit::Time.show(999.6), "1.00 µs");
+        assert_eq!(Unit::Time.show(f64::NAN), "-");
+        assert_eq!(Unit::Bits.show(12.25e9), "98.0 Gb/s");
+        assert_eq!(Unit::Bits.round(12.5e9), "100 Gb/s");
+        assert_eq!(Unit::Bytes.round(2.5e6), "2.5 MB/s");
+    }
+
+    #[test]
+    fn dates_know_of_leap_years() {
+        assert_eq!(date(0), "1970-01-01 00:00 UTC");
+        assert_eq!(date(951_868_740), "2000-02-29 23:59 UTC");
+        assert_eq!(date(4_107_542_400), "2100-03-01 00:00 UTC");
+    }
+}

@@ -1,0 +1,173 @@
+//! Looking at this machine.
+//!
+//! What Twill will use is found by opening each transport as a job would, so the two cannot disagree.
+
+mod adapter;
+mod advice;
+mod attach;
+mod machine;
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use twill_transport::{
+    Error, Identity, JobKey, Kind, ProcessName, WorldName,
+    settings::{self, SettingError, Settings},
+};
+use twill_transport_verbs::{Options, device::Library, select::Survey};
+
+use crate::{Node, Problem, Severity};
+
+/// What a survey reads, so that a test can stand in for any machine.
+pub struct Sources {
+    /// Where `sys`, `proc` and `etc` are.
+    pub root: PathBuf,
+    /// The environment.
+    pub variables: BTreeMap<String, String>,
+    /// libibverbs, or why it cannot be loaded.
+    pub library: Result<Library, String>,
+    /// The bytes that the process may lock, if there is a limit.
+    pub locked_memory: Option<u64>,
+    /// The CPUs that it may run on.
+    pub cpus: Vec<usize>,
+    /// Whether it may copy from another process, if that could be tried.
+    pub cross_memory_attach: Option<bool>,
+}
+
+impl Sources {
+    /// Those of this process.
+    pub fn system() -> Self {
+        let Options { locked_memory, cpus, .. } = Options::new(&Settings::default());
+        let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+        Self {
+            root: "/".into(),
+            variables: env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
+            cross_memory_attach: attach::works(),
+            library: Library::load(),
+            locked_memory,
+            cpus,
+        }
+    }
+}
+
+impl Node {
+    /// Looks at this machine. It opens each transport and closes it again, and sends nothing.
+    pub fn survey() -> Self {
+        Self::survey_of(&Sources::system())
+    }
+
+    /// Looks at the machine that `sources` show.
+    pub fn survey_of(sources: &Sources) -> Self {
+        let mut node = machine::describe(sources);
+        let settings = node.check_settings();
+        let allowed = settings.get(&settings::TRANSPORTS).unwrap_or(Kind::ALL.into());
+        // Nobody is told this name, and nothing is accepted before the transports close.
+        let name = ProcessName::new(WorldName::random().unwrap_or(WorldName::from_bits(0)), 0);
+        let identity = Identity { name, key: JobKey::random().unwrap_or(JobKey([0; 16])) };
+
+        let wants_verbs = allowed.contains(&Kind::Verbs);
+        let verbs = node.look_at_verbs(sources, &settings, wants_verbs.then_some(identity));
+        let mut opens = |kind, open: fn(Identity, &Settings) -> Result<_, Error>| {
+            let outcome = allowed.contains(&kind).then(|| open(identity, &settings));
+            if let Some(Err(error)) = &outcome {
+                node.note(Severity::Error, &error.to_string());
+            }
+            outcome.is_some_and(|outcome| outcome.is_ok()).then_some(kind)
+        };
+        let shm = opens(Kind::Shm, twill_transport_shm::open);
+        let network = match verbs {
+            true => Some(Kind::Verbs),
+            false => opens(Kind::Tcp, twill_transport_tcp::open),
+        };
+        node.within_node = shm.or(network).map(|kind| kind.to_string());
+        node.between_nodes = network.map(|kind| kind.to_string());
+        let advice = advice::give(&node, sources, &allowed);
+        node.problems.extend(advice);
+        node.problems.sort_by_key(|problem| problem.severity);
+        node
+    }
+
+    /// Notes each variable that a job would refuse, and gives the rest.
+    fn check_settings(&mut self) -> Settings {
+        let mut good = self.settings.clone();
+        good.retain(|name, value| {
+            let Err(error) = Settings::from_vars([(name, &*value)]) else { return true };
+            let (found, remedy) = match error {
+                SettingError::Unknown { name, closest } => (
+                    format!("{name} is not a Twill setting, so no job will start"),
+                    format!("unset it, or correct it; the closest setting is {closest}"),
+                ),
+                other => {
+                    (format!("no job will start with {other}"), "unset it, or correct it".into())
+                }
+            };
+            self.problems.push(Problem { severity: Severity::Error, found, remedy });
+            false
+        });
+        Settings::from_vars(good).unwrap_or_default()
+    }
+
+    /// Fills in the devices. Given an identity, it says whether the transport opens.
+    fn look_at_verbs(
+        &mut self,
+        sources: &Sources,
+        settings: &Settings,
+        identity: Option<Identity>,
+    ) -> bool {
+        let (locked_memory, cpus) = (sources.locked_memory, sources.cpus.clone());
+        let options = Options { locked_memory, cpus, ..Options::new(settings) };
+        let survey = sources.library.as_ref().ok().and_then(|it| Survey::take(it, &options).ok());
+        self.devices = adapter::describe_all(&sources.root, survey.as_ref());
+        let Some(identity) = identity else { return false };
+        let (Ok(library), Some(survey)) = (&sources.library, &survey) else {
+            let problem = self.devices.first().map(|it| advice::out_of_reach(&it.name, sources));
+            self.problems.extend(problem);
+            return false;
+        };
+
+        let opened = twill_transport_verbs::open_with(library, identity, &options).map(drop);
+        let faults = survey.ports.iter().filter_map(|port| port.verdict.as_ref().err());
+        let faults: Vec<_> = faults.chain(&survey.problems).collect();
+        let chosen = survey.choose();
+        // A second port with no cable is common, and harms nobody.
+        let severity = if chosen.is_ok() { Severity::Warning } else { Severity::Error };
+        faults.iter().for_each(|fault| self.note(severity, fault));
+        match &opened {
+            Ok(()) => {
+                for (port, _) in chosen.unwrap_or_default() {
+                    adapter::mark_used(&mut self.devices, port);
+                }
+            }
+            Err(Error::Unusable { reason, .. }) => {
+                if !faults.iter().any(|fault| reason.starts_with(*fault)) {
+                    self.note(Severity::Error, reason);
+                }
+            }
+            Err(other) => self.note(Severity::Error, &other.to_string()),
+        }
+        opened.is_ok()
+    }
+
+    /// Takes a transport's message, which has its remedy after a semicolon.
+    fn note(&mut self, severity: Severity, message: &str) {
+        let otherwise = "see the kernel's log (dmesg), and this user's limits (ulimit -a)";
+        let (found, remedy) = message.split_once("; ").unwrap_or((message, otherwise));
+        self.problems.push(Problem { severity, found: found.into(), remedy: remedy.into() });
+    }
+}
+
+/// The text of a file, which is empty if it cannot be read.
+fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).trim().into()
+}
+
+/// The names in a directory, with `mlx5_2` before `mlx5_10`.
+fn entries(path: impl AsRef<Path>) -> Vec<String> {
+    let found = fs::read_dir(path).into_iter().flatten().flatten();
+    let mut names: Vec<String> = found.map(|it| it.file_name().to_string_lossy().into()).collect();
+    names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+    names
+}
