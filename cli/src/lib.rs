@@ -5,6 +5,7 @@ mod doctor;
 pub mod hosts;
 mod report;
 pub mod run;
+mod validate;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
@@ -22,6 +23,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Show a stored report, or set several side by side
     Report(report::Options),
+    /// Check that the fabric works, and point at the node or link that does not
+    Validate(Box<validate::Options>),
 }
 
 /// Does what this process's command line says.
@@ -38,6 +41,7 @@ pub fn main() -> ExitCode {
             Command::Bench(options) => bench::main(&options),
             Command::Doctor(options) => doctor::main(&options),
             Command::Report(options) => report::main(&options),
+            Command::Validate(options) => validate::main(&options),
         },
     }
 }

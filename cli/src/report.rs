@@ -70,7 +70,7 @@ fn show(Options { reports, html, csv, junit }: &Options) -> Result<()> {
     print(&all.to_table(), &files)
 }
 
-fn read(path: &Path) -> Result<Stored> {
+pub fn read(path: &Path) -> Result<Stored> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     let is_short = file.metadata()?.len() <= MAX_BYTES
         && file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES;

@@ -13,15 +13,15 @@ pub enum Meaning {
     Symptom,
 }
 
-/// Those of the InfiniBand specification, which most RoCE drivers have too.
-const ERRORS: &[&str] = &[
-    "symbol_error",
-    "link_downed",
-    "link_error_recovery",
-    "local_link_integrity_errors",
-    "excessive_buffer_overrun_errors",
-    "port_rcv_errors",
-    "rx_icrc_encapsulated",
+/// Each with the value at which it stops. All but the last are the InfiniBand specification's.
+const ERRORS: &[(&str, u64)] = &[
+    ("symbol_error", 0xffff),
+    ("link_downed", 0xff),
+    ("link_error_recovery", 0xff),
+    ("local_link_integrity_errors", 0xf),
+    ("excessive_buffer_overrun_errors", 0xf),
+    ("port_rcv_errors", 0xffff),
+    ("rx_icrc_encapsulated", u64::MAX),
 ];
 
 const RETRANSMISSIONS: &[&str] = &[
@@ -51,7 +51,7 @@ const SYMPTOM_PARTS: &[&str] =
 impl Meaning {
     /// That of the counter with this name, unless it only counts traffic.
     pub fn of(name: &str) -> Option<Self> {
-        if ERRORS.contains(&name) {
+        if ERRORS.iter().any(|(error, _)| *error == name) {
             Some(Self::Error)
         } else if RETRANSMISSIONS.contains(&name) {
             Some(Self::Retransmission)
@@ -60,6 +60,11 @@ impl Meaning {
             SYMPTOM_PARTS.iter().any(|part| name.contains(part)).then_some(Self::Symptom)
         }
     }
+}
+
+/// Whether an error counter is full, and so would not show another error.
+pub fn is_stuck(name: &str, value: u64) -> bool {
+    ERRORS.contains(&(name, value))
 }
 
 /// The counters that have a [`Meaning`], by port and name, of every device in `class`, which is

@@ -20,6 +20,8 @@ pub use outlet::Outlet;
 pub enum Stop {
     /// What was done, what should have followed, and what did.
     Failed(String),
+    /// A transfer ended well, and left these wrong bytes.
+    Corrupt(String),
     /// What the device lacks.
     Skipped(String),
 }
@@ -29,7 +31,7 @@ pub type Result<T = ()> = std::result::Result<T, Stop>;
 
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Failed(reason) | Self::Skipped(reason)) = self;
+        let (Self::Failed(reason) | Self::Corrupt(reason) | Self::Skipped(reason)) = self;
         f.write_str(reason)
     }
 }
@@ -61,6 +63,7 @@ impl<T> During<T> for Result<T> {
     fn during(self, what: impl fmt::Display) -> Result<T> {
         self.map_err(|stop| match stop {
             Stop::Failed(reason) => Stop::Failed(format!("{what}: {reason}")),
+            Stop::Corrupt(reason) => Stop::Corrupt(format!("{what}: {reason}")),
             skipped => skipped,
         })
     }

@@ -133,7 +133,7 @@ impl<'o> Rig<'o> {
         let found = self.read(watch.target.guarded());
         let inside = GUARD..GUARD + watch.target.len;
         if let Some(wrong) = Mismatch::find(&expected[inside.clone()], &found[inside]) {
-            return Err(Stop::Failed(wrong.to_string()));
+            return Err(Stop::Corrupt(wrong.to_string()));
         }
         self.kept_guards(watch)
     }
@@ -143,7 +143,7 @@ impl<'o> Rig<'o> {
         let (found, end) = (self.read(watch.target.guarded()), GUARD + watch.target.len);
         for (side, range) in [("before", 0..GUARD), ("after", end..end + GUARD)] {
             if let Some(wrong) = Mismatch::find(&watch.before[range.clone()], &found[range]) {
-                return Err(Stop::Failed(format!(
+                return Err(Stop::Corrupt(format!(
                     "the {GUARD} bytes {side} the buffer were overwritten: {wrong}"
                 )));
             }

@@ -93,7 +93,10 @@ fn every_check_fails_on_an_adapter_with_its_defect() {
         let fabric = Fabric::default();
         fabric.suffer(defect);
         let outcome = run(&fabric, &add(&fabric, Adapter::routed_roce), name);
-        assert!(matches!(&outcome, Err(Stop::Failed(why)) if why.contains(said)), "{outcome:?}");
+        let Err(Stop::Failed(why) | Stop::Corrupt(why)) = outcome else {
+            panic!("{name}: {outcome:?}")
+        };
+        assert!(why.contains(said), "{name}: {why}");
     }
 }
 

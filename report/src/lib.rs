@@ -29,7 +29,7 @@ pub use doctor::Diagnosis;
 pub use node::{Device, Gid, Node, Pcie, PcieLink, Port, Problem, Severity};
 pub use outputs::{Destinations, Format, Outputs, WriteError};
 pub use render::Stored;
-pub use show::visible;
+pub use show::{spread, units::Unit, visible};
 pub use stored::{ReadError, SCHEMA};
 pub use survey::Sources;
 pub use validation::{

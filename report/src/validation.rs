@@ -143,12 +143,6 @@ pub struct Pair {
     pub latency_ns: Option<f64>,
     /// The bandwidth, unless it could not be measured.
     pub bytes_per_second: Option<f64>,
-    /// The latency of a send straight on verbs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub verbs_latency_ns: Option<f64>,
-    /// The bandwidth of RDMA writes straight on verbs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub verbs_bytes_per_second: Option<f64>,
 }
 
 /// What a value is, and so its unit.

@@ -9,7 +9,7 @@ mod input;
 pub(crate) mod launcher;
 pub(crate) mod options;
 mod remote;
-mod signals;
+pub(crate) mod signals;
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 

@@ -1,7 +1,7 @@
 //! Other people's launchers, and real ssh. The scripts in `.ci/steps` set each up, and give its
 //! command in a variable.
 
-use std::env;
+use std::{env, process::Command};
 
 use rustix::process::Signal;
 
@@ -9,6 +9,7 @@ use crate::{
     contract::Launcher,
     harness::{Running, TWILL, await_death, playing, run, twill},
     local::{FAMILY, family},
+    validate,
 };
 
 fn given(variable: &str) -> String {
@@ -82,6 +83,19 @@ fn slurm_launches(plugin: &str) {
 fn slurm_without_pmi_gets_a_warning() {
     let outcome = launcher("SRUN", "--mpi=none --overcommit").run(2, "exchange").succeeds();
     assert!(outcome.stderr.contains("--mpi=pmi2"), "{outcome:?}");
+}
+
+#[test]
+#[ignore = "needs a running Slurm with two nodes"]
+fn slurm_gives_validate_its_nodes() {
+    for (program, options) in [("SALLOC", "-N 2"), ("SRUN", "-N 2 -n 4 --mpi=pmi2")] {
+        let mut command = Command::new(given(program));
+        command.args(options.split(' ')).args([TWILL, "validate", "--transport", "tcp"]);
+        command.args(validate::QUICK.split(' ')).env("TWILL_TCP_INTERFACE", "lo");
+        let report = validate::report(run(&mut command), 0);
+        assert!(report.nodes.iter().map(|node| &node.host).eq(["n1", "n2"]), "{program}");
+        assert_eq!(report.pairs.len(), 2);
+    }
 }
 
 #[test]

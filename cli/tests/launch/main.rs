@@ -8,3 +8,4 @@ mod local;
 mod locality;
 mod rank;
 mod remote;
+mod validate;
