@@ -4,11 +4,9 @@
 //! share the number that is left.
 
 use std::ops::Range;
+use twill_transport::cache::LINE;
 
-use crate::{
-    cpu::LINE,
-    sync::{AtomicU64, Edge, Ordering::Relaxed, light_barrier},
-};
+use crate::sync::{AtomicU64, Edge, Ordering::Relaxed, light_barrier};
 
 /// Long enough to hide a system call, and short enough that other work does not wait long.
 const LONGEST_CHUNK: usize = 256 << 10;

@@ -2,10 +2,12 @@
 
 use std::{ops::Deref, slice};
 
-use twill_transport::Header;
+use twill_transport::{
+    Header,
+    cache::{self, LINE},
+};
 
 use crate::{
-    cpu::{self, LINE},
     ring::{BATCH, DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring},
     sync::{Edge, light_barrier},
 };
@@ -57,7 +59,7 @@ impl<R: Deref<Target = Ring>> Consumer<R> {
             ring.data_witness(start).read();
             let payload = ring.data_at(start);
             for offset in (0..len.min(FETCH_AHEAD)).step_by(LINE) {
-                cpu::prefetch(payload.wrapping_add(offset));
+                cache::prefetch(payload.wrapping_add(offset));
             }
             payload
         } else {

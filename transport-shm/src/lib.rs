@@ -12,7 +12,6 @@ mod claim;
 mod commons;
 mod connection;
 mod consumer;
-mod cpu;
 mod descriptors;
 mod distance;
 mod endpoint;

@@ -5,13 +5,12 @@
 use std::{array, cell::UnsafeCell, sync::Arc};
 
 use loom::thread;
-use twill_transport::Header;
+use twill_transport::{Header, cache::Apart};
 
 use crate::{
     bell::Bell,
     claim::{Chunks, Claim},
     consumer::Consumer,
-    cpu::Apart,
     producer::Producer,
     ring::{DATA, INLINE, MAX_PAYLOAD, Ring, SLOTS},
     sync::{Edge, WEAKENED, Witness, heavy_barrier},

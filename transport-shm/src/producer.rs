@@ -2,10 +2,12 @@
 
 use std::{ops::Deref, ptr, slice};
 
-use twill_transport::Header;
+use twill_transport::{
+    Header,
+    cache::{self, LINE},
+};
 
 use crate::{
-    cpu::{self, LINE},
     ring::{DATA, Frame, INLINE, MAX_PAYLOAD, NARROW, Position, Ring, SLOTS, Slot},
     sync::Edge,
 };
@@ -128,7 +130,7 @@ impl<R: Deref<Target = Ring>> Producer<R> {
         }
         slot.frame.store(Frame::new(count, flags, len).0, Edge::SetMark.release());
         self.next.slots = count.wrapping_add(1);
-        cpu::prefetch_for_write(ring.slot(count.wrapping_add(SLOTS_AHEAD)));
+        cache::prefetch_for_write(ring.slot(count.wrapping_add(SLOTS_AHEAD)));
     }
 
     /// Takes the lines for another payload like the last, while that one is on its way.
@@ -136,7 +138,7 @@ impl<R: Deref<Target = Ring>> Producer<R> {
     fn prepare_data(&self, len: u32) {
         let ahead = len.min(DATA_AHEAD).min(self.limit.since(self.next).data);
         for offset in (0..ahead).step_by(LINE) {
-            cpu::prefetch_for_write(self.ring.data_at(self.next.data.wrapping_add(offset)));
+            cache::prefetch_for_write(self.ring.data_at(self.next.data.wrapping_add(offset)));
         }
     }
 }

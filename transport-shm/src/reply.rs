@@ -11,12 +11,12 @@ use std::{
     },
 };
 
-use twill_transport::ProcessName;
-
-use crate::{
-    cpu::{Apart, prefetch_for_write},
-    ring::Slot,
+use twill_transport::{
+    ProcessName,
+    cache::{Apart, prefetch_for_write},
 };
+
+use crate::ring::Slot;
 
 /// The slot that the link to one peer will use next. It is never read through, so it may dangle.
 #[derive(Clone)]

@@ -4,11 +4,11 @@
 //! last one or at the area's start. So a slot's mark is only ever a mark.
 
 use std::cell::UnsafeCell;
+use twill_transport::cache::{Apart, LINE};
 
 use crate::{
     bell::Parking,
     claim::Claim,
-    cpu::{Apart, LINE},
     sync::{AtomicU32, AtomicU64, Witness},
 };
 

@@ -7,6 +7,7 @@
 //! A transport carries a [`Header`] and a payload, reliably and in order on each link. It knows
 //! nothing of tags or communicators.
 
+pub mod cache;
 mod commons;
 #[cfg(feature = "conformance")]
 pub mod conformance;

@@ -74,11 +74,22 @@ impl<'a> Call<'a> {
         });
     }
 
+    /// Whether its turn has come, or it needs none.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        // Pairs with the release in `end`.
+        self.turn.is_none_or(|turn| self.comm.collective_state().turns_ended.load(Acquire) == turn)
+    }
+
     #[inline(always)]
     pub fn await_turn(&self) -> impl Future<Output = ()> {
-        let (ended, turn) = (&self.comm.collective_state().turns_ended, self.turn);
-        // Pairs with the release in `end`.
-        until(move || turn.is_none_or(|turn| ended.load(Acquire) == turn).then_some(()))
+        until(|| self.is_due().then_some(()))
+    }
+
+    /// Picks one of every `count` calls on the communicator.
+    #[inline(always)]
+    pub fn is_one_in(&self, count: u32) -> bool {
+        (self.tag as u32).is_multiple_of(count)
     }
 
     #[inline(always)]
@@ -91,7 +102,10 @@ impl<'a> Call<'a> {
                 self.engine().rouse();
             }
         }
-        self.error.get().map_or(Ok(()), |error| Err(error.clone()))
+        match self.error.get() {
+            None => Ok(()),
+            Some(error) => Err(error.clone()),
+        }
     }
 
     #[inline(always)]

@@ -26,14 +26,54 @@ async fn plan<'a>(
     bytes: usize,
     reduction: Option<&Reduction>,
 ) -> Plan<'a> {
-    let commutes = reduction.is_none_or(Reduction::commutes);
-    let fits = reduction.is_none_or(|reduction| reduction.unit() <= shared::LARGEST_UNIT);
-    match team.choose(kind, bytes, commutes, fits) {
+    match choose(team, kind, bytes, reduction, true) {
         Algorithm::Shared => match Desk::take(team, bytes).await {
             Some(desk) => Plan::Shared(desk),
-            None => Plan::Other(team.choose(kind, bytes, commutes, false)),
+            None => Plan::Other(choose(team, kind, bytes, reduction, false)),
         },
         algorithm => Plan::Other(algorithm),
+    }
+}
+
+/// The desk that [`plan`] would give, if it would not have to ask for a board.
+#[inline(always)]
+fn ready_desk<'a>(
+    team: Team<'a>,
+    kind: Kind,
+    bytes: usize,
+    reduction: Option<&Reduction>,
+) -> Option<Desk<'a>> {
+    match choose(team, kind, bytes, reduction, true) {
+        Algorithm::Shared => Desk::if_seated(team, bytes),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn choose(
+    team: Team<'_>,
+    kind: Kind,
+    bytes: usize,
+    reduction: Option<&Reduction>,
+    may_share: bool,
+) -> Algorithm {
+    let commutes = reduction.is_none_or(Reduction::commutes);
+    let fits = reduction.is_none_or(|reduction| reduction.unit() <= shared::LARGEST_UNIT);
+    team.choose(kind, bytes, commutes, may_share && fits)
+}
+
+#[inline(always)]
+pub(super) fn barrier_now(team: Team<'_>) -> bool {
+    let Some(desk) = ready_desk(team, Kind::Barrier, 0, None) else { return false };
+    shared::barrier_now(desk);
+    true
+}
+
+#[inline(always)]
+pub(super) fn allreduce_now(team: Team<'_>, vectors: Vectors<'_>) -> bool {
+    match ready_desk(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)) {
+        Some(desk) if vectors.len() != 0 => shared::allreduce_now(desk, vectors),
+        _ => false,
     }
 }
 
@@ -146,7 +186,7 @@ pub(super) async fn allreduce(team: Team<'_>, vectors: Vectors<'_>) {
         return vectors.output.copy_from(vectors.input);
     }
     match plan(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)).await {
-        Plan::Shared(desk) => shared::reduce(desk, vectors).await,
+        Plan::Shared(desk) => shared::allreduce(desk, vectors).await,
         Plan::Other(Algorithm::Levels) => levels::allreduce(team, vectors).await,
         Plan::Other(Algorithm::Doubling) => flat::reduce::doubling(team, vectors).await,
         Plan::Other(Algorithm::Ring) => Box::pin(flat::reduce::ring(team, vectors)).await,

@@ -64,8 +64,8 @@ impl Fold {
         }
     }
 
-    /// Sets `out`, which may be one of them, to the reduction of every rank's operand.
-    #[inline(always)]
+    /// Sets `out`, which may be one of them, to the reduction of three or more ranks' operands.
+    #[inline(never)]
     pub fn reduce(
         self,
         reduction: &Reduction,
@@ -73,9 +73,6 @@ impl Fold {
         scratch: Span,
         operand: impl Fn(usize) -> Span,
     ) {
-        if self.places + self.pairs == 2 {
-            return out.combine(reduction, operand(0), operand(1));
-        }
         for piece in pieces(out.len(), PIECE.next_multiple_of(reduction.unit())) {
             let (out, operand) =
                 (out.part(piece.clone()), |rank| operand(rank).part(piece.clone()));

@@ -3,7 +3,14 @@
 //! A [`Span`] carries no lifetime, since messages in flight refer to it. The algorithms keep one
 //! rule in its place: they await every transfer before its memory goes out of scope, errors or not.
 
-use std::{cell::RefCell, ops::Deref, ops::Range, sync::Arc};
+use std::{
+    cell::RefCell,
+    ops::{Deref, Range},
+    slice::{from_raw_parts, from_raw_parts_mut},
+    sync::Arc,
+};
+
+use twill_transport::{cache, copy_short};
 
 use crate::{Buffer, Scatter, op::Reduction};
 
@@ -29,6 +36,12 @@ impl Span {
         Self { start, len }
     }
 
+    /// The memory of `buffer`, if it is in one piece.
+    #[inline(always)]
+    pub fn of(buffer: &Buffer) -> Option<Self> {
+        buffer.region().map(|region| Self { start: region.start, len: region.len })
+    }
+
     #[inline(always)]
     pub fn start(self) -> *mut u8 {
         self.start
@@ -43,6 +56,12 @@ impl Span {
     pub fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { start: self.start.wrapping_add(range.start), len: range.end - range.start }
+    }
+
+    /// The `len` bytes from `start` on.
+    #[inline(always)]
+    pub fn at(self, start: usize, len: usize) -> Self {
+        self.part(start..start + len)
     }
 
     /// Block `index`, where all have `len` bytes.
@@ -66,17 +85,22 @@ impl Span {
         }
     }
 
+    /// As [`Self::copy_from`] for spans that do not overlap, with no call for a few bytes.
+    #[inline(always)]
+    pub fn fill_from(self, source: Self) {
+        assert_eq!(self.len, source.len);
+        // SAFETY: both are valid for that length, and apart.
+        let (to, from) = unsafe {
+            (from_raw_parts_mut(self.start, self.len), from_raw_parts(source.start, self.len))
+        };
+        if self.len <= 32 { copy_short(to, from) } else { to.copy_from_slice(from) }
+    }
+
     /// Starts to take these cache lines from other cores, so that a later store need not wait.
     #[inline(always)]
     pub fn prefetch_for_write(self) {
-        for line in (0..self.len).step_by(64).map(|offset| self.start.wrapping_add(offset)) {
-            // SAFETY: a prefetch never faults and changes nothing that a program can see.
-            unsafe {
-                #[cfg(target_arch = "x86_64")]
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-                #[cfg(target_arch = "aarch64")]
-                std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            }
+        for offset in (0..self.len).step_by(cache::LINE) {
+            cache::prefetch_for_write(self.start.wrapping_add(offset));
         }
     }
 
@@ -92,14 +116,14 @@ impl Span {
     #[inline(always)]
     pub fn load(self, source: &Buffer, offset: usize) {
         // SAFETY: the span is valid, and this collective alone writes it.
-        source.read(offset, unsafe { std::slice::from_raw_parts_mut(self.start, self.len) });
+        source.read(offset, unsafe { from_raw_parts_mut(self.start, self.len) });
     }
 
     /// Stores the span in `target` from `offset` on.
     #[inline(always)]
     pub fn store(self, target: &Buffer, offset: usize) {
         // SAFETY: the span is valid, and nothing writes it meanwhile.
-        target.write(offset, unsafe { std::slice::from_raw_parts(self.start, self.len) });
+        target.write(offset, unsafe { from_raw_parts(self.start, self.len) });
     }
 
     /// Sets the span, which may be one of the operands, to `left op right`.
@@ -126,10 +150,12 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
+    #[inline(always)]
     pub fn new(len: usize) -> Self {
-        if len == 0 {
-            return Self::borrowing(Span::EMPTY);
-        }
+        if len == 0 { Self::borrowing(Span::EMPTY) } else { Self::owning(len) }
+    }
+
+    fn owning(len: usize) -> Self {
         let words = len.div_ceil(size_of::<u128>());
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
         let mut memory =
@@ -155,10 +181,7 @@ impl Scratch {
     /// A place for the bytes of `buffer`, to be followed by [`Self::write_back`].
     #[inline(always)]
     pub fn writing(buffer: &Buffer) -> Self {
-        match buffer.region() {
-            Some(region) => Self::borrowing(Span { start: region.start, len: region.len }),
-            None => Self::new(buffer.len()),
-        }
+        Span::of(buffer).map_or_else(|| Self::new(buffer.len()), Self::borrowing)
     }
 
     #[inline(always)]

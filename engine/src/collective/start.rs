@@ -24,6 +24,9 @@ use crate::{
     request::Request,
 };
 
+/// A loop of blocking collectives makes a round of progress at least this often.
+const PROGRESS_EVERY: u32 = 256;
+
 /// A place in a communicator's order of collectives, taken ahead of time. Any number of
 /// collectives may run on it, one after another, whatever else the communicator does meanwhile.
 #[derive(Clone, Copy)]
@@ -41,9 +44,21 @@ impl Comm {
         let Some(layout) = self.layout() else { return self.run_between(collective) };
         let error = OnceLock::new();
         let call = self.call::<C>(layout, &error);
-        self.engine().block_on(call.await_turn());
-        self.drive(collective.within(Team { call: &call, tier: &layout.top }));
+        let team = Team { call: &call, tier: &layout.top };
+        if !(call.is_due() && collective.in_one_step(team)) {
+            self.run_in_steps(team, collective);
+        }
+        // Steps on a board may never wait, and other processes may depend on this one's progress.
+        if call.is_one_in(PROGRESS_EVERY) {
+            self.engine().progress_once();
+        }
         call.end()
+    }
+
+    #[inline(never)]
+    fn run_in_steps<C: Collective>(&self, team: Team<'_>, collective: &C) {
+        self.engine().block_on(team.call.await_turn());
+        self.drive(collective.within(team));
     }
 
     #[inline(never)]
@@ -61,6 +76,13 @@ impl Comm {
             Poll::Pending => engine.take_step().then_some(false),
         };
         while !engine.wait_for(&mut poll) {}
+    }
+
+    /// As [`Self::drive`], keeping the future out of the caller's frame.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn drive_seldom<F: Future<Output = ()>>(&self, future: impl FnOnce() -> F) {
+        self.drive(future());
     }
 
     /// Starts a collective.

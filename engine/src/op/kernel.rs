@@ -27,7 +27,7 @@ impl Level {
     pub const ALL: &[Self] = &[Self::Baseline];
 
     /// The best that this processor runs. The standard library caches what it detects.
-    #[inline]
+    #[inline(always)]
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {

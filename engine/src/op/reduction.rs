@@ -21,32 +21,42 @@ pub struct Reduction {
 #[derive(Clone)]
 enum How {
     Kernel(Kernel, Predefined, Primitive),
-    User(Arc<User>, Datatype),
+    User(Arc<(Arc<User>, Datatype)>),
+}
+
+impl Predefined {
+    /// The usual case of [`Op::bind`], short enough to inline: a type of one primitive that has a kernel.
+    #[inline(always)]
+    pub fn on_primitives(self, datatype: &Datatype) -> Option<Reduction> {
+        let primitive = datatype.uniform_primitive()?;
+        Some(self.with(table::kernel(self, primitive)?, primitive))
+    }
+
+    #[inline(always)]
+    fn with(self, kernel: Kernel, primitive: Primitive) -> Reduction {
+        let commutes = Op::predefined(self).commutes();
+        Reduction { unit: primitive.size(), commutes, how: How::Kernel(kernel, self, primitive) }
+    }
 }
 
 impl Op {
     /// Binds the operation to `datatype`, or says that it does not apply.
     #[inline]
     pub fn bind(&self, datatype: &Datatype) -> Result<Reduction> {
-        let (unit, how) = match &self.0 {
-            Kind::Predefined(operation) => {
-                let found = datatype
-                    .uniform_primitive()
-                    .and_then(|primitive| Some((table::kernel(*operation, primitive)?, primitive)));
-                let (kernel, primitive) = match found {
-                    Some(found) => found,
-                    None => (self.bytewise(*operation, datatype)?, Primitive::Byte),
-                };
-                (primitive.size(), How::Kernel(kernel, *operation, primitive))
-            }
+        match &self.0 {
+            Kind::Predefined(operation) => match operation.on_primitives(datatype) {
+                Some(reduction) => Ok(reduction),
+                None => Ok(operation.with(self.bytewise(*operation, datatype)?, Primitive::Byte)),
+            },
             Kind::User(user) => {
                 if user.only.as_ref().is_some_and(|only| only.primitive() != datatype.primitive()) {
                     return Err(self.unfit(datatype));
                 }
-                (datatype.size().max(1), How::User(user.clone(), datatype.clone()))
+                let (unit, commutes) = (datatype.size().max(1), user.commutes);
+                let how = How::User(Arc::new((user.clone(), datatype.clone())));
+                Ok(Reduction { unit, commutes, how })
             }
-        };
-        Ok(Reduction { unit, commutes: self.commutes(), how })
+        }
     }
 
     /// The kernel for a type whose primitives do not matter: it is empty, or is only copied.
@@ -99,13 +109,13 @@ impl Reduction {
     /// # Safety
     /// All three hold `len` bytes, a multiple of the unit. `out` is writable, and either equals
     /// an operand or does not overlap it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
         // SAFETY: the caller's terms, and the table only has kernels that this processor runs.
         unsafe {
             match &self.how {
                 How::Kernel(kernel, ..) => kernel(out, left, right, len),
-                How::User(user, datatype) => combine_user(user, datatype, out, left, right, len),
+                How::User(bound) => combine_user(&bound.0, &bound.1, out, left, right, len),
             }
         }
     }

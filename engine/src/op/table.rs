@@ -25,7 +25,7 @@ static TABLE: Table = {
 };
 
 /// The kernel for this processor, if the operation applies to the primitive.
-#[inline]
+#[inline(always)]
 pub(super) fn kernel(operation: Predefined, primitive: Primitive) -> Option<Kernel> {
     TABLE[Level::detect() as usize][operation as usize][primitive as usize]
 }

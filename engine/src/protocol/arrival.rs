@@ -89,7 +89,7 @@ impl Router<'_> {
             Some((Verb::Offer, _)) if payload.len() == size_of::<Offer>() => {
                 return self.route(&header, message);
             }
-            Some((Verb::Piece, _)) => engine.take_piece(from, header.context, payload),
+            Some((Verb::Piece, _)) => return engine.take_piece(from, header.context, payload),
             Some((Verb::Letter, more)) => engine.take_letter(from, payload, more != 0),
             Some((Verb::Errand, _)) => self.routes.windows.take(engine, from, &header, payload),
             Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id != 0, payload),

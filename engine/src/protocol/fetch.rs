@@ -1,6 +1,6 @@
 //! The receiver's half of a rendezvous.
 
-use twill_transport::{Header, Operation, Region, Ticket, Transfer};
+use twill_transport::{Flow, Header, Operation, Region, Ticket, Transfer};
 
 use super::{
     channel::{Channel, Queued, State},
@@ -100,7 +100,9 @@ impl Channel {
         fetch.finish();
     }
 
-    fn take_piece(&mut self, engine: &Engine, [id, offset]: [u64; 2], piece: &[u8]) {
+    /// Pauses after a message's last piece, so that the program can post its next receive before
+    /// the next message's pieces are taken, which would otherwise be copied twice.
+    fn take_piece(&mut self, engine: &Engine, [id, offset]: [u64; 2], piece: &[u8]) -> Flow {
         if id & push::NUMBERS != 0 {
             return self.take_pushed_piece(engine, id, offset as usize, piece);
         }
@@ -108,24 +110,28 @@ impl Channel {
         let expected =
             |it: &&mut Fetch| it.received == Some(offset) && piece.len() <= it.wanted() - offset;
         let Some(fetch) = self.fetches.get_mut(id).filter(expected) else {
-            return engine.reject(self.peer, format_args!("a piece that no receive asked for"));
+            engine.reject(self.peer, format_args!("a piece that no receive asked for"));
+            return Flow::Continue;
         };
         fetch.receive.buffer.write(offset, piece);
         fetch.received = Some(offset + piece.len());
         if fetch.received == Some(fetch.wanted()) {
             self.fetches.remove(id).finish();
+            return Flow::Pause;
         }
+        Flow::Continue
     }
 }
 
 impl Engine {
-    pub(super) fn take_piece(&self, from: Address, words: [u64; 2], piece: &[u8]) {
+    pub(super) fn take_piece(&self, from: Address, words: [u64; 2], piece: &[u8]) -> Flow {
         let channel = &self.processes.peer(from).channel;
         match channel.enter(self.sharing()) {
             Some(mut channel) => channel.take_piece(self, words, piece),
             None => {
                 let piece = piece.to_vec();
-                self.hand_over(channel, move |engine, it| it.take_piece(engine, words, &piece));
+                self.hand_over(channel, move |engine, it| _ = it.take_piece(engine, words, &piece));
+                Flow::Continue
             }
         }
     }

@@ -5,6 +5,8 @@
 
 use std::collections::hash_map::Entry;
 
+use twill_transport::Flow;
+
 use super::{channel::Channel, message::Receive};
 use crate::{Error, ErrorClass, process::Address, request::Outcome, runtime::Engine};
 
@@ -83,7 +85,7 @@ impl Channel {
         number: u64,
         offset: usize,
         piece: &[u8],
-    ) {
+    ) -> Flow {
         let mut inflow = match self.inflows.entry(number) {
             Entry::Occupied(inflow) => inflow,
             Entry::Vacant(vacant) => vacant.insert_entry(Inflow::Unmatched(Vec::new())),
@@ -105,10 +107,12 @@ impl Channel {
                     && let Inflow::Matched { target, .. } = inflow.remove()
                 {
                     target.finish(engine, self.peer);
+                    return Flow::Pause;
                 }
             }
             _ => engine.reject(self.peer, format_args!("a pushed piece that is out of place")),
         }
+        Flow::Continue
     }
 
     /// Fails the receives whose pieces will never come. What came whole can still be received.

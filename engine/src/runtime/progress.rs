@@ -24,6 +24,12 @@ impl Engine {
         self.round() | self.tend_every(Duration::ZERO)
     }
 
+    /// One round, for a caller that had no need to wait.
+    #[cold]
+    pub(crate) fn progress_once(&self) {
+        self.round();
+    }
+
     #[inline(always)]
     pub(super) fn round(&self) -> bool {
         let mut happened = match self.poller.enter(self.sharing()) {

@@ -3,7 +3,7 @@
 use twill::{
     Buffer,
     collective::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan},
-    op::Reduction,
+    op::{Predefined, Reduction},
 };
 
 use super::collectives::is_root;
@@ -40,8 +40,32 @@ pub fn reduce(
     form.run(comm, Reduce { send, receive, reduction: bind(op, of)?, root })
 }
 
-#[inline]
+#[inline(always)]
 pub fn allreduce(
+    data: Address,
+    room: Address,
+    count: usize,
+    of: &Type,
+    op: Operation,
+    comm: &Communicator,
+    form: Form,
+) -> Result {
+    // A `Result` or an enum that is built in one place and moved to another stalls the processor
+    // for longer than a short allreduce takes, so the usual call makes its arguments where they stay.
+    if let (Form::Blocking, Operation::Predefined(operation)) = (form, op)
+        && !matches!(operation, Predefined::Replace | Predefined::NoOp)
+        && let Some(receive) = of.plain_buffer(room, count)
+        && let Some(send) =
+            if data.is(ABI.IN_PLACE) { Some(None) } else { of.plain_buffer(data, count).map(Some) }
+        && let Some(reduction) = operation.on_primitives(&of.datatype)
+    {
+        return Ok(comm.raw()?.run(&Allreduce { send, receive, reduction })?);
+    }
+    any_allreduce(data, room, count, of, op, comm, form)
+}
+
+#[inline(never)]
+fn any_allreduce(
     data: Address,
     room: Address,
     count: usize,

@@ -140,12 +140,21 @@ impl Type {
     /// standard says: until the operation on it is complete.
     #[inline(always)]
     pub fn buffer(&self, base: Address, count: usize) -> Result<Buffer> {
+        match self.plain_buffer(base, count) {
+            Some(buffer) => Ok(buffer),
+            None => self.any_buffer(base, count),
+        }
+    }
+
+    /// [`Self::buffer`], if the type is predefined and has no gaps, and nothing is wrong.
+    #[inline(always)]
+    pub fn plain_buffer(&self, base: Address, count: usize) -> Option<Buffer> {
         let len = count.wrapping_mul(self.plain_size as usize);
         if self.plain_size != 0 && count < 1 << 56 && (count == 0 || is_memory(base.value())) {
             // SAFETY: the terms of `from_c`.
-            return Ok(unsafe { Buffer::contiguous(base.start, len) });
+            return Some(unsafe { Buffer::contiguous(base.start, len) });
         }
-        self.any_buffer(base, count)
+        None
     }
 
     #[inline(never)]

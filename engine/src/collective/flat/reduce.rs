@@ -46,7 +46,7 @@ impl Vectors<'_> {
 
     /// Combines this rank's operand with that of `other`, the lower rank's on the left.
     #[inline(always)]
-    fn merge(self, team: Team<'_>, out: Span, mine: Span, other: usize, theirs: Span) {
+    pub fn merge(self, team: Team<'_>, out: Span, mine: Span, other: usize, theirs: Span) {
         let (left, right) = if team.rank() < other { (mine, theirs) } else { (theirs, mine) };
         out.combine(self.reduction, left, right);
     }

@@ -27,6 +27,13 @@ pub trait Schedule {
 
     fn check(&self, shape: Shape) -> Result<()>;
 
+    /// Does what [`Self::within`] would and blocks, if that is one step on a board that is there.
+    /// Says whether it has.
+    #[inline(always)]
+    fn in_one_step(&self, _: Team<'_>) -> bool {
+        false
+    }
+
     fn within<'a>(&'a self, team: Team<'a>) -> impl Future<Output = ()> + Send + 'a;
 
     fn between<'a>(&'a self, sides: Sides<'a>) -> impl Future<Output = ()> + Send + 'a;

@@ -23,6 +23,11 @@ impl Schedule for Barrier {
     }
 
     #[inline(always)]
+    fn in_one_step(&self, team: Team<'_>) -> bool {
+        dispatch::barrier_now(team)
+    }
+
+    #[inline(always)]
     fn within<'a>(&'a self, team: Team<'a>) -> impl Future<Output = ()> + Send + 'a {
         dispatch::barrier(team)
     }

@@ -145,6 +145,13 @@ impl Schedule for Allreduce {
     }
 
     #[inline(always)]
+    fn in_one_step(&self, team: Team<'_>) -> bool {
+        let input = Span::of(self.send.as_ref().unwrap_or(&self.receive));
+        let (Some(input), Some(output)) = (input, Span::of(&self.receive)) else { return false };
+        dispatch::allreduce_now(team, Vectors { input, output, reduction: &self.reduction })
+    }
+
+    #[inline(always)]
     async fn within<'a>(&'a self, team: Team<'a>) {
         let packed = Packed::new(&self.send, &self.receive);
         dispatch::allreduce(team, packed.vectors(&self.reduction)).await;

@@ -1,13 +1,15 @@
 //! One collective's use of a board: taking steps, posting and waiting.
 
 use std::sync::atomic::{
-    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    Ordering::{Relaxed, Release, SeqCst},
     compiler_fence, fence,
 };
 
 use super::{
-    board::{Board, CHUNKS, INLINE, Mark, NOTES},
+    board::Board,
+    pool::Seat,
     sleeper::{self, Sleeper},
+    track::{INLINE, Mark, Track},
 };
 use crate::{
     Result,
@@ -16,7 +18,7 @@ use crate::{
 };
 
 /// A wait begins with about one exchange's worth of looks that leave the transports alone.
-const QUICK_LOOKS: usize = 256;
+const QUICK_LOOKS: usize = 48;
 /// Longer data streams well without being fetched ahead.
 const MOST_AHEAD: usize = 8 << 10;
 /// After this many polls a wait watches for the loss of its rank, even if its caller never sleeps.
@@ -26,21 +28,43 @@ const PATIENCE: u32 = 1 << 16;
 pub struct Desk<'a> {
     pub team: Team<'a>,
     board: &'a Board,
+    track: &'a Track,
 }
 
 impl<'a> Desk<'a> {
     /// The team's board, if it has one or gets one now, for a collective of `bytes`.
     #[inline(always)]
     pub async fn take(team: Team<'a>, bytes: usize) -> Option<Self> {
-        // Many communicators serve one short collective, and never need a seat.
-        if team.call.is_first() && bytes <= INLINE {
-            return None;
-        }
-        let seat = team.call.seat(team.tier.id);
+        let seat = Self::seat(team, bytes)?;
         if seat.board.get().is_none() && seat.is_due(bytes) {
             Box::pin(seat.ask(team)).await;
         }
-        Some(Self { team, board: seat.board.get()? })
+        Self::if_seated(team, bytes)
+    }
+
+    /// As [`Self::take`], if the team has its board already.
+    #[inline(always)]
+    pub fn if_seated(team: Team<'a>, bytes: usize) -> Option<Self> {
+        let board = Self::seat(team, bytes)?.board.get()?;
+        Some(Self { team, board, track: &board.ring })
+    }
+
+    #[inline(always)]
+    fn seat(team: Team<'a>, bytes: usize) -> Option<&'a Seat> {
+        // Many communicators serve one short collective, and never need a seat.
+        (!team.call.is_first() || bytes > INLINE).then(|| team.call.seat(team.tier.id))
+    }
+
+    /// For a collective in which every rank reads every other in each step.
+    #[inline(always)]
+    pub fn in_lockstep(self) -> Self {
+        Self { track: self.board.trays.as_ref().unwrap_or(self.track), ..self }
+    }
+
+    /// The most data that a rank posts in one step.
+    #[inline(always)]
+    pub fn chunk(self) -> usize {
+        self.track.chunk()
     }
 
     /// The other ranks, starting after this one.
@@ -52,18 +76,39 @@ impl<'a> Desk<'a> {
     /// Begins the next step, and gives its number and the place for this rank's `len` bytes.
     #[inline(always)]
     pub async fn begin(self, len: usize) -> (u64, Span) {
-        let (board, step) = (self.board, self.board.step.get() + 1);
-        board.step.set(step);
-        let mut overwritten = step.saturating_sub(NOTES as u64);
-        if len > INLINE {
-            let chunk_step = &board.chunk_steps[step as usize % CHUNKS];
-            overwritten = overwritten.max(chunk_step.get());
-            chunk_step.set(step);
+        let (step, needed) = self.track.next_step(len);
+        if let Some(needed) = needed {
+            self.catch_up(needed, step - 1).await;
         }
-        if overwritten != 0 && board.common_step.get() <= overwritten {
-            self.catch_up(overwritten + 1, step - 1).await;
+        (step, self.data(self.team.rank(), step, len))
+    }
+
+    /// A whole step for a blocking caller: posts `own`, and waits for as much from every other rank.
+    ///
+    /// A short collective takes less time than building and polling its future, so this makes
+    /// one only if something has to be waited for.
+    #[inline(always)]
+    pub fn exchange_now(self, own: Span) -> u64 {
+        let (comm, len) = (self.team.call.comm, own.len());
+        let (step, needed) = self.track.next_step(len);
+        if let Some(needed) = needed {
+            comm.drive_seldom(move || self.catch_up(needed, step - 1));
         }
-        (step, board.data(self.team.rank(), step, len))
+        self.data(self.team.rank(), step, len).fill_from(own);
+        let mark = Mark::new(step, len, true, false);
+        if self.publish(step, mark) {
+            comm.drive_seldom(move || self.wake_sleepers());
+        }
+        self.look_ahead(step, len);
+        for rank in self.others() {
+            if self.glance(rank, step, len) != Some(mark) {
+                comm.drive_seldom(move || self.read_all(step, len));
+                break;
+            }
+            self.claim(rank, step, len);
+        }
+        self.all_posted(step);
+        step
     }
 
     /// Waits until all have posted `needed`. If they are near `latest`, that saves looking again soon.
@@ -81,38 +126,61 @@ impl<'a> Desk<'a> {
     /// Notes that every rank was seen to have posted `step`.
     #[inline(always)]
     pub fn all_posted(self, step: u64) {
-        self.board.common_step.set(step);
+        self.track.common_step.set(step);
     }
 
     /// Posts that the first `bytes` of this step's data are there, and whether that is the `whole`.
     #[inline(always)]
     pub async fn post(self, step: u64, bytes: usize, whole: bool) {
-        let mark = Mark::new(step, bytes, whole, self.team.call.has_failed());
-        // Pairs with the acquire in `look`.
-        self.board.mark(self.team.rank(), step).store(mark.0, Release);
+        if self.publish(step, Mark::new(step, bytes, whole, self.team.call.has_failed())) {
+            self.wake_sleepers().await;
+        }
+        self.team.call.engine().note_step();
+    }
+
+    /// Says whether a rank may be asleep.
+    #[inline(always)]
+    fn publish(self, step: u64, mark: Mark) -> bool {
+        // Pairs with the acquire in `Mark::reached`.
+        self.track.mark(self.team.rank(), step).store(mark.0, Release);
         // Pairs with the fence in `Sleeper::new`: it sees the mark, or we see it.
         if self.board.fenced {
             fence(SeqCst)
         } else {
             compiler_fence(SeqCst)
         }
-        if self.board.sleepers().load(Relaxed) != 0 {
-            for wake_up in sleeper::wake_all(self.team, self.board) {
-                // A rank that is lost is reported by the next wait for it.
-                let _ = wake_up.await;
-            }
-        }
-        self.team.call.engine().note_step();
+        self.board.sleepers().load(Relaxed) != 0
     }
 
-    /// Readies the place of the next step, guessing that it will hold `len` bytes as this one does.
-    /// Posting then costs one trip between cores and not two.
+    async fn wake_sleepers(self) {
+        for wake_up in sleeper::wake_all(self.team, self.board) {
+            // A rank that is lost is reported by the next wait for it.
+            let _ = wake_up.await;
+        }
+    }
+
+    /// Readies the place of the next step in a ring, guessing that it will hold `len` bytes as this
+    /// one does. Posting then costs one trip between cores and not two.
     #[inline(always)]
     pub fn look_ahead(self, step: u64, len: usize) {
-        let me = self.team.rank();
-        self.board.data(me, step + 1, 1).prefetch_for_write();
+        if !self.track.trades() {
+            self.prefetch(self.team.rank(), step + 1, len);
+        }
+    }
+
+    /// Fetches a tray for writing, since this rank's next post goes there.
+    #[inline(always)]
+    fn claim(self, rank: usize, step: u64, len: usize) {
+        if self.track.trades() {
+            self.prefetch(rank, step, len);
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, rank: usize, step: u64, len: usize) {
+        self.data(rank, step, 1).prefetch_for_write();
         if len > INLINE && len <= MOST_AHEAD {
-            self.board.data(me, step + 1, len).prefetch_for_write();
+            self.data(rank, step, len).prefetch_for_write();
         }
     }
 
@@ -124,6 +192,7 @@ impl<'a> Desk<'a> {
             let posted = mark.whole_len().filter(|_| !mark.has_failed());
             self.team.call.mismatch(self.team.tier.global(rank), posted, len);
         }
+        self.claim(rank, step, len);
         self.data(rank, step, len)
     }
 
@@ -138,14 +207,28 @@ impl<'a> Desk<'a> {
 
     #[inline(always)]
     pub fn data(self, rank: usize, step: u64, len: usize) -> Span {
-        self.board.data(rank, step, len)
+        self.track.data(rank, step, len)
     }
 
     #[inline(always)]
     fn look(self, rank: usize, step: u64, bytes: usize) -> Option<Mark> {
-        // Pairs with the release in `post`.
-        let mark = Mark(self.board.mark(rank, step).load(Acquire));
-        mark.has_reached(Mark::new(step, bytes, false, false)).then_some(mark)
+        Mark::reached(self.track.mark(rank, step), step, bytes)
+    }
+
+    /// Looks for a short while, unless another thread wants the core.
+    #[inline(always)]
+    fn glance(self, rank: usize, step: u64, bytes: usize) -> Option<Mark> {
+        let engine = self.team.call.engine();
+        let looks = if engine.is_crowded() || engine.may_sleep() { 1 } else { QUICK_LOOKS };
+        let word = self.track.mark(rank, step);
+        for _ in 0..looks {
+            if let Some(mark) = Mark::reached(word, step, bytes) {
+                return Some(mark);
+            }
+            // Each look takes the line from a rank that is about to write it.
+            std::hint::spin_loop();
+        }
+        None
     }
 
     /// A rank that is lost counts as having posted a failure.
@@ -155,12 +238,9 @@ impl<'a> Desk<'a> {
         until(move || {
             let look = || self.look(rank, step, bytes);
             let engine = self.team.call.engine();
-            if let Some(mark) = look() {
-                return Some(mark);
-            }
             polls = polls.saturating_add(1);
-            if polls == 1 && !engine.is_crowded() && !engine.may_sleep() {
-                return (0..QUICK_LOOKS).find_map(|_| look());
+            if let Some(mark) = if polls == 1 { self.glance(rank, step, bytes) } else { look() } {
+                return Some(mark);
             }
             if polls < PATIENCE && !engine.may_sleep() {
                 return None;

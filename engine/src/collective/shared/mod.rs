@@ -7,8 +7,8 @@ mod board;
 mod desk;
 mod pool;
 mod sleeper;
+mod track;
 
-use board::CHUNK;
 pub(super) use desk::Desk;
 pub(crate) use pool::Pool;
 pub(super) use pool::Seat;
@@ -16,7 +16,7 @@ pub(super) use pool::Seat;
 use super::{
     flat::reduce::Vectors,
     fold::Fold,
-    memory::{Blocks, Scratch, copy, part, pieces},
+    memory::{Blocks, Scratch, Span, copy, part, pieces},
 };
 use crate::Buffer;
 
@@ -31,14 +31,21 @@ const PIECE: usize = 16 << 10;
 const MOST_REDUNDANT: usize = 32 << 10;
 
 pub(super) async fn barrier(desk: Desk<'_>) {
+    let desk = desk.in_lockstep();
     let (step, _) = desk.begin(0).await;
     desk.post(step, 0, true).await;
     desk.look_ahead(step, 0);
     desk.read_all(step, 0).await;
 }
 
+/// [`barrier`] for a blocking caller.
+#[inline(always)]
+pub(super) fn barrier_now(desk: Desk<'_>) {
+    desk.in_lockstep().exchange_now(Span::EMPTY);
+}
+
 pub(super) async fn bcast(desk: Desk<'_>, buffer: &Buffer, root: usize) {
-    for chunk in pieces(buffer.len(), CHUNK) {
+    for chunk in pieces(buffer.len(), desk.chunk()) {
         let len = chunk.len();
         if desk.team.rank() == root {
             let (step, room) = desk.begin(len).await;
@@ -59,8 +66,9 @@ pub(super) async fn bcast(desk: Desk<'_>, buffer: &Buffer, root: usize) {
 }
 
 pub(super) async fn allgather(desk: Desk<'_>, blocks: Blocks<'_>) {
+    let desk = desk.in_lockstep();
     let longest = (0..desk.team.size()).map(|rank| blocks.len(rank)).max().unwrap_or(0);
-    for chunk in pieces(longest, CHUNK) {
+    for chunk in pieces(longest, desk.chunk()) {
         let of = |rank| {
             let ((buffer, start), len) = (blocks.locate(rank), blocks.len(rank));
             (buffer, start + chunk.start.min(len), chunk.end.min(len).saturating_sub(chunk.start))
@@ -80,10 +88,10 @@ pub(super) async fn allgather(desk: Desk<'_>, blocks: Blocks<'_>) {
 
 /// Each step carries a piece of the block for every other rank, the nearest first.
 pub(super) async fn alltoall(desk: Desk<'_>, send: Option<Blocks<'_>>, receive: Blocks<'_>) {
-    let (team, each) = (desk.team, receive.len(0));
+    let (desk, team, each) = (desk.in_lockstep(), desk.team, receive.len(0));
     let (source, target) = (send.unwrap_or(receive).locate(0).0, receive.locate(0).0);
     let others = team.size() - 1;
-    for piece in pieces(each, CHUNK / others) {
+    for piece in pieces(each, desk.chunk() / others) {
         let (len, at) = (piece.len(), |rank| rank * each + piece.start);
         let (step, room) = desk.begin(others * len).await;
         for (index, rank) in desk.others().enumerate() {
@@ -104,18 +112,44 @@ pub(super) async fn alltoall(desk: Desk<'_>, send: Option<Blocks<'_>>, receive: 
     }
 }
 
+#[inline(always)]
+pub(super) fn allreduce(desk: Desk<'_>, vectors: Vectors<'_>) -> impl Future<Output = ()> {
+    reduce(desk.in_lockstep(), vectors)
+}
+
+/// [`allreduce`] for a blocking caller, if it takes one step. Says whether it has run.
+#[inline(always)]
+pub(super) fn allreduce_now(desk: Desk<'_>, vectors: Vectors<'_>) -> bool {
+    let desk = desk.in_lockstep();
+    let is_short = !needs_slices(desk, vectors) && vectors.len() <= desk.chunk();
+    if is_short {
+        let step = desk.exchange_now(vectors.input);
+        fold_step(desk, step, vectors, &scratch_for(desk, vectors));
+    }
+    is_short
+}
+
+#[inline(always)]
+fn needs_slices(desk: Desk<'_>, vectors: Vectors<'_>) -> bool {
+    vectors.len() * (desk.team.size() - 2) > MOST_REDUNDANT
+}
+
+#[inline(always)]
+fn scratch_for(desk: Desk<'_>, vectors: Vectors<'_>) -> Scratch {
+    Scratch::new(Fold::new(desk.team.size()).scratch_len(vectors.reduction.unit(), vectors.len()))
+}
+
 /// Reduce or allreduce: the ranks that have an output get the result.
 #[inline(always)]
 pub(super) async fn reduce(desk: Desk<'_>, vectors: Vectors<'_>) {
-    let (size, unit) = (desk.team.size(), vectors.reduction.unit());
-    let (fold, len) = (Fold::new(size), vectors.len());
-    let scratch = Scratch::new(fold.scratch_len(unit, len));
-    if len * (size - 2) > MOST_REDUNDANT {
+    let (len, unit, scratch) =
+        (vectors.len(), vectors.reduction.unit(), scratch_for(desk, vectors));
+    if needs_slices(desk, vectors) {
         Box::pin(reduce_in_slices(desk, vectors, &scratch)).await;
-    } else if len <= CHUNK {
+    } else if len <= desk.chunk() {
         reduce_whole(desk, vectors, &scratch).await;
     } else {
-        for chunk in pieces(len, CHUNK / unit * unit) {
+        for chunk in pieces(len, desk.chunk() / unit * unit) {
             reduce_whole(desk, vectors.part(chunk), &scratch).await;
         }
     }
@@ -124,23 +158,33 @@ pub(super) async fn reduce(desk: Desk<'_>, vectors: Vectors<'_>) {
 /// Each rank posts its operand, which fits in a chunk, and reduces all of them itself.
 #[inline(always)]
 async fn reduce_whole(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratch) {
-    let (fold, len) = (Fold::new(desk.team.size()), vectors.len());
+    let len = vectors.len();
     let (step, room) = desk.begin(len).await;
     room.copy_from(vectors.input);
     desk.post(step, len, true).await;
     desk.look_ahead(step, len);
     if vectors.has_output() {
         desk.read_all(step, len).await;
-        let me = desk.team.rank();
-        let operand = |rank| if rank == me { vectors.input } else { desk.data(rank, step, len) };
-        fold.reduce(vectors.reduction, vectors.output, **scratch, operand);
+        fold_step(desk, step, vectors, scratch);
     }
+}
+
+/// Reduces what all ranks have posted in `step`.
+#[inline(always)]
+fn fold_step(desk: Desk<'_>, step: u64, vectors: Vectors<'_>, scratch: &Scratch) {
+    let (me, len) = (desk.team.rank(), vectors.len());
+    if desk.team.size() == 2 {
+        let theirs = desk.data(1 - me, step, len);
+        return vectors.merge(desk.team, vectors.output, vectors.input, 1 - me, theirs);
+    }
+    let operand = move |rank| if rank == me { vectors.input } else { desk.data(rank, step, len) };
+    Fold::new(desk.team.size()).reduce(vectors.reduction, vectors.output, **scratch, operand);
 }
 
 /// For each chunk, a rank posts what others will reduce, and then its own slice of the result.
 async fn reduce_in_slices(desk: Desk<'_>, vectors: Vectors<'_>, scratch: &Scratch) {
     let (me, size, unit) = (desk.team.rank(), desk.team.size(), vectors.reduction.unit());
-    for chunk in pieces(vectors.len(), CHUNK / unit * unit) {
+    for chunk in pieces(vectors.len(), desk.chunk() / unit * unit) {
         let (len, vectors) = (chunk.len(), vectors.part(chunk));
         let share = (len / unit).div_ceil(size) * unit;
         let slice = |rank: usize| len.min(rank * share)..len.min((rank + 1) * share);

@@ -7,7 +7,7 @@ use std::sync::{
 
 use twill_transport::{Commons, Invitation};
 
-use super::board::{Board, Local};
+use super::{board::Board, track::Local};
 use crate::{
     collective::{
         flat::{self, reduce::Vectors},

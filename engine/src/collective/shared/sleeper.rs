@@ -39,7 +39,7 @@ impl<'a> Sleeper<'a> {
             team.call.comm.receive_internal(Buffer::EMPTY, team.tier.global(rank), tag(serial));
         board.wish(team.rank()).store(serial << 32 | (rank as u64 + 1), Relaxed);
         board.sleepers().fetch_add(1, SeqCst);
-        // Pairs with the fence in `Desk::post`: the poster sees the wish, or we see its mark.
+        // Pairs with the fence in `Desk::publish`: the poster sees the wish, or we see its mark.
         fence(SeqCst);
         if let Some(commons) = team.call.pool().commons().filter(|_| !board.fenced) {
             commons.interrupt();

@@ -1,0 +1,176 @@
+//! A track: the places on a board where ranks post, step after step.
+//!
+//! Ranks go through numbered *steps* together. In each, every rank posts a note, with or without
+//! data, which any other may read. Posting a step says that the rank has done with all earlier
+//! ones, and that is how the few slots for notes and data come free again.
+
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed},
+};
+
+use twill_transport::cache::LINE;
+
+use crate::collective::memory::Span;
+
+/// Data this short travels in its note's cache line.
+pub const INLINE: usize = 48;
+/// Lines may be fetched in pairs, so notes lie two apart.
+const NOTE: usize = 2 * LINE;
+pub const PAGE: usize = 4096;
+
+/// How each rank's area is divided: a page of notes, and then chunks.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// How many steps in all, and how many with data, fit at once. Both are powers of two.
+    notes: usize,
+    chunks: usize,
+    /// The most data that a rank posts in one step.
+    chunk: usize,
+    /// Whether two ranks trade their areas at every step.
+    trades: bool,
+}
+
+impl Shape {
+    /// Lets a rank run ahead of the slowest. Long copies are fastest if a chunk has left its
+    /// readers' private caches before it is written again.
+    pub const RING: Self = Self { notes: 32, chunks: 16, chunk: 64 << 10, trades: false };
+
+    /// For two ranks that both read in every step. Each writes where it has just read, so a cache
+    /// line crosses between the cores once for each use, where in a ring it has to come back first.
+    pub const TRAYS: Self = Self { notes: 1, chunks: 1, chunk: 16 << 10, trades: true };
+
+    pub const fn area(self) -> usize {
+        PAGE + self.chunks * self.chunk
+    }
+}
+
+const _: () = assert!((Shape::RING.chunk as u64) < Mark::WHOLE && Shape::RING.notes * NOTE <= PAGE);
+
+/// What a note says: its step, and how far its data is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Mark(pub u64);
+
+impl Mark {
+    const STEP_SHIFT: u32 = 19;
+    /// The rank has met an error, so its data is worthless.
+    const FAILED: u64 = 1 << 18;
+    /// No more data will come in this step.
+    const WHOLE: u64 = 1 << 17;
+
+    #[inline(always)]
+    pub fn new(step: u64, bytes: usize, whole: bool, failed: bool) -> Self {
+        let flags = if whole { Self::WHOLE } else { 0 } | if failed { Self::FAILED } else { 0 };
+        Self(step << Self::STEP_SHIFT | flags | bytes as u64)
+    }
+
+    /// The mark in `word`, if it is of a later step than `step`, or has as many `bytes`. Steps may wrap.
+    #[inline(always)]
+    pub fn reached(word: &AtomicU64, step: u64, bytes: usize) -> Option<Self> {
+        // Pairs with the release in `Desk::publish`.
+        let mark = word.load(Acquire);
+        (mark.wrapping_sub(Self::new(step, bytes, false, false).0) as i64 >= 0)
+            .then_some(Self(mark))
+    }
+
+    #[inline(always)]
+    pub fn has_failed(self) -> bool {
+        self.0 & Self::FAILED != 0
+    }
+
+    /// The length of the data, once all of it is there.
+    #[inline(always)]
+    pub fn whole_len(self) -> Option<usize> {
+        (self.0 & Self::WHOLE != 0).then_some((self.0 % Self::WHOLE) as usize)
+    }
+}
+
+/// A number that only the collective whose turn it is uses. The turn orders the accesses.
+#[derive(Default)]
+pub struct Local(AtomicU64);
+
+impl Local {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+}
+
+pub struct Track {
+    areas: Span,
+    shape: Shape,
+    /// The length of one area.
+    area: usize,
+    /// This rank's latest step. The first is 1.
+    step: Local,
+    /// A step that every rank is known to have posted.
+    pub common_step: Local,
+    /// The latest step in which each of this rank's chunks held data.
+    chunk_steps: [Local; Shape::RING.chunks],
+}
+
+impl Track {
+    /// `areas` has one area for each rank.
+    pub fn new(areas: Span, shape: Shape) -> Self {
+        let (step, common_step, chunk_steps) = Default::default();
+        Self { areas, shape, area: shape.area(), step, common_step, chunk_steps }
+    }
+
+    /// The most data that a rank posts in one step.
+    #[inline(always)]
+    pub fn chunk(&self) -> usize {
+        self.shape.chunk
+    }
+
+    #[inline(always)]
+    pub fn trades(&self) -> bool {
+        self.shape.trades
+    }
+
+    /// Numbers the next step, which has `len` bytes. If its place may still be in use, also gives
+    /// the step that all must post first.
+    #[inline(always)]
+    pub fn next_step(&self, len: usize) -> (u64, Option<u64>) {
+        let step = self.step.get() + 1;
+        self.step.set(step);
+        if self.trades() {
+            return (step, None);
+        }
+        let mut overwritten = step.saturating_sub(self.shape.notes as u64);
+        if len > INLINE {
+            let chunk_step = &self.chunk_steps[step as usize % self.chunk_steps.len()];
+            overwritten = overwritten.max(chunk_step.get());
+            chunk_step.set(step);
+        }
+        let in_use = overwritten != 0 && self.common_step.get() <= overwritten;
+        (step, in_use.then_some(overwritten + 1))
+    }
+
+    /// Where in `areas` the note and the chunk of `rank` begin in `step`.
+    #[inline(always)]
+    fn offsets(&self, rank: usize, step: u64) -> (usize, usize) {
+        let (Shape { notes, chunks, chunk, trades }, step) = (self.shape, step as usize);
+        let area = (rank ^ (step & usize::from(trades))) * self.area;
+        (area + (step & (notes - 1)) * NOTE, area + PAGE + (step & (chunks - 1)) * chunk)
+    }
+
+    #[inline(always)]
+    pub fn mark(&self, rank: usize, step: u64) -> &AtomicU64 {
+        let word = self.areas.at(self.offsets(rank, step).0, size_of::<u64>());
+        // SAFETY: the word is aligned, lives as long as the board, and is only used as an atomic.
+        unsafe { AtomicU64::from_ptr(word.start().cast()) }
+    }
+
+    /// Where `rank` puts `len` bytes in `step`.
+    #[inline(always)]
+    pub fn data(&self, rank: usize, step: u64, len: usize) -> Span {
+        debug_assert!(len <= self.shape.chunk);
+        let (note, chunk) = self.offsets(rank, step);
+        self.areas.at(if len <= INLINE { note + LINE - INLINE } else { chunk }, len)
+    }
+}
