@@ -7,8 +7,7 @@ source .ci/lib.sh
 isolate() {
     if [[ -z ${LAUNCH_TESTS-} ]]; then
         local tests
-        tests=$(cargo test --quiet --package twill-cli --test launch --no-run --message-format json |
-            sed -n 's/.*"executable":"\([^"]*\/launch-[^"]*\)".*/\1/p')
+        tests=$(test_program launch)
         as_root unshare --net --uts --pid --mount-proc --kill-child env LAUNCH_TESTS="$tests" "$0"
         exit
     fi

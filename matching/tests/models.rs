@@ -1,4 +1,4 @@
-//! Interleavings of the hand-over and of activation. `.ci/steps/30-matching-loom` runs these.
+//! Interleavings of the hand-over and of activation. `.ci/steps/15-matching-loom` runs these.
 #![cfg(loom)]
 
 use std::sync::Arc;

@@ -20,10 +20,16 @@ pub struct Built {
 }
 
 /// Builds the program and the library.
-pub fn build(debug: bool, features: &[String]) -> Result<Built> {
+pub fn build(debug: bool, as_tested: bool, features: &[String]) -> Result<Built> {
+    // Features are unified over what is selected, and selecting a test adds its dependencies' too.
+    let selection: &[&str] = match as_tested {
+        true => &["--workspace", "--lib", "--bin", "twill", "--test", "c"],
+        false => &["--package", "twill-cli", "--package", "twill-mpi-abi"],
+    };
     let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
         .current_dir(crate::workspace())
-        .args(["build", "--package", "twill-cli", "--package", "twill-mpi-abi"])
+        .arg("build")
+        .args(selection)
         .args(["--profile", if debug { "dev" } else { "release" }])
         .args(features.iter().flat_map(|feature| ["--features", feature]))
         .arg("--message-format=json-render-diagnostics")

@@ -47,6 +47,9 @@ pub struct Options {
     /// Cargo features to turn on.
     #[arg(long, value_name = "LIST")]
     features: Vec<String>,
+    /// Turns on the features that the tests do, so that their build serves.
+    #[arg(long, hide = true)]
+    as_tested: bool,
     /// Leaves hwloc out, which an optimized build otherwise uses where it is installed.
     #[arg(long)]
     no_hwloc: bool,
@@ -72,7 +75,7 @@ pub fn install(options: &Options) -> Result<()> {
         eprintln!("Using hwloc, so every node needs its library; --no-hwloc leaves it out");
         features.push("hwloc".into());
     }
-    let built = cargo::build(options.debug, &features)?;
+    let built = cargo::build(options.debug, options.as_tested, &features)?;
 
     let package = include_str!("../files/twill.pc").replace("@VERSION@", env!("CARGO_PKG_VERSION"));
     prefix.write("bin/twill", &fs::read(&built.program)?, EXECUTABLE)?;

@@ -16,7 +16,7 @@ const DEADLINE: &str = "120";
 pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("install");
     let mut cargo = Command::new(env!("CARGO"));
-    succeeds(cargo.args(["xtask", "install", "--debug", "--prefix"]).arg(&prefix));
+    succeeds(cargo.args(["xtask", "install", "--debug", "--as-tested", "--prefix"]).arg(&prefix));
     prefix
 });
 
