@@ -1,7 +1,7 @@
 //! Waiting: spin briefly, then yield, then sleep.
 
 use std::{
-    sync::atomic::{AtomicU8, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -14,6 +14,8 @@ const SPINS: u32 = 4096;
 const TIGHT_SPINS: u32 = 256;
 /// How long a yielding process may go without accepting connections.
 const IDLE_TENDING: Duration = Duration::from_micros(100);
+/// How long a wait spins while yields are too dear.
+const HOGGED_SPIN: Duration = Duration::from_micros(10);
 
 /// Whether another thread wants this core, as the cost of recent yields tells.
 #[derive(Default)]
@@ -22,6 +24,8 @@ pub(super) struct Crowding {
     doubt: AtomicU8,
     /// Counts calls of [`Engine::progress`] that found nothing to do.
     idle_calls: AtomicU8,
+    /// Until this many nanoseconds on the clock, waits go from spinning straight to sleep.
+    hogged_until: AtomicU64,
 }
 
 impl Crowding {
@@ -32,6 +36,18 @@ impl Crowding {
     #[inline(always)]
     fn is_crowded(&self) -> bool {
         self.doubt.load(Relaxed) > 0
+    }
+
+    /// A thread that computes keeps a core that is yielded to it for its whole time slice, but
+    /// loses it at once to one that wakes. So yields rest for many times what the last one cost.
+    fn record_hog(&self, now: Duration, yield_took: Duration) {
+        let until = now + (16 * yield_took).min(Duration::from_millis(250));
+        self.hogged_until.store(until.as_nanos() as u64, Relaxed);
+        self.record(yield_took);
+    }
+
+    fn is_hogged(&self, now: Duration) -> bool {
+        now < Duration::from_nanos(self.hogged_until.load(Relaxed))
     }
 
     fn record(&self, yield_took: Duration) {
@@ -110,6 +126,10 @@ impl Engine {
     /// Yields, then sleeps, until `done` or until something happens.
     #[inline(never)]
     fn idle(&self, done: &mut dyn FnMut() -> bool) {
+        let began = self.clock.now();
+        if self.crowding.is_hogged(began) && self.wait_without_yielding(began, done) {
+            return;
+        }
         let mut since = None;
         loop {
             let now = self.yield_core();
@@ -123,12 +143,25 @@ impl Engine {
         }
     }
 
+    /// Spins for about as long as a sleep costs, and then sleeps. Says whether anything happened.
+    fn wait_without_yielding(&self, began: Duration, done: &mut dyn FnMut() -> bool) -> bool {
+        while self.clock.now() < began + HOGGED_SPIN {
+            if done() || self.round() {
+                return true;
+            }
+        }
+        self.rest(done) || done() || self.round()
+    }
+
     /// Gives the core to whoever wants it, and tells the time afterwards.
     fn yield_core(&self) -> Duration {
         let before = self.clock.now();
         std::thread::yield_now();
         let after = self.clock.now();
-        self.crowding.record(after - before);
+        match after - before {
+            took if took > self.sleep.patience() => self.crowding.record_hog(after, took),
+            took => self.crowding.record(took),
+        }
         after
     }
 }

@@ -52,6 +52,35 @@ fn every_typed_collective_gives_the_serial_result() {
 }
 
 #[test]
+fn blocking_and_nonblocking_steps_on_a_board_keep_their_order() {
+    for size in [2, 3] {
+        job(size).run(move |world| {
+            let (me, size) = (world.rank(), world.size());
+            // Round each limit: in the note, in one tray, in one chunk, and in slices.
+            for (round, len) in (0..).zip([1, 12, 13, 4096, 4097, 16_385].repeat(8)) {
+                let terms: Vec<u32> = (0..len).map(|at| (at + round) * (me + 1)).collect();
+                let sums = (0..len).map(|at| (at + round) * size * (size + 1) / 2);
+                let (mut early, mut late, mut word) = (terms.clone(), vec![0; terms.len()], [me]);
+                world.scope(|scope| {
+                    if round % 5 == 0 {
+                        world.nonblocking(scope).allreduce_in_place(&mut early, &Op::SUM)?;
+                    } else {
+                        world.allreduce_in_place(&mut early, &Op::SUM)?;
+                    }
+                    world.bcast(&mut word, round % size)?;
+                    world.barrier()?;
+                    world.allreduce(&terms, &mut late, &Op::SUM)
+                })?;
+                assert!(sums.eq(early.iter().copied()) && early == late && word == [round % size]);
+            }
+            let mut longer_at_one = vec![0; 1 + usize::from(me == 1)];
+            assert!(world.allreduce_in_place(&mut longer_at_one, &Op::SUM).is_err());
+            world.barrier()
+        });
+    }
+}
+
+#[test]
 fn ranks_that_fell_asleep_in_a_shared_collective_are_woken() {
     job(4).run(|world| {
         let mut sums = vec![1.0; 100_000];
