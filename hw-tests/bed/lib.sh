@@ -12,7 +12,16 @@ fail() {
 
 # on HOSTS COMMAND...: runs a job with one rank for each slot of HOSTS.
 on() {
-    timeout 120 twill run --rsh node-sh --bind-to none --hosts "$@" </dev/null
+    timeout "${DEADLINE-120}" twill run --rsh node-sh --bind-to none --hosts "$@" </dev/null
+}
+
+# run_programs LIST: runs each MPI program in a list.
+run_programs() {
+    local hosts source arguments
+    while read -r hosts source arguments; do
+        # shellcheck disable=SC2086
+        on "$hosts" "$(basename "$source" .c)" $arguments || fail "$source $arguments failed on $hosts"
+    done < <(grep -v '^#' "$1")
 }
 
 # counter NAME HOST...: the sum of one of Soft-RoCE's counters.

@@ -5,12 +5,14 @@
  *   traffic pingpong COUNT   the first and last ranks exchange COUNT small messages each way
  *   traffic allreduce COUNT  that many checked sums of 16 KiB
  *   traffic cut COMMAND      rank 0 runs COMMAND, and then all pass a token for ever
+ *   traffic turns SLOT SLOTS ROUNDS   times small messages in one of SLOTS turns, and sleeps in the others
  *   traffic counted COUNT    rank 0 calls counted_send and counted_receive, for callgrind
  */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
@@ -92,6 +94,32 @@ static void cut(const char *command) {
     for (;;) pingpong(1);
 }
 
+static long microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+/* Jobs whose first ranks share a clock take turns by it, so that all meet the same noise. For each
+ * turn, prints the mean half round trip. */
+static void turns(int slot, int slots, int rounds) {
+    enum { TURN = 500000, WORK = 350000 };
+    long cycle = (long)slots * TURN;
+    for (int round = 0; round < rounds; round++) {
+        long pause = cycle - (microseconds() + cycle - (long)slot * TURN) % cycle;
+        MPI_Bcast(&pause, 1, MPI_LONG, 0, WORLD);
+        usleep(pause);
+        pingpong(5);
+        long began = microseconds(), trips = 0;
+        for (long more = 1; more; trips++) {
+            if (rank == 0) send_word(microseconds() - began < WORK, 1);
+            more = receive_word(1 - rank);
+            if (rank == 1) send_word(more, 0);
+        }
+        if (rank == 0) printf("%ld %ld\n", began / cycle, (microseconds() - began) / trips / 2);
+    }
+}
+
 __attribute__((noinline)) void counted_send(long *word) {
     MPI_Send(word, 1, MPI_LONG, 1, 0, WORLD);
 }
@@ -123,7 +151,8 @@ int main(int argc, char **argv) {
     else if (!strcmp(mode, "allreduce")) allreduce(atoi(argument));
     else if (!strcmp(mode, "cut")) cut(argument);
     else if (!strcmp(mode, "counted")) counted(atoi(argument));
-    else require(0, "expected integrity, flood, pingpong, cut or counted");
+    else if (!strcmp(mode, "turns") && argc == 5) turns(atoi(argument), atoi(argv[3]), atoi(argv[4]));
+    else require(0, "expected integrity, flood, pingpong, allreduce, cut, turns or counted");
     MPI_Finalize();
     return 0;
 }
