@@ -16,8 +16,7 @@ pub trait Bootstrap: Send {
     /// Names the running kernel, which is how processes of different worlds know that they share
     /// a node. It comes from the boot id, or else from the host name.
     fn kernel(&self) -> u64 {
-        let name = std::fs::read("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
+        let name = crate::serve::Machine::kernel().into_bytes();
         let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
         name.iter().fold(0xcbf2_9ce4_8422_2325, fnv)
     }

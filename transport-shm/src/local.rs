@@ -16,7 +16,6 @@ use crate::{
     bell::Bell,
     descriptors::with_room,
     huge_pages::HugePages,
-    node::boot_id,
     segment::Segment,
     sync::register_for_barriers,
     wire::{Address, VERSION},
@@ -48,7 +47,8 @@ impl Local {
         let mut address = Address {
             version: VERSION,
             takes_barriers: register_for_barriers().into(),
-            node: boot_id(),
+            // Zeros if it is unknown, so that only an attempt to connect tells.
+            node: twill_transport::boot_id().unwrap_or(0).to_be_bytes(),
             id: *id,
             id_address: 0,
         };

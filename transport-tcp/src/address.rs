@@ -21,8 +21,7 @@ pub struct Stack([u8; 16]);
 
 impl Stack {
     pub fn current() -> Self {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0);
+        let boot = twill_transport::boot_id().unwrap_or(0);
         let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
         Self((boot ^ u128::from(namespace)).to_le_bytes())
     }

@@ -1,6 +1,6 @@
 //! What a launcher needs to know of a node.
 
-use std::{collections::HashMap, fs};
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl Machine {
     }
 
     pub(crate) fn kernel() -> String {
-        fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| Self::name())
+        twill_transport::boot_id().map_or_else(Self::name, |id| format!("{id:032x}"))
     }
 
     /// This machine's host name.

@@ -46,7 +46,7 @@ unsafe fn lend<E: Pod>(data: &[E]) -> Buffer {
 /// # Safety
 /// Nothing else uses `room` until the operation given the result is complete.
 #[inline(always)]
-unsafe fn lend_mut<E: Pod>(room: &mut [E]) -> Buffer {
+pub(crate) unsafe fn lend_mut<E: Pod>(room: &mut [E]) -> Buffer {
     // SAFETY: the caller's promise, and any bytes make a valid `Pod`.
     unsafe { Buffer::contiguous(room.as_mut_ptr().cast(), size_of_val(room)) }
 }

@@ -12,8 +12,8 @@ use crate::request::{Outcome, Request};
 const SPINS: u32 = 4096;
 /// The idle rounds before the processor is told that this is a spin, which costs latency.
 const TIGHT_SPINS: u32 = 256;
-/// How long a yielding process may go without accepting connections.
-const IDLE_TENDING: Duration = Duration::from_micros(100);
+/// How often a yielding process accepts connections before it sleeps.
+const IDLE_TENDINGS: u32 = 10;
 /// How long a wait spins while yields are too dear.
 const HOGGED_SPIN: Duration = Duration::from_micros(10);
 
@@ -137,7 +137,8 @@ impl Engine {
                 return;
             }
             let waited = now - *since.get_or_insert(now);
-            if self.tend_every(IDLE_TENDING) || waited > self.sleep.patience() && self.rest(done) {
+            let patience = self.sleep.patience();
+            if self.tend_every(patience / IDLE_TENDINGS) || waited > patience && self.rest(done) {
                 return;
             }
         }

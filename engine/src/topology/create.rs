@@ -1,10 +1,11 @@
 //! Making communicators that have a topology. Only [`Comm::with_edges`] has to send anything.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
 use super::{Adjacency, Edge, Graph, Grid, Topology, graph::check_ranks};
 use crate::{
-    Buffer, Result,
+    Result,
+    api::lend_mut,
     collective::{Alltoall, Exchange},
     comm::Comm,
     error::fail,
@@ -83,7 +84,8 @@ impl Comm {
         let count = |list: &Vec<Edge>| if checked.is_ok() { list.len() as u64 } else { REFUSED };
         let mut counts: Vec<u64> = outgoing.iter().map(count).collect();
         // SAFETY: the collective ends before `counts` is touched again.
-        self.collective(&Alltoall { send: None, receive: unsafe { lend(&mut counts) } }).await?;
+        self.collective(&Alltoall { send: None, receive: unsafe { lend_mut(&mut counts) } })
+            .await?;
         checked?;
         if let Some(rank) = counts.iter().position(|&count| count == REFUSED) {
             fail!(Rank, "rank {rank} gave an edge whose end is not a member");
@@ -92,7 +94,7 @@ impl Comm {
             counts.iter().map(|&n| vec![Edge::zeroed(); n as usize]).collect();
         let by_rank = |lists: &mut [Vec<Edge>]| {
             // SAFETY: as above, for both lists.
-            (0..).zip(lists).map(|(at, it)| (at, unsafe { lend(it) })).collect()
+            (0..).zip(lists).map(|(at, it)| (at, unsafe { lend_mut(it) })).collect()
         };
         self.collective(&Exchange {
             sends: by_rank(&mut outgoing),
@@ -101,11 +103,4 @@ impl Comm {
         .await?;
         Ok(incoming.concat())
     }
-}
-
-/// # Safety
-/// As for [`Buffer::contiguous`].
-unsafe fn lend<T: Pod>(values: &mut [T]) -> Buffer {
-    // SAFETY: the caller's promise.
-    unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), size_of_val(values)) }
 }
