@@ -25,6 +25,18 @@ pub struct Request {
 
 const _: () = assert!(size_of::<Request>() <= INLINE);
 
+impl Request {
+    /// What its header has for a context. A request names memory to be written, so one that a
+    /// stray write has changed must not be carried out.
+    pub fn seal(&self) -> [u64; 2] {
+        let mix = |hash: u64, word: u64| {
+            (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let words: [u64; 4] = bytemuck::cast(*self);
+        [words.into_iter().fold(1, mix), words.into_iter().rfold(1, mix)]
+    }
+}
+
 struct Chore {
     route: Route,
     chunks: Chunks,
@@ -51,9 +63,10 @@ impl Helper {
 
     /// Notes a request, unless it is malformed.
     #[inline(never)]
-    pub fn accept(&mut self, payload: &[u8]) -> Option<()> {
+    pub fn accept(&mut self, seal: [u64; 2], payload: &[u8]) -> Option<()> {
         let request: Request = bytemuck::try_pod_read_unaligned(payload).ok()?;
-        let claim = Some(usize::from(request.claim)).filter(|&claim| claim < CLAIMS)?;
+        let claim = Some(usize::from(request.claim))
+            .filter(|&claim| claim < CLAIMS && seal == request.seal())?;
         self.chores.retain(|chore| chore.claim != claim);
         self.chores.push_back(Chore {
             route: Route {

@@ -120,7 +120,7 @@ impl Inbound {
     fn take(&mut self, frame: Frame, sink: &mut dyn Sink) -> Option<Flow> {
         let flow = self.consumer.take(frame, |header, payload| {
             if frame.asks_for_help() {
-                self.helper.accept(payload).map(|()| Flow::Continue)
+                self.helper.accept(header.context, payload).map(|()| Flow::Continue)
             } else {
                 Some(sink.deliver(self.peer, header, payload))
             }

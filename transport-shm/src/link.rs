@@ -146,9 +146,10 @@ impl RingLink {
 
     fn open_transfers(&mut self) {
         while let Some(request) = self.transfers.open_next(&self.producer.ring().claims) {
+            let header = Header { context: request.seal(), ..Header::default() };
             let request = bytemuck::bytes_of(&request);
             // A peer that lets its ring fill up is too busy to help.
-            let _ = self.write(&Header::default(), Frame::HELP, request.len(), |room| {
+            let _ = self.write(&header, Frame::HELP, request.len(), |room| {
                 room.copy_from_slice(request);
             });
         }
