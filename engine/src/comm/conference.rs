@@ -67,22 +67,27 @@ impl Conference<'_> {
         let (_minting, _meeting) = (Minting::begin(engine), engine.begin_meeting(None));
         let accord = self.round(self.leaders(|| Roster::of(engine, group))).await?;
         let [theirs] = &accord.theirs[..] else { fail!(Intern, "the other leader sent no group") };
-        if group.has_other_worlds() || !theirs.is_within(engine.job().identity.name.world()) {
-            self.introduce().await?;
+        let is_mixed =
+            group.has_other_worlds() || !theirs.is_within(engine.job().identity.name.world());
+        let most = if is_mixed { self.introduce().await? } else { engine.job().size as usize };
+        let remote = theirs.to_group(engine, most)?;
+        if is_mixed && !group.addresses().chain(remote.addresses()).all(|it| engine.has_card(it)) {
+            fail!(Intern, "a peer sent a damaged message: a group with a member that has no card");
         }
-        let remote = theirs.to_group(engine)?;
         if remote.addresses().any(|address| group.contains(address)) {
             fail!(Group, "the two groups of an intercommunicator must have no process in common");
         }
         Comm::inter_from_root(&engine.shared(), accord.root(), group.clone(), remote)
     }
 
-    /// Gives every member the cards of all, and then agrees that all could accept them.
-    async fn introduce(&self) -> Result<()> {
+    /// Gives every member the cards of all, and then agrees that all could accept them. It says how
+    /// many came from the other group.
+    async fn introduce(&self) -> Result<usize> {
         let engine = self.tree.engine;
         let cards = self.round(Ok(vec![engine.outward_card().await.encode()])).await?;
         let admit = |card: &Vec<u8>| engine.admit(Card::decode(card)?).map(drop);
         let admitted = cards.ours.iter().chain(&cards.theirs).try_for_each(admit);
-        self.round::<()>(admitted.map(|()| Vec::new())).await.map(drop)
+        self.round::<()>(admitted.map(|()| Vec::new())).await?;
+        Ok(cards.theirs.len())
     }
 }

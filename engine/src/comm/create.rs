@@ -60,6 +60,14 @@ pub(super) fn elect(
     group.of(members.iter().filter_map(|&(_, rank)| group.address(rank)))
 }
 
+/// The votes come back from peers, this process's own among them.
+pub(super) fn check_elected(group: &Group) -> Result<()> {
+    if group.rank().is_none() {
+        fail!(Intern, "a peer sent a damaged message: a split that leaves this process out");
+    }
+    Ok(())
+}
+
 impl Comm {
     /// The longest tag of a creation from groups, in bytes.
     pub const MAX_STRING_TAG: usize = 1024;
@@ -104,7 +112,9 @@ impl Comm {
         let minter = engine.processes.name_of(self.group().member(0)?);
         let id = ContextId::from_words([minter.bits(), ballots[0].path]);
         let votes = ballots.iter().map(|ballot| (Some(ballot.colour), ballot.key));
-        Ok(Some(Self::intra(engine, id, elect(self.group(), votes, colour))))
+        let group = elect(self.group(), votes, colour);
+        check_elected(&group)?;
+        Ok(Some(Self::intra(engine, id, group)))
     }
 
     /// One communicator for each node, ranked by key and then by rank here. A member that gives

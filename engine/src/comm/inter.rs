@@ -7,7 +7,7 @@ use twill_matching::ContextId;
 use super::{
     Comm,
     conference::Conference,
-    create::{Minting, check_tag, elect, groups_subject},
+    create::{Minting, check_elected, check_tag, elect, groups_subject},
 };
 use crate::{
     Result,
@@ -137,6 +137,7 @@ impl Comm {
         group: Group,
         remote: Group,
     ) -> Result<Self> {
+        check_elected(&group)?;
         match (root.child(0), root.child(1)) {
             (Some(local), Some(id)) => Ok(Self::inter(engine, [local, id], group, remote)),
             _ => fail!(Intern, "a peer sent a context id that it cannot have minted"),

@@ -44,6 +44,11 @@ impl Engine {
         self.read_card(address, |card| card.kernel)
     }
 
+    /// Whether [`Self::node_of`] can place `address` in a group that mixes worlds.
+    pub(crate) fn has_card(&self, address: Address) -> bool {
+        address == self.world_group().me() || lock(&self.processes.peer(address).card).is_some()
+    }
+
     fn read_card<T>(&self, address: Address, read: impl FnOnce(&Card) -> T) -> T {
         let card = lock(&self.processes.peer(address).card);
         read(card.as_ref().expect("a creation that mixes worlds learns every member's card"))

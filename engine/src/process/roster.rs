@@ -1,5 +1,6 @@
 //! Groups on the wire, where worlds go by name.
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use twill_transport::{ProcessName, WorldName};
 
@@ -62,7 +63,12 @@ impl Roster {
         self.0.iter().all(|run| run.world() == world)
     }
 
-    pub(crate) fn to_group(&self, engine: &Engine) -> Result<Group> {
+    /// The group, which is known to have at most `most` members.
+    pub(crate) fn to_group(&self, engine: &Engine, most: usize) -> Result<Group> {
+        let size: usize = self.0.iter().map(|run| run.count as usize).sum();
+        if !(1..=most).contains(&size) {
+            fail!(Intern, "a peer sent a group of {size} processes, where 1 to {most} can be");
+        }
         let (me, mut addresses) = (engine.world_group().me(), Vec::new());
         for &run in &self.0 {
             let world = engine.processes.world_index(run.world());
@@ -76,6 +82,9 @@ impl Roster {
                 return Ok(Group::strided(me, address(0), run.step, run.count));
             }
             addresses.extend((0..run.count).map(address));
+        }
+        if addresses.iter().collect::<FxHashSet<_>>().len() < size {
+            fail!(Intern, "a peer sent a group that has a process twice");
         }
         Ok(Group::listed(me, &addresses))
     }

@@ -70,6 +70,11 @@ impl Pattern {
         self.0.last().map_or(0, |(_, end)| *end)
     }
 
+    /// Whether a block has a byte twice, so that it may be far longer than the memory under it.
+    pub(super) fn repeats(&self) -> bool {
+        self.0.iter().any(|(it, _)| it.count > 1 && it.stride.unsigned_abs() < it.len)
+    }
+
     pub(super) fn lies_in(&self, memory: &Memory, base: isize) -> bool {
         self.0.iter().all(|(block, _)| block.lies_in(memory, base))
     }
@@ -132,6 +137,13 @@ mod tests {
             unsafe { pattern.pack(memory.as_ptr(), start, &mut out) };
             assert_eq!(out, packed[start..end]);
         }
+    }
+
+    #[test]
+    fn runs_that_lie_over_each_other_repeat() {
+        let repeats =
+            |stride| parse(&[Block { offset: 0, len: 8, stride, count: 9 }]).unwrap().repeats();
+        assert_eq!([0, 7, -7, 8, -8].map(repeats), [true, true, true, false, false]);
     }
 
     #[test]

@@ -250,6 +250,10 @@ fn locate(memory: &Memory, command: &Command, blocks: &[u8]) -> Option<Stage> {
         memory.contains(offset, len).then(|| unsafe { Buffer::contiguous(base, len) })
     } else {
         let pattern = Pattern::parse(blocks).filter(|pattern| len <= pattern.len())?;
+        // A fetch's whole reply is held in memory, and its target may not overlap itself.
+        if command.order() == Some(Order::Fetch) && pattern.repeats() {
+            return None;
+        }
         let inside = pattern.lies_in(memory, offset);
         // SAFETY: as above.
         inside.then(|| unsafe { Buffer::scattered(base, len, Arc::new(pattern)) })
