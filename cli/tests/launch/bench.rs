@@ -75,6 +75,7 @@ fn mistakes_are_named_before_anything_is_measured() {
         ("rate -n many", 2, "\"many\""),
         ("barrier rate -n 1", 1, "rate needs at least 2 ranks"),
         ("rate --json /no/such/directory/report.json", 1, "cannot write /no/such"),
+        ("rate --html /no/such/directory/report.html", 1, "cannot write /no/such"),
     ] {
         assert_eq!(run(&mut bench(arguments)).fails(status, cause).stdout, "", "{arguments}");
     }

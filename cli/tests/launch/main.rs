@@ -2,6 +2,7 @@
 
 mod bench;
 mod contract;
+mod doctor;
 mod foreign;
 mod harness;
 mod local;

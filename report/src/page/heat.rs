@@ -1,7 +1,7 @@
 //! One figure of every pair, as a heat map.
 //!
-//! Colours stand for fixed ratios to the median pair, so a healthy fabric's noise stays pale, and a
-//! slow node is a dark cross.
+//! Colours stand for fixed ratios to a good pair, so a healthy fabric's noise stays pale, and a slow
+//! node is a dark cross.
 
 use std::collections::HashMap;
 
@@ -9,11 +9,11 @@ use maud::{Markup, html};
 
 use crate::{
     Pair, Validation,
-    show::{grouped, spread, units::Unit, visible},
+    show::{grouped, units::Unit, visible},
     summary::PairFigure,
 };
 
-/// Where each shade after the first begins, in times worse than the median.
+/// Where each shade after the first begins, in times worse than a good pair.
 const STEPS: [f64; 5] = [1.1, 1.25, 1.5, 2.0, 4.0];
 /// The shade of a pair that was to be measured and has no figure.
 const MISSING: usize = STEPS.len() + 1;
@@ -27,6 +27,11 @@ const MOST_WITH_TIPS: usize = 1024;
 const SIDE: f64 = 420.0;
 const LINE: f64 = 13.0;
 const LONGEST_LABEL: usize = 16;
+/// The most that a label's letter takes, and the most that a row does.
+const LETTER: f64 = 9.0;
+const TALLEST: f64 = 52.0;
+/// Up to this many dark cells of a fine grid are ringed, since one slow link is only a dot.
+const MOST_RINGS: usize = 32;
 
 struct Cell<'a> {
     column: usize,
@@ -36,37 +41,38 @@ struct Cell<'a> {
 }
 
 pub fn map(run: &Validation, figure: PairFigure) -> Markup {
-    let values = run.pairs.iter().filter_map(|pair| figure.of(pair));
-    let (Some([_, median, _]), nodes @ 1..) = (spread(values), run.nodes.len()) else {
-        return html! {};
-    };
+    let (Some(good), nodes @ 1..) = (good(run, figure), run.nodes.len()) else { return html! {} };
     let block = nodes.div_ceil(MOST_CELLS);
     let across = nodes.div_ceil(block);
-    let cells = cells(run, figure, median, block);
+    let cells = cells(run, figure, good, block);
     let has_gaps = cells.iter().any(|cell| cell.shade == MISSING);
     let (tipped, plain): (Vec<_>, Vec<_>) =
         cells.iter().partition(|cell| cells.len() <= MOST_WITH_TIPS || cell.shade >= 3);
     let (step, labels) = (SIDE / across as f64, labels(run));
     let longest = labels.iter().map(|(_, name, _)| name.chars().count()).max().unwrap_or(0);
-    let margin = 10.0 + 7.0 * longest as f64;
-    let top = if longest as f64 * 7.0 < step { 22.0 } else { margin };
-    let middle = |place: usize| format!("{:.1}", (place as f64 + 0.5) * step);
-    let side = if across > 32 { "1" } else { ".95" };
+    let margin = 10.0 + LETTER * longest as f64;
+    let top = if longest as f64 * LETTER < step { 22.0 } else { margin };
+    let height = step.min(TALLEST);
+    let [x, y] = [step, height].map(|it| move |at: usize| format!("{:.1}", (at as f64 + 0.5) * it));
+    let is_fine = cells.len() > MOST_WITH_TIPS;
+    let [wide, high] =
+        [step, height].map(|it| if is_fine { 1.0 } else { (100.0 - 200.0 / it).round() / 100.0 });
+    let rings = if is_fine && tipped.len() <= MOST_RINGS { &tipped[..] } else { &[] };
     let title = format!("{} of each pair", figure.name);
     html! {
         figure.heat {
             h3 { (title) }
             svg role="img" aria-label=(title)
-                viewBox={ (-margin) " " (-top) " " (SIDE + margin + 6.0) " " (SIDE + top + 6.0) } {
-                g transform={ "scale(" (step) ")" } {
+                viewBox={ (-margin) " " (-top) " " (SIDE + margin + 6.0) " " (height * across as f64 + top + 6.0) } {
+                g transform={ "scale(" (step) " " (height) ")" } {
                     @for (shade, cells) in grouped(plain.iter().map(|cell| (cell.shade, cell))) {
                         path class={ "h" (shade) } d={
                             @for cell in cells { "M" (cell.column) " " (cell.row) "h1v1h-1z" }
                         } {}
                     }
-                    @for cell in tipped {
+                    @for cell in &tipped {
                         rect class={ "h" (cell.shade) } x=(cell.column) y=(cell.row)
-                            width=(side) height=(side) {
+                            width=(wide) height=(high) {
                             title {
                                 (visible(&run.pair_name(cell.pair))) ": "
                                 (figure.unit.show(figure.of(cell.pair)))
@@ -74,14 +80,15 @@ pub fn map(run: &Validation, figure: PairFigure) -> Markup {
                         }
                     }
                 }
+                @for cell in rings { circle cx=(x(cell.column)) cy=(y(cell.row)) r="7" {} }
                 @for cell in cells.iter().filter(|_| nodes <= MOST_WITH_FIGURES) {
-                    text.figure.dark[cell.shade >= 4] x=(middle(cell.column)) y=(middle(cell.row)) {
+                    text.figure.dark[cell.shade >= 4] x=(x(cell.column)) y=(y(cell.row)) {
                         (figure.unit.show(figure.of(cell.pair)))
                     }
                 }
                 @for (node, name, is_blamed) in &labels {
-                    @let place = middle(node / block);
-                    text.row.bad[*is_blamed] x="-6" y=(place) { (name) }
+                    @let place = x(node / block);
+                    text.row.bad[*is_blamed] x="-6" y=(y(node / block)) { (name) }
                     @if top < margin {
                         text.figure.bad[*is_blamed] x=(place) y="-11" { (name) }
                     } @else {
@@ -90,12 +97,12 @@ pub fn map(run: &Validation, figure: PairFigure) -> Markup {
                 }
             }
             figcaption {
-                span { i.h0 {} "near the median, " (figure.unit.show(median)) ", or better" }
+                span { i.h0 {} "about " (figure.unit.show(good)) " or better" }
                 @for (shade, times) in (1..).zip(STEPS) {
                     span {
                         i class={ "h" (shade) } {}
-                        @if figure.unit == Unit::Time { "over " (figure.unit.show(median * times)) }
-                        @else { "under " (figure.unit.show(median / times)) }
+                        @if figure.unit == Unit::Time { "over " (figure.unit.show(good * times)) }
+                        @else { "under " (figure.unit.show(good / times)) }
                     }
                 }
                 @if has_gaps { span { i class={ "h" (MISSING) } {} "no figure" } }
@@ -108,14 +115,22 @@ pub fn map(run: &Validation, figure: PairFigure) -> Markup {
     }
 }
 
+/// The better quartile. Of three nodes, one that is slow would have the median on its side.
+fn good(run: &Validation, figure: PairFigure) -> Option<f64> {
+    let mut values: Vec<_> = run.pairs.iter().filter_map(|pair| figure.of(pair)).collect();
+    values.sort_unstable_by(f64::total_cmp);
+    let last = values.len().checked_sub(1)?;
+    Some(values[if figure.unit == Unit::Time { last / 4 } else { last - last / 4 }])
+}
+
 /// The worst pair of each block. One with no entry for the way back stands for both ways.
-fn cells(run: &Validation, figure: PairFigure, median: f64, block: usize) -> Vec<Cell<'_>> {
+fn cells(run: &Validation, figure: PairFigure, good: f64, block: usize) -> Vec<Cell<'_>> {
     let known = run.pairs.iter().filter(|pair| pair.from.max(pair.to) < run.nodes.len());
     let mut ways: HashMap<_, _> = known.clone().map(|pair| ((pair.to, pair.from), pair)).collect();
     ways.extend(known.map(|pair| ((pair.from, pair.to), pair)));
     let mut cells: Vec<_> = (ways.into_iter())
         .map(|((from, to), pair)| {
-            let times = figure.of(pair).map(|value| figure.unit.times_worse(value, median));
+            let times = figure.of(pair).map(|value| figure.unit.times_worse(value, good));
             let shade = times.map_or(MISSING, |times| STEPS.partition_point(|&step| times > step));
             Cell { column: to / block, row: from / block, shade, pair }
         })

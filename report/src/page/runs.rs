@@ -26,50 +26,54 @@ impl Validation {
         let lines = [self.tally()].into_iter().chain(self.remarks().into_iter().rev()).collect();
         let (first, rest) = self.reasons(Outcome::Fail).split(FIRST_FAILURES, "More failures");
         let heat_maps = PAIR_FIGURES.map(|figure| heat::map(self, figure));
+        let spread = [
+            self.histograms(),
+            html! { div { (self.distribution_table().turned("Percentiles")) } },
+        ];
         let checks = html! {
             (self.check_table())
             (self.reasons(Outcome::Skipped).at_most(MOST_ROWS))
+            (self.counter_table().at_most(MOST_ROWS))
         };
         let sections = [
             html! { (first) (rest.at_most(MOST_ROWS).folded()) },
             section("Every pair", &heat_maps, self.pair_table().render()),
+            section("By message size", &self.curve_plots(), self.point_table().folded()),
             section(
-                "Latency and bandwidth",
-                &self.plots(),
-                html! {
-                    (self.distribution_table())
-                    (self.figure_table())
-                    (self.point_table().folded())
-                },
+                "Latency distribution",
+                if self.distributions.is_empty() { &[] } else { &spread },
+                html! {},
             ),
+            self.figure_table().render(),
             checks,
-            self.counter_table().at_most(MOST_ROWS).render(),
             section("Environment", &[], html! { (self.run_table()) (nodes(&self.nodes)) }),
         ];
         page(&Banner { origin, headline, tone, lines }, &sections)
     }
 
-    fn plots(&self) -> Vec<Markup> {
+    fn curve_plots(&self) -> Vec<Markup> {
         let lines = self.curves.iter().map(|curve| {
             let points = curve.points.iter().map(|it| (it.bytes as f64, it.value)).collect();
             (curve.quantity, (format!("{} ({})", curve.name, self.hosts(&curve.nodes)), points))
         });
-        let curves = grouped(lines).into_iter().map(|(quantity, lines)| {
+        let plots = grouped(lines).into_iter().map(|(quantity, lines)| {
             let title = match quantity {
-                Quantity::Latency => "Latency by message size",
-                Quantity::Bandwidth => "Bandwidth by message size",
-                Quantity::Rate => "Rate by message size",
+                Quantity::Latency => "Latency",
+                Quantity::Bandwidth => "Bandwidth",
+                Quantity::Rate => "Rate",
             };
             plot::curves(title, quantity.into(), lines)
         });
+        plots.collect()
+    }
+
+    fn histograms(&self) -> Markup {
         let histograms = self.distributions.iter().map(|it| {
             let each = 100.0 / it.samples() as f64;
             let bars = it.histogram.iter().map(|&(ns, count)| (ns, count as f64 * each));
             (format!("{}, {} ({})", it.name, size(it.bytes), self.hosts(&it.nodes)), bars.collect())
         });
-        curves
-            .chain([plot::histograms("Share of samples by latency", histograms.collect())])
-            .collect()
+        plot::histograms("Share of samples", histograms.collect())
     }
 
     fn point_table(&self) -> Table {

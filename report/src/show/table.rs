@@ -98,6 +98,15 @@ impl Table {
         (self, rest)
     }
 
+    /// With its rows as columns, under another title.
+    pub fn turned(self, title: &str) -> Self {
+        let rows = self.columns.iter().enumerate().map(|(column, name)| {
+            let cells = self.cells(column).map(|cell| Cell { is_number: false, ..cell.clone() });
+            [name.into()].into_iter().chain(cells).collect()
+        });
+        Self::list(title, rows)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }
