@@ -1,7 +1,7 @@
 //! How the virtual machine behaves. Times are in nanoseconds.
 
 use fastrand::Rng;
-use twill_transport::Limits;
+use twill_transport::{Header, Limits};
 
 /// The behaviour of the network and the processes in one run.
 #[derive(Clone, Debug)]
@@ -22,6 +22,17 @@ pub struct Conditions {
     pub launcher_delay: u64,
     /// `TWILL_UNEXPECTED_BUDGET` divided by the number of ranks, or `None` for the default.
     pub window: Option<u64>,
+    /// What spoils messages on their way. No seed chooses any.
+    pub damage: Option<Damage>,
+}
+
+/// Damage to messages. Under it, an access to memory that is not exposed fails as on an adapter.
+#[derive(Clone, Copy, Debug)]
+pub struct Damage {
+    /// The chance that a message is spoilt.
+    pub chance: f32,
+    /// Changes its header or its payload.
+    pub spoil: fn(&mut Rng, &mut Header, &mut Vec<u8>),
 }
 
 /// The behaviour of one virtual transport.
@@ -57,6 +68,7 @@ impl Conditions {
             longest_stall: 0,
             launcher_delay: 0,
             window: None,
+            damage: None,
         }
     }
 
@@ -70,6 +82,7 @@ impl Conditions {
             longest_stall: pick(rng, [20_000, 2_000_000]),
             launcher_delay: pick(rng, [0, 1000, 100_000]),
             window: pick(rng, [None, None, Some(0), Some(600), Some(5000)]),
+            damage: None,
         }
     }
 }

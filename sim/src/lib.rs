@@ -34,7 +34,7 @@ mod rank;
 mod scheduler;
 mod simulation;
 
-pub use conditions::{Conditions, Fabric};
+pub use conditions::{Conditions, Damage, Fabric};
 pub use costs::{Cost, creation_costs};
 pub use layout::Layout;
 pub use message::{InFlight, receive, send};

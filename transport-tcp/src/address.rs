@@ -124,6 +124,18 @@ mod tests {
     }
 
     #[test]
+    fn fuzzed_addresses_are_refused_or_give_routes() {
+        let here = node("eth0=10.0.0.1/24 eth1=fd00::1/64", None);
+        twill_fuzz::cases(3000, |rng| {
+            let mut bytes = Address { stack: THERE, port: 9, hosts: hosts(&here) }.encode();
+            twill_fuzz::damage(rng, &mut bytes);
+            let Some(address) = Address::decode(&bytes) else { return true };
+            assert!(address.routes(HERE, &here).iter().all(|it| address.hosts.contains(&it.ip())));
+            false
+        });
+    }
+
+    #[test]
     fn loopback_is_used_only_within_one_network_namespace() {
         let here = node("eth0=10.0.0.1/24", None);
         assert_eq!(routes(&here, &here, HERE), ["127.0.0.1"]);

@@ -43,6 +43,18 @@ impl Shared {
     }
 }
 
+/// A send on its way, which a test may change.
+pub struct Sending<'a> {
+    /// Whether it is on a datagram queue pair.
+    pub is_datagram: bool,
+    /// Its payload.
+    pub data: &'a mut Vec<u8>,
+    /// Its immediate data, if it has any.
+    pub immediate: &'a mut u32,
+}
+
+type Tamper = Box<dyn FnMut(Sending<'_>) + Send>;
+
 /// One process's view of a node.
 #[derive(Clone)]
 pub struct Host(Arc<Devices>);
@@ -93,6 +105,11 @@ impl Fabric {
     /// Loses this many in a hundred datagrams, and repeats as many.
     pub fn spoil_datagrams(&self, percent: u64) {
         self.0.lock().spoilt_percent = percent;
+    }
+
+    /// Shows every send to `tamper` on its way.
+    pub fn tamper(&self, tamper: impl FnMut(Sending<'_>) + Send + 'static) {
+        self.0.lock().tamper = Some(Box::new(tamper));
     }
 
     /// Stops or restarts the reliable connections. While they are stopped, requests stay in flight.

@@ -3,6 +3,8 @@
 
 mod client;
 mod connection;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod mapping;
 mod request;
 pub(crate) mod wire;

@@ -4,6 +4,8 @@ mod agent;
 mod console;
 mod flags;
 mod frames;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod hostfile;
 mod input;
 pub(crate) mod launcher;

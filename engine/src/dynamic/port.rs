@@ -100,6 +100,26 @@ mod tests {
     }
 
     #[test]
+    fn fuzzed_names_and_cards_are_refused_or_read_back() {
+        let (name, card) = (port(20).to_string(), port(20).owner.encode());
+        twill_fuzz::cases(3000, |rng| {
+            _ = Port::parse(&String::from_utf8_lossy(&twill_fuzz::damage_text(rng, &name)));
+            let mut card = card.clone();
+            twill_fuzz::damage(rng, &mut card);
+            if let Ok(card) = Card::decode(&card) {
+                assert_eq!(Card::decode(&card.encode()), Ok(card));
+            }
+            // With a right checksum, or nothing behind that would be reached.
+            let mut fields = URL_SAFE_NO_PAD.decode(&name[PREFIX.len()..]).unwrap();
+            fields.truncate(fields.len() - CHECK_LEN);
+            twill_fuzz::damage(rng, &mut fields);
+            fields.extend(check(&fields));
+            let read = Port::parse(&format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(fields)));
+            read.map(|port| assert_eq!(Port::parse(&port.to_string()), Ok(port))).is_err()
+        });
+    }
+
+    #[test]
     fn a_name_that_is_cut_short_or_has_one_wrong_letter_is_refused() {
         let name = port(40).to_string();
         for at in 0..name.len() {

@@ -63,7 +63,12 @@ impl Path {
         network.within(self.fabric.jitter).max(self.up_at) + self.fabric.latency
     }
 
-    fn launch(&mut self, network: &mut Network, header: Header, payload: Vec<u8>) {
+    fn launch(&mut self, network: &mut Network, mut header: Header, mut payload: Vec<u8>) {
+        if let Some(damage) = network.conditions.damage
+            && network.happens(damage.chance)
+        {
+            (damage.spoil)(&mut network.rng, &mut header, &mut payload);
+        }
         self.last_arrival = self.last_arrival.max(self.transit(network));
         let (wire, depth) = (self.wire, network.count(self.wire, payload.len()));
         network.wires[wire].undelivered += 1;
@@ -135,7 +140,10 @@ impl Link for VirtualLink {
             .map(|(_, transfer, ticket)| {
                 let allowed = network.maybe_refuse(self.owner.reach);
                 // SAFETY: the terms of `start`.
-                (ticket, allowed.map(|()| unsafe { network.perform(self.path.wire, transfer) }))
+                (
+                    ticket,
+                    allowed.and_then(|()| unsafe { network.perform(self.path.wire, transfer) }),
+                )
             })
             .collect();
         drop(network);

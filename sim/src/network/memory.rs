@@ -41,7 +41,7 @@ impl Network {
 
     /// # Safety
     /// The transfer's local region is valid.
-    pub(super) unsafe fn perform(&mut self, wire: usize, transfer: Transfer) {
+    pub(super) unsafe fn perform(&mut self, wire: usize, transfer: Transfer) -> Result<(), Error> {
         let Transfer { operation, local, remote } = transfer;
         let id = u64::from(remote.secrets[1]) << 32 | u64::from(remote.secrets[0]);
         let offset = remote.address as usize;
@@ -51,7 +51,12 @@ impl Network {
                 && (operation == Operation::Get || it.access == Access::ReadWrite)
         };
         let Some(exposed) = self.exposed.get(&id).filter(permits) else {
-            panic!("a {operation:?} of {} bytes reached memory that is not exposed", local.len);
+            let len = local.len;
+            let reason =
+                format!("a {operation:?} of {len} bytes reached memory that is not exposed");
+            assert!(self.conditions.damage.is_some(), "{reason}");
+            let peer = self.hosts[self.wires[wire].to].identity.name;
+            return Err(Error::Lost { kind: twill_transport::Kind::Verbs, peer, reason });
         };
         // SAFETY: the remote range is inside a live exposure, the caller vouches for the local one,
         // and the network's lock makes the access atomic.
@@ -74,5 +79,6 @@ impl Network {
         }
         let depth = self.count(wire, local.len);
         self.hosts[self.wires[wire].from].depth.merge(depth);
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that run the engine in the simulator.
 
 mod collectives;
+mod fuzz;
 mod random_programs;
 mod simulator;

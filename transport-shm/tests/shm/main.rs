@@ -2,6 +2,7 @@
 
 mod conformance;
 mod failures;
+mod fuzz;
 mod isolation;
 mod process;
 mod rank;

@@ -1,6 +1,7 @@
 //! The TCP transport, on loopback and in network namespaces.
 
 mod failures;
+mod fuzz;
 mod namespaces;
 mod network;
 mod relay;

@@ -1,7 +1,7 @@
 //! A go-between on loopback, which records a connection and can damage it.
 
 use std::{
-    io::{Read, Write},
+    io::{ErrorKind, Read, Write},
     net::{TcpListener, TcpStream},
 };
 
@@ -19,6 +19,10 @@ pub struct Relay {
     pub target: TcpStream,
     pub from_dialler: Vec<u8>,
     pub from_target: Vec<u8>,
+    /// The bits to flip in the first bytes from the dialler, and in those from the target.
+    pub flips: [Vec<u8>; 2],
+    /// Whether either end has hung up.
+    pub has_ended: bool,
 }
 
 impl Relay {
@@ -26,8 +30,17 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let address = target.address_at(listener.local_addr().unwrap().port());
-        let (dialler, from_dialler, from_target) = Default::default();
-        Self { listener, address, dialler, target: target.knock(), from_dialler, from_target }
+        let (dialler, from_dialler, from_target, flips, has_ended) = Default::default();
+        Self {
+            listener,
+            address,
+            dialler,
+            target: target.knock(),
+            from_dialler,
+            from_target,
+            flips,
+            has_ended,
+        }
     }
 
     pub fn hang_up_on_next(&self) {
@@ -40,16 +53,19 @@ impl Relay {
             self.dialler = Some(stream);
         }
         let Some(dialler) = &self.dialler else { return };
-        pass_on(dialler, &self.target, &mut self.from_dialler);
-        pass_on(&self.target, dialler, &mut self.from_target);
+        self.has_ended |= pass_on(dialler, &self.target, &mut self.from_dialler, &self.flips[0]);
+        self.has_ended |= pass_on(&self.target, dialler, &mut self.from_target, &self.flips[1]);
     }
 }
 
-fn pass_on(mut from: &TcpStream, mut to: &TcpStream, record: &mut Vec<u8>) {
+/// Says whether `from` has hung up.
+fn pass_on(mut from: &TcpStream, mut to: &TcpStream, record: &mut Vec<u8>, flips: &[u8]) -> bool {
     let mut bytes = Vec::new();
-    _ = from.read_to_end(&mut bytes);
+    let goes_on = from.read_to_end(&mut bytes).is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
+    bytes.iter_mut().zip(flips.iter().skip(record.len())).for_each(|(byte, bits)| *byte ^= bits);
     _ = to.write_all(&bytes);
     record.extend(bytes);
+    !goes_on
 }
 
 /// Rank 0, rank 1 and the relay through which the first has sent `b"first"` to the second.

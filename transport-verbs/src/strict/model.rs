@@ -24,6 +24,7 @@ pub struct State {
     pub paused: bool,
     pub defect: Option<Defect>,
     pub spoilt_percent: u64,
+    pub tamper: Option<super::Tamper>,
     pub datagrams: u64,
     pub owners: BTreeMap<u32, Owner>,
     pub contexts: BTreeMap<u32, Events<sys::ibv_async_event>>,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Defect,
+    Defect, Sending,
     model::{Place, QueuePair, Slot, State},
 };
 use crate::{
@@ -59,13 +59,21 @@ impl State {
     pub fn run(&mut self, number: u32) {
         loop {
             let pair = self.pair(number);
-            let Some(slot) = pair.slots.get((pair.done - pair.freed) as usize).cloned() else {
+            let Some(mut slot) = pair.slots.get((pair.done - pair.freed) as usize).cloned() else {
                 return;
             };
             // Counted now, so that it is not run again if it breaks the queue pair.
             pair.done += 1;
             let (queue, done) = (pair.send_completions, pair.done);
-            let outcome = match (pair.set.qp_state, pair.reliable) {
+            let (state, reliable) = (pair.set.qp_state, pair.reliable);
+            if let Some(tamper) = &mut self.tamper
+                && matches!(slot.request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
+            {
+                // SAFETY: the union is one plain word.
+                let immediate = unsafe { &mut slot.request.__bindgen_anon_1.imm_data };
+                tamper(Sending { is_datagram: !reliable, data: &mut slot.data, immediate });
+            }
+            let outcome = match (state, reliable) {
                 (IBV_QPS_ERR, _) => Err(Stop::Failed(IBV_WC_WR_FLUSH_ERR)),
                 (_, true) => self.run_reliable(number, &self.spoilt(number, &slot)),
                 (_, false) => self.run_datagram(number, &slot),

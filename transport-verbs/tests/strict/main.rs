@@ -3,6 +3,7 @@
 mod conformance;
 mod credits;
 mod failures;
+mod fuzz;
 mod memory;
 mod process;
 mod rules;
