@@ -3,7 +3,7 @@
 use std::{ffi::OsString, os::fd::RawFd};
 
 use serde::{Deserialize, Serialize};
-use twill_transport::Identity;
+use twill_transport::{Identity, ProcessName, WorldName};
 
 use crate::locality::Store;
 
@@ -43,6 +43,23 @@ pub trait Bootstrap: Send {
     /// Says that the connection with a peer broke, so that if this process fails in
     /// turn, the launcher can blame the one that failed first.
     fn report_loss(&mut self) {}
+
+    /// Asks for a [`Notice`] of every death in the job, earlier ones too, and says whether the job
+    /// outlives them. Called once, after [`Self::publish`] and before any question. It may block.
+    fn watch_deaths(&mut self) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// The next notice that [`Self::poll`] has come across.
+    fn next_notice(&mut self) -> Option<Notice> {
+        None
+    }
+
+    /// Says that this process needs `peer` and cannot reach it. The launcher sees to it that one
+    /// of the two ends, so a notice about `peer` follows if this process lives on.
+    fn accuse(&mut self, peer: ProcessName) {
+        let _ = peer;
+    }
 
     /// Tells the launcher that this process ends in good order. A process that serves the worlds it
     /// spawned, for want of a launcher, waits for them here.
@@ -161,8 +178,19 @@ pub enum Answer {
     Card(Vec<u8>),
     /// The port that was asked for.
     Port(String),
+    /// The world that was spawned, in a job that outlives deaths.
+    World(WorldName),
     /// It could not be done, for this reason.
     Refused(String),
+}
+
+/// What a launcher says unasked, in a job that outlives deaths.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// This process has ended without finalizing, for this reason. It is never a guess.
+    Died(ProcessName, String),
+    /// This other world has finalized.
+    Finalized(WorldName),
 }
 
 /// The launcher cannot be reached or understood.

@@ -16,5 +16,5 @@ pub mod serve;
 mod solo;
 mod supplement;
 
-pub use interface::{Answer, Bootstrap, Command, Error, Job, NodeMap, Question};
+pub use interface::{Answer, Bootstrap, Command, Error, Job, NodeMap, Notice, Question};
 pub use join::join;

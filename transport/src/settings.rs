@@ -62,6 +62,10 @@ settings! {
     TCP_INTERFACE: Vec<InterfaceChoice> = |value| value.split(',').map(str::parse).collect();
     /// Whether a job prints the transport that each pair of nodes uses.
     SHOW_TRANSPORTS: bool = switch;
+    /// Whether `twill run` lets a job go on when a rank dies.
+    FAULT_TOLERANT: bool = switch;
+    /// The seconds of silence after which such a job gives up a host.
+    HOST_TIMEOUT: u8 = |value| byte(value, 1, 255);
     /// Algorithms that collectives must use, as pairs of names. The engine checks the names.
     COLLECTIVES: Vec<(String, String)> = assignments;
     /// Whether a reduction's bits depend only on its operands, and not on the layout or the length.

@@ -6,15 +6,17 @@ use std::{
     os::{fd::RawFd, unix::net::UnixStream},
 };
 
+use twill_transport::ProcessName;
+
 use super::{
     CHARTER_KEY, MAPPING_KEY, PARENT_KEY, SPACE_PREFIX,
     connection::Connection,
     mapping,
     request::{self, Request, card_key},
-    wire::{decode, encode},
+    wire::{Line, decode, encode},
 };
 use crate::{
-    Answer, Bootstrap, Error, Job, NodeMap, Question, farewell,
+    Answer, Bootstrap, Error, Job, NodeMap, Notice, Question, farewell,
     join::{Charter, check_place, number},
     locality::{Store, faked_nodes},
     serve::Machine,
@@ -95,6 +97,7 @@ pub struct Client {
     /// the first of each lane has been sent. So a fence or a spawn holds up no lookup.
     lanes: BTreeMap<&'static str, VecDeque<(u64, String)>>,
     refusals: VecDeque<(u64, Answer)>,
+    notices: VecDeque<Notice>,
     broken: Option<Error>,
 }
 
@@ -140,6 +143,7 @@ impl Client {
             job,
             lanes: BTreeMap::new(),
             refusals: VecDeque::new(),
+            notices: VecDeque::new(),
             broken: None,
         }
     }
@@ -154,6 +158,15 @@ impl Client {
             self.space.connection.settle();
         }
         &mut self.space.connection
+    }
+
+    /// The next line that is no notice, if one has come.
+    fn next_reply(&mut self) -> Result<Option<Line>, Error> {
+        while let Some(line) = self.space.connection.try_receive()? {
+            let Some(notice) = Notice::from_line(&line) else { return Ok(Some(line)) };
+            self.notices.push_back(notice);
+        }
+        Ok(None)
     }
 
     fn send_first_of(&mut self, lane: &str) {
@@ -200,7 +213,7 @@ impl Bootstrap for Client {
         if let Some(refusal) = self.refusals.pop_front() {
             return Ok(Some(refusal));
         }
-        let Some(reply) = self.space.connection.try_receive()? else { return Ok(None) };
+        let Some(reply) = self.next_reply()? else { return Ok(None) };
         let asked = self.lanes.get_mut(reply.command()).and_then(VecDeque::pop_front);
         let unasked = || Error(format!("the launcher sent {:?} unasked", reply.command()));
         let (ticket, _) = asked.ok_or_else(unasked)?;
@@ -217,6 +230,22 @@ impl Bootstrap for Client {
             // If the launcher is gone, there is nobody to tell.
             let _ = self.connection().send("cmd=twill_lost");
         }
+    }
+
+    fn watch_deaths(&mut self) -> Result<bool, Error> {
+        if self.dialect != Dialect::Twill {
+            return Ok(false);
+        }
+        Ok(self.connection().call("cmd=twill_watch", "twill_watch_result")?.refusal().is_none())
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    fn accuse(&mut self, peer: ProcessName) {
+        // If the launcher is gone, this process ends too.
+        let _ = self.connection().send(&format!("cmd=twill_accuse name={}", peer.bits()));
     }
 
     fn finish(&mut self) -> Result<(), Error> {

@@ -6,11 +6,13 @@ mod connection;
 #[cfg(test)]
 mod fuzz;
 pub(crate) mod mapping;
+mod notice;
 mod request;
 pub(crate) mod wire;
 
 pub(crate) use client::{Client, Dialect};
 pub(crate) use connection::inherited_socket;
+pub(crate) use request::card_key;
 
 /// How the key-value spaces of `twill run` are named.
 pub(crate) const SPACE_PREFIX: &str = "twill-";

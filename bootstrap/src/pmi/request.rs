@@ -2,6 +2,8 @@
 
 use std::{env, ffi::OsStr};
 
+use twill_transport::WorldName;
+
 use super::{
     Dialect, PARENT_KEY,
     wire::{Line, MAX_LINE, encode},
@@ -62,6 +64,10 @@ pub fn answer(reply: &Line) -> Answer {
     let answer = match reply.command() {
         "get_result" => reply.bytes("value").map(Answer::Card),
         "lookup_result" => reply.text("port").map(Answer::Port),
+        "spawn_result" => {
+            let world = reply.get("twill_world").and_then(|bits| bits.parse().ok());
+            Some(world.map_or(Answer::Done, |bits| Answer::World(WorldName::from_bits(bits))))
+        }
         _ => Some(Answer::Done),
     };
     answer.unwrap_or_else(|| Answer::Refused(format!("the launcher answered {:?}", reply.0)))

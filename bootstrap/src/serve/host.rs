@@ -110,6 +110,8 @@ impl Host {
                 self.advance_input();
             }
             Order::Throttle(throttled) => self.throttled = throttled,
+            // That concerns the connection to a host, not its processes.
+            Order::Lease(_) => {}
         }
     }
 

@@ -1,6 +1,6 @@
 //! What a coordinator and its hosts say to each other.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -99,6 +99,9 @@ pub enum Order {
     Input(Vec<u8>),
     /// Stops or resumes reading output, for which the launcher has no room.
     Throttle(bool),
+    /// Says how long the coordinator waits for a [`Report::Pulse`], and answers each. A host that
+    /// gets no answer kills its processes before that. `None` suspends this until the next answer.
+    Lease(Option<Duration>),
 }
 
 /// From a host to the coordinator.
@@ -125,6 +128,8 @@ pub enum Report {
     Closed(ProcessId),
     /// There is room for more standard input.
     InputTaken,
+    /// The host is still there.
+    Pulse,
 }
 
 impl Report {

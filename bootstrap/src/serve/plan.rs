@@ -26,6 +26,8 @@ pub struct Plan {
     pub mapping: Mapping,
     /// Whether each rank's CPUs are printed as it starts.
     pub show_bindings: bool,
+    /// Whether the job goes on when a rank dies.
+    pub fault_tolerant: bool,
 }
 
 /// A part of a node with several cores.

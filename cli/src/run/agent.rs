@@ -1,11 +1,11 @@
 //! The launcher's arm on another host. It lives as long as its standard input.
 
-use std::{io, os::fd::AsFd, process::ExitCode};
+use std::{io, os::fd::AsFd, process::ExitCode, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use twill_bootstrap::serve::{Host, Order, Output, Poller, Report};
 
-use super::{frames::Channel, signals};
+use super::{frames::Channel, lease::Lease, signals};
 
 /// The only argument of an agent.
 pub const AGENT_FLAG: &str = "--remote-agent";
@@ -35,11 +35,17 @@ fn serve() -> Result<()> {
     let mut host = Host::dedicated(Output::Relayed);
     let mut poller = Poller::default();
     let mut launcher_is_full = false;
+    let mut lease = Lease::default();
     loop {
         host.obey(Order::Throttle(launcher_is_full || channel.outbox.backlog() > MAX_BACKLOG));
         channel.watch(&mut poller);
         host.watch(&mut poller);
+        lease.watch(&mut poller);
         poller.wait()?;
+        let now = Instant::now();
+        if lease.take_pulse(now) {
+            channel.send(&Report::Pulse);
+        }
         host.advance(&poller).iter().for_each(|report| channel.send(report));
         if !channel.advance(&poller) || channel.outbox.is_broken() {
             return Ok(());
@@ -47,8 +53,10 @@ fn serve() -> Result<()> {
         for order in channel.messages()? {
             match order {
                 Order::Throttle(full) => launcher_is_full = full,
+                Order::Lease(term) => lease.renew(term, now),
                 order => host.obey(order),
             }
         }
+        ensure!(!lease.has_expired(now), "the launcher is silent, so the ranks here are killed");
     }
 }

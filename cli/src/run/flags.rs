@@ -21,6 +21,7 @@ pub enum Flag {
     PerNode,
     Rsh,
     ShowTransports,
+    FaultTolerant,
     Help,
     Version,
     /// Asks for what Twill does anyway.
@@ -46,6 +47,7 @@ const FLAGS: &[(Flag, &[&str])] = &[
     (Flag::PerNode, &["ppn", "npernode", "perhost", "N"]),
     (Flag::Rsh, &["rsh", "launcher-exec", "bootstrap-exec"]),
     (Flag::ShowTransports, &["show-transports"]),
+    (Flag::FaultTolerant, &["fault-tolerant", "disable-auto-cleanup"]),
     (Flag::Help, &["help", "h"]),
     (Flag::Version, &["version", "V"]),
     (Flag::Needless, &["oversubscribe", "allow-run-as-root", "use-hwthread-cpus"]),
@@ -75,6 +77,7 @@ For the whole job:
   --ppn N             N slots on every host
   --rsh COMMAND       how to reach other hosts (default: ssh)
   --show-transports   print the transport that each pair of nodes uses
+  --fault-tolerant    go on when a rank dies, and tell the others
   -h, --help          print this
   -V, --version       print the version
 

@@ -34,6 +34,8 @@ struct Launcher {
     coordinator: Coordinator,
     links: BTreeMap<HostId, Link>,
     rsh: Option<Vec<String>>,
+    /// How long a remote host may be silent, if there is a limit.
+    term: Option<Duration>,
     console: Console,
     input: InputRelay,
     signals: Signals,
@@ -47,6 +49,7 @@ pub fn run(job: Job) -> Result<u8> {
     signals::keep_statuses();
     let key = JobKey::random().context("cannot draw a random job key")?;
     let one_rank = matches!(&job.programs[..], [only] if only.count == 1);
+    let term = job.plan.fault_tolerant.then(|| super::lease::term(&job.settings));
     let mut coordinator = Coordinator::new(job.plan, key, &job.settings);
     let input = |host: &str| match is_local(host, &job.rsh) && !io::stdin().is_terminal() {
         true => Input::Inherited,
@@ -57,6 +60,7 @@ pub fn run(job: Job) -> Result<u8> {
         coordinator,
         links: BTreeMap::new(),
         rsh: job.rsh,
+        term,
         console: Console::new(one_rank),
         input: InputRelay::default(),
         signals: Signals::take_over().context("cannot take signals")?,
@@ -153,6 +157,9 @@ impl Launcher {
             libc::SIGTSTP => {
                 self.coordinator.signal(libc::SIGSTOP);
                 self.act();
+                for id in self.links.keys().copied().collect::<Vec<_>>() {
+                    self.order(id, Order::Lease(None));
+                }
                 // A process may always signal itself.
                 let _ = kill_process(getpid(), Signal::STOP);
             }
@@ -179,7 +186,12 @@ impl Launcher {
             self.links.insert(id, Link::Local(Host::dedicated(self.output)));
             return self.coordinator.report(id, Report::ready(), now);
         }
-        match Remote::connect(self.rsh.as_deref().unwrap_or(&["ssh".into()]), name, self.output) {
+        match Remote::connect(
+            self.rsh.as_deref().unwrap_or(&["ssh".into()]),
+            name,
+            self.output,
+            self.term,
+        ) {
             Ok(remote) => drop(self.links.insert(id, Link::Remote(remote))),
             Err(error) => self.coordinator.host_lost(id, &format!("{error:#}"), now),
         }

@@ -9,6 +9,7 @@ mod fuzz;
 pub(crate) mod hostfile;
 mod input;
 pub(crate) mod launcher;
+mod lease;
 pub(crate) mod options;
 mod remote;
 pub(crate) mod signals;

@@ -144,6 +144,9 @@ impl Options {
             Flag::ShowTransports => {
                 self.environment.push(("TWILL_SHOW_TRANSPORTS".into(), "1".into()))
             }
+            Flag::FaultTolerant => {
+                self.environment.push(("TWILL_FAULT_TOLERANT".into(), "1".into()))
+            }
             Flag::Help => return Ok(Some(flags::HELP.into())),
             Flag::Version => return Ok(Some(format!("twill {}\n", env!("CARGO_PKG_VERSION")))),
             Flag::Needless => {}
@@ -193,8 +196,14 @@ impl Options {
         };
         let binding = self.binding.unwrap_or(usual);
         let settings = Settings::from_vars(env::vars_os().chain(self.environment))?;
-        let plan =
-            Plan { hosts, binding, mapping: self.mapping, show_bindings: self.show_bindings };
+        let fault_tolerant = settings.get(&twill_transport::settings::FAULT_TOLERANT) == Some(true);
+        let plan = Plan {
+            hosts,
+            binding,
+            mapping: self.mapping,
+            show_bindings: self.show_bindings,
+            fault_tolerant,
+        };
         Ok(Job { plan, programs, rsh: self.rsh, settings })
     }
 }

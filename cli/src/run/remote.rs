@@ -44,6 +44,9 @@ pub struct Remote {
     /// Until the agent has greeted: when to give up.
     deadline: Option<Instant>,
     output: Output,
+    /// How long the agent may be silent, if there is a limit, and when it was last heard.
+    term: Option<Duration>,
+    heard: Option<Instant>,
 }
 
 /// The remote shell's process, which is killed when this is dropped.
@@ -53,7 +56,12 @@ pub struct Shell {
 }
 
 impl Remote {
-    pub fn connect(rsh: &[String], host: &str, output: Output) -> Result<Self> {
+    pub fn connect(
+        rsh: &[String],
+        host: &str,
+        output: Output,
+        term: Option<Duration>,
+    ) -> Result<Self> {
         let program = env::current_exe().context("cannot find this program's own file")?;
         // The far end gives its words to a shell.
         let program = shlex::bytes::try_quote(program.as_os_str().as_bytes())?.into_owned();
@@ -79,7 +87,14 @@ impl Remote {
         let (source, sink) = child.stdout.take().zip(child.stdin.take()).expect("both are piped");
         let shell = Shell { name, child };
         let channel = Channel::new(source.into(), sink.into())?;
-        Ok(Self { shell, channel, deadline: Some(Instant::now() + CONNECT_TIME), output })
+        Ok(Self {
+            shell,
+            channel,
+            deadline: Some(Instant::now() + CONNECT_TIME),
+            output,
+            term,
+            heard: None,
+        })
     }
 
     pub fn send(&mut self, order: &Order) {
@@ -89,6 +104,7 @@ impl Remote {
     pub fn watch(&self, poller: &mut Poller) {
         self.channel.watch(poller);
         poller.wake_at(self.deadline);
+        poller.wake_at(self.heard.zip(self.term).map(|(heard, term)| heard + term));
     }
 
     /// What the agent has said. An error means that it is lost.
@@ -114,7 +130,21 @@ impl Remote {
                 self.output,
             ));
         }
-        self.channel.messages()
+        let reports = self.channel.messages()?;
+        self.check_pulse(&reports, now)?;
+        Ok(reports)
+    }
+
+    fn check_pulse(&mut self, reports: &[Report], now: Instant) -> Result<()> {
+        let Some(term) = self.term else { return Ok(()) };
+        if self.heard.is_none() || !reports.is_empty() {
+            // Output may hold up pulses for long, and shows as well as they do that it is there.
+            self.heard = Some(now);
+            self.send(&Order::Lease(Some(term)));
+        }
+        let is_silent = self.heard.is_some_and(|heard| heard + term <= now);
+        ensure!(!is_silent, "it has been silent for {term:?} (TWILL_HOST_TIMEOUT)");
+        Ok(())
     }
 
     /// Closes the connection, which ends the agent. Gives the shell, if it will end by itself.

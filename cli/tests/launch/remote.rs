@@ -120,3 +120,24 @@ fn a_killed_agent_ends_the_job_and_leaves_nothing() {
     job.finish().fails(1, "was lost");
     await_death(&pids);
 }
+
+#[test]
+fn a_fault_tolerant_job_gives_up_a_host_that_falls_silent() {
+    let hosts = Hosts::new();
+    write_script(hosts.rsh().as_ref(), r#"shift; eval exec "$*""#);
+    let options = "--fault-tolerant -x TWILL_HOST_TIMEOUT=2 --hosts a";
+    let job = Running::start(&mut hosts.script(options, "kill -STOP $PPID; exec sleep 300"));
+    job.finish().fails(1, "host a: it has been silent for 2s");
+}
+
+#[test]
+fn a_host_kills_its_ranks_when_the_launcher_of_a_fault_tolerant_job_falls_silent() {
+    let hosts = Hosts::new();
+    let options = "--fault-tolerant -x TWILL_HOST_TIMEOUT=3 --hosts a";
+    let job = Running::start(&mut hosts.script(options, "echo pid $$; exec sleep 300"));
+    let pid = job.expect("pid ");
+    job.signal(Signal::STOP);
+    await_death(&[pid]);
+    job.signal(Signal::CONT);
+    job.finish().fails(1, "the launcher is silent");
+}

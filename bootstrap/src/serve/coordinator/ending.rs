@@ -44,12 +44,15 @@ pub(crate) fn abort_message(who: &str, status: i32, reason: &str) -> String {
 impl Coordinator {
     /// When [`Self::tick`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
-        Some(self.ending?.next?.1)
+        match self.ending {
+            Some(ending) => Some(ending.next?.1),
+            None => self.survival.as_ref()?.hearing,
+        }
     }
 
     /// Lets time pass.
     pub fn tick(&mut self, now: Instant) {
-        let Some(ending) = &mut self.ending else { return };
+        let Some(ending) = &mut self.ending else { return self.judge(now) };
         match ending.next.take_if(|&mut (_, due)| due <= now) {
             Some((Step::Terminate, _)) => {
                 ending.next = Some((Step::Kill, now + TERM_GRACE));
@@ -107,13 +110,21 @@ impl Coordinator {
     /// Takes in that a host cannot be reached, or no longer.
     pub fn host_lost(&mut self, host: HostId, reason: &str, now: Instant) {
         self.cluster.depart(host);
+        if self.survival.is_some() {
+            self.cluster.shun(host);
+        }
         let mut lost = Vec::new();
         for (&world, members) in &self.worlds {
             let ranks = (0..).zip(&members.ranks).filter(|(_, rank)| rank.host == host);
-            lost.extend(ranks.map(|(rank, it)| (ProcessId { world, rank }, it.is_living())));
+            lost.extend(
+                ranks.map(|(rank, it)| (ProcessId { world, rank }, it.is_living(), it.state)),
+            );
         }
-        for (id, living) in lost {
-            if living {
+        for (id, living, state) in lost {
+            if living && self.can_outlive(id) {
+                let cause = format!("{} was lost with its host: {reason}", self.describe(id));
+                self.outlive(id, state, (1, cause), now);
+            } else if living {
                 self.fail(id.world, 1, format!("host {}: {reason}", self.cluster.name(host)), now);
             }
             self.close(id);
@@ -122,14 +133,18 @@ impl Coordinator {
 
     pub(super) fn exited(&mut self, id: ProcessId, exit: Exit, now: Instant) {
         self.withdraw_names(id);
-        let who = self.describe(id);
+        let (who, can_outlive) = (self.describe(id), self.can_outlive(id));
         let Some(world) = self.worlds.get_mut(&id.world) else { return };
         let rank = &mut world.ranks[id.rank as usize];
         if !rank.is_living() {
             return;
         }
         let state = std::mem::replace(&mut rank.state, State::Exited);
-        world.absent.get_or_insert(id.rank);
+        let is_outlived =
+            can_outlive && (state != State::Finalized || matches!(exit, Exit::Signal(_)));
+        if !is_outlived {
+            world.absent.get_or_insert(id.rank);
+        }
         let (status, what) = match exit {
             Exit::Signal(signal) => {
                 ((signal as u8).wrapping_add(128), format!("was killed by {}", signal_name(signal)))
@@ -153,7 +168,10 @@ impl Coordinator {
             }
             Exit::Status(status) => (status, format!("exited with status {status}")),
         };
-        self.blame(id, status, format!("{who} {what}"), now);
+        match is_outlived {
+            true => self.outlive(id, state, (status, format!("{who} {what}")), now),
+            false => self.blame(id, status, format!("{who} {what}"), now),
+        }
     }
 
     /// Takes in that a process failed. Its peers may notice that before its host does, so a

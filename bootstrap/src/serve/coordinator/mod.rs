@@ -4,6 +4,7 @@ mod binding;
 mod ending;
 mod placement;
 mod requests;
+mod survival;
 #[cfg(test)]
 mod tests;
 mod world;
@@ -16,6 +17,7 @@ use std::{
 use ending::Ending;
 pub(crate) use ending::abort_message;
 use placement::Cluster;
+use survival::Survival;
 use twill_transport::{JobKey, settings::Settings};
 use world::{Phase, Rank, World};
 
@@ -51,6 +53,8 @@ pub struct Coordinator {
     /// The status of the first failure.
     failure: Option<u8>,
     ending: Option<Ending>,
+    /// Present in a job that outlives its ranks.
+    survival: Option<Survival>,
     actions: VecDeque<Action>,
 }
 
@@ -58,6 +62,7 @@ impl Coordinator {
     /// A job with no processes yet.
     pub fn new(plan: Plan, key: JobKey, settings: &Settings) -> Self {
         Self {
+            survival: plan.fault_tolerant.then(Survival::default),
             cluster: Cluster::new(plan),
             key,
             worlds: BTreeMap::new(),
@@ -102,7 +107,8 @@ impl Coordinator {
     pub fn outcome(&self) -> Option<u8> {
         let only_adopted = || self.adopted.is_some_and(|id| self.worlds.keys().eq([&id.world]));
         let over = self.worlds.is_empty() || self.ending.is_some() && only_adopted();
-        over.then_some(self.failure.unwrap_or(0))
+        let unsurvived = self.survival.as_ref().and_then(|survival| survival.unsurvived);
+        over.then_some(self.failure.or(unsurvived).unwrap_or(0))
     }
 
     /// Takes in what a host says.

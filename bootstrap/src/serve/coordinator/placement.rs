@@ -62,6 +62,13 @@ impl Cluster {
         (self.hosts[host].called, self.hosts[host].machine) = (false, None);
     }
 
+    /// Deals no more ranks to a host, unless a program names it or there is no other.
+    pub fn shun(&mut self, host: HostId) {
+        if self.slots.len() > 1 {
+            self.slots.retain(|&(other, _)| other != host);
+        }
+    }
+
     /// Fills the hosts' slots, going round again if need be. Slots that `running` ranks
     /// hold are passed over.
     pub fn deal<'a>(

@@ -2,6 +2,8 @@
 
 use std::{ffi::OsString, time::Instant};
 
+use twill_transport::ProcessName;
+
 use super::{Coordinator, abort_message, world::State};
 use crate::{
     Command,
@@ -45,6 +47,7 @@ impl Coordinator {
             "finalize" => {
                 rank.state = State::Finalized;
                 self.withdraw_names(id);
+                self.note_finalized(id.world);
                 "cmd=finalize_ack rc=0".into()
             }
             "get_maxes" => "cmd=maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
@@ -70,6 +73,11 @@ impl Coordinator {
             "twill_lost" => {
                 rank.bereft = true;
                 return;
+            }
+            "twill_watch" => return self.watch_deaths(id),
+            "twill_accuse" if field("name").parse::<u64>().is_ok() => {
+                let name = ProcessName::from_bits(field("name").parse().unwrap_or_default());
+                return self.accuse(id, name, now);
             }
             "publish_name" => {
                 let result = self.names.publish(&text("service"), &text("port"));
@@ -112,19 +120,27 @@ impl Coordinator {
         if !std::mem::replace(&mut world.ranks[id.rank as usize].fenced, true) {
             world.fenced += 1;
         }
-        if world.fenced < world.ranks.len() {
-            return self.check_fence(id.world, now);
+        self.complete_fence(id.world, now);
+    }
+
+    /// Lets a world's ranks out of their fence, if it waits for nobody.
+    pub(super) fn complete_fence(&mut self, number: u32, now: Instant) {
+        let Some(world) = self.worlds.get_mut(&number) else { return };
+        if world.fenced + world.dead < world.ranks.len() {
+            return self.check_fence(number, now);
         }
         world.fenced = 0;
         world.ranks.iter_mut().for_each(|rank| rank.fenced = false);
         world.values.extend(world.staged.drain(..));
         let (size, parent) = (world.ranks.len() as u32, world.parent.take());
+        let name = world.name.filter(|_| self.survival.is_some());
         for rank in 0..size {
-            self.reply(ProcessId { rank, ..id }, verdict("barrier_out", Ok(())));
+            self.reply(ProcessId { world: number, rank }, verdict("barrier_out", Ok(())));
         }
         // Only now is it certain that the children will call their parents.
         if let Some(parent) = parent {
-            self.reply(parent, verdict("spawn_result", Ok(())));
+            let name = name.map(|name| format!(" twill_world={}", name.bits()));
+            self.reply(parent, verdict("spawn_result", Ok(())) + &name.unwrap_or_default());
         }
     }
 

@@ -86,3 +86,88 @@ fn any_reports_in_any_order_end_in_an_outcome() {
         assert!(job.outcome().is_some(), "seed {seed}");
     }
 }
+
+fn request(job: &mut Coordinator, from: u32, line: &str, now: Instant) {
+    job.report(from as usize, Report::Request(rank(from), line.into()), now);
+}
+
+/// A fault-tolerant job with one rank on each of three hosts, past `MPI_Init` if they have `met`.
+fn tolerant_job(met: bool, now: Instant) -> Coordinator {
+    let hosts = Slots::parse_list("a,b,c").unwrap();
+    let plan = Plan { hosts, binding: Binding::None, fault_tolerant: true, ..Plan::default() };
+    let mut job = Coordinator::new(plan, JobKey([0; 16]), &Settings::default());
+    let program = Program { launch: Default::default(), count: 3, hosts: Vec::new() };
+    job.launch(vec![program], |_| Input::Nothing).unwrap();
+    for host in 0..3 {
+        job.report(host, Report::Ready(Machine { kernel: host.to_string(), cpus: vec![] }), now);
+    }
+    for line in
+        ["init", "put", "barrier_in", "twill_watch"].into_iter().take(if met { 4 } else { 2 })
+    {
+        for from in 0..3 {
+            request(
+                &mut job,
+                from,
+                &format!("cmd={line} key={} value=0", crate::pmi::card_key(from)),
+                now,
+            );
+        }
+    }
+    job.actions.clear();
+    job
+}
+
+fn accuse(job: &mut Coordinator, accuser: u32, accused: u32, now: Instant) {
+    let name = twill_transport::ProcessName::new(job.worlds[&0].name.unwrap(), accused);
+    request(job, accuser, &format!("cmd=twill_accuse name={}", name.bits()), now);
+}
+
+/// The ranks that have been sent a line that starts with `start`.
+fn told(job: &Coordinator, start: &str) -> Vec<u32> {
+    let told = |action: &Action| match action {
+        Action::Order(_, Order::Reply(id, line)) if line.starts_with(start) => Some(id.rank),
+        _ => None,
+    };
+    job.actions.iter().filter_map(told).collect()
+}
+
+#[test]
+fn a_lost_host_is_announced_and_no_fence_waits_for_its_ranks() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    (0..2).for_each(|from| request(&mut job, from, "cmd=barrier_in", now));
+    job.host_lost(2, "it is silent", now);
+    assert_eq!([told(&job, "cmd=twill_died"), told(&job, "cmd=barrier_out")], [[0, 1]; 2]);
+    assert!(!job.is_ending());
+}
+
+#[test]
+fn a_death_before_the_ranks_have_met_ends_even_a_tolerant_job() {
+    let now = Instant::now();
+    let mut job = tolerant_job(false, now);
+    job.report(1, Report::Exited(rank(1), Exit::Signal(libc::SIGKILL)), now);
+    assert!(job.is_ending());
+}
+
+#[test]
+fn of_ranks_that_cannot_reach_each_other_only_the_most_accused_is_killed() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    for (accuser, accused) in [(2, 0), (2, 1), (0, 2), (1, 2)] {
+        accuse(&mut job, accuser, accused, now);
+    }
+    job.tick(job.deadline().unwrap());
+    job.actions.retain(|action| !matches!(action, Action::Say(_)));
+    assert_eq!(job.actions, [Action::Order(2, Order::Signal(rank(2), libc::SIGKILL))]);
+}
+
+#[test]
+fn an_accusation_dies_with_its_accuser() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    accuse(&mut job, 2, 0, now);
+    job.host_lost(2, "it is silent", now);
+    job.actions.clear();
+    job.tick(job.deadline().unwrap());
+    assert_eq!(job.next_action(), None);
+}

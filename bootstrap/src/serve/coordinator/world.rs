@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use twill_transport::WorldName;
+
 use super::{Action, binding::Seat, placement::Cluster};
 use crate::{
     join::Charter,
@@ -37,11 +39,24 @@ pub struct Rank {
     pub fenced: bool,
     /// It says that its connection with a peer broke.
     pub bereft: bool,
+    /// It is told of deaths.
+    pub watches: bool,
+    /// It is being killed because others cannot reach it.
+    pub condemned: bool,
 }
 
 impl Rank {
     pub fn new(host: HostId, program: usize) -> Self {
-        Self { host, program, seat: None, state: State::Silent, fenced: false, bereft: false }
+        Self {
+            host,
+            program,
+            seat: None,
+            state: State::Silent,
+            fenced: false,
+            bereft: false,
+            watches: false,
+            condemned: false,
+        }
     }
 
     pub fn is_living(&self) -> bool {
@@ -60,6 +75,10 @@ pub struct World {
     pub fenced: usize,
     /// The first rank that ended outside a fence, after which none can complete.
     pub absent: Option<u32>,
+    /// The number of ranks that it has outlived, for which no fence waits.
+    pub dead: usize,
+    pub has_finalized: bool,
+    pub name: Option<WorldName>,
     /// The process that spawned it, until that has had its answer.
     pub parent: Option<ProcessId>,
     pub space: String,
@@ -79,6 +98,9 @@ impl World {
             input: Input::Nothing,
             fenced: 0,
             absent: None,
+            dead: 0,
+            has_finalized: false,
+            name: None,
             parent: None,
             space,
             values: HashMap::new(),
@@ -88,6 +110,7 @@ impl World {
 
     pub fn chartered(programs: Vec<Program>, ranks: Vec<Rank>, charter: Charter) -> Self {
         let mut world = Self::new(programs, ranks, format!("{SPACE_PREFIX}{}", charter.world));
+        world.name = Some(charter.world);
         world.values.insert(CHARTER_KEY.into(), encode(&charter.to_bytes()));
         world
     }
