@@ -75,10 +75,14 @@ pub enum ErrorClass {
     Port,
     /// A peer died or cannot be reached.
     ProcFailed,
+    /// A process that could have sent to a wildcard receive died. The receive is still posted.
+    ProcFailedPending,
     /// A rank is out of range.
     Rank,
     /// A request is in the wrong state.
     Request,
+    /// The communicator was revoked.
+    Revoked,
     /// Memory cannot be attached to a window.
     RmaAttach,
     /// The window is of the wrong kind.

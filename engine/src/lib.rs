@@ -23,6 +23,7 @@ mod comm;
 pub mod datatype;
 mod dynamic;
 mod error;
+mod fault;
 mod info;
 pub mod op;
 mod post;
@@ -39,6 +40,7 @@ pub use api::*;
 pub use buffer::{Buffer, Scatter};
 pub use comm::Attribute;
 pub use error::{Error, ErrorClass, Result};
+pub use fault::Consensus;
 pub use info::Info;
 pub use raw::{
     ANY_SOURCE, ANY_TAG, Group, Likeness, MAX_TAG, Mode, NO_PROCESS, Program, RankRange,

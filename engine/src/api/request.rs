@@ -66,11 +66,18 @@ impl<'scope, E> Request<'scope, E> {
     }
 
     /// Waits for the operation to end. An inactive request gives an empty status at once.
+    ///
+    /// After [`ProcFailedPending`](crate::ErrorClass::ProcFailedPending) it is still active.
     #[inline]
     pub fn wait(&mut self) -> Result<Status> {
-        match self.deactivate() {
-            Some(operation) => self.ledger.engine.wait(&operation).to_result(),
-            None => Ok(Status::EMPTY),
+        let Some(operation) = self.deactivate() else { return Ok(Status::EMPTY) };
+        match self.ledger.engine.wait_for(|| operation.outcome_or_stall()) {
+            Ok(outcome) => outcome.to_result(),
+            Err(stall) => {
+                self.ledger.entries.borrow_mut()[self.key].active = Some(operation);
+                self.active = true;
+                Err(stall)
+            }
         }
     }
 
@@ -107,7 +114,7 @@ impl<'scope, E> Request<'scope, E> {
     #[inline]
     pub(super) fn is_pending(&self) -> bool {
         let entries = self.ledger.entries.borrow();
-        entries[self.key].active.as_ref().is_some_and(|operation| !operation.is_complete())
+        entries[self.key].active.as_ref().is_some_and(|it| !it.is_complete() && !it.is_stalled())
     }
 
     #[inline]

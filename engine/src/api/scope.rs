@@ -93,8 +93,9 @@ impl Ledger<'_> {
     /// Stops at the first error, leaving the rest in flight.
     fn wait_for_all(&self) -> Result<()> {
         for (_, entry) in self.entries.borrow_mut().iter_mut() {
-            if let Some(request) = entry.active.take() {
-                self.engine.wait(&request).to_result()?;
+            if let Some(request) = &entry.active {
+                self.engine.wait_for(|| request.outcome_or_stall())?.to_result()?;
+                entry.active = None;
             }
         }
         Ok(())

@@ -24,9 +24,13 @@ use crate::{
 };
 
 /// Below the tags of ordinary collectives lie those of persistent ones, and then those of wake-ups.
-const PERSISTENT_TAGS: i32 = -(1 << 30) - 2;
+pub(crate) const PERSISTENT_TAGS: i32 = -(1 << 30) - 2;
 pub(super) const WAKE_TAGS: i32 = PERSISTENT_TAGS - TAG_RANGE as i32;
 pub(super) const TAG_RANGE: u32 = 1 << 28;
+
+pub(crate) fn is_collective_tag(tag: i32) -> bool {
+    (WAKE_TAGS - (TAG_RANGE - 1) as i32..crate::ANY_TAG).contains(&tag)
+}
 
 /// What a communicator keeps for its collectives.
 ///
@@ -150,6 +154,22 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn has_failed(&self) -> bool {
         self.error.get().is_some()
+    }
+
+    /// Fails it if the communicator is halted. It must have its turn, since the call before it may
+    /// have been abandoned, and have left a board in no state for more steps.
+    #[inline(always)]
+    pub fn may_run(&self) -> bool {
+        self.comm.check_whole().map_err(|error| self.fail(error)).is_ok()
+    }
+
+    /// Whether it failed in a way that every member will hear of, and so need not be passed on.
+    #[cold]
+    pub fn is_abandoned(&self) -> bool {
+        self.error.get().is_some_and(|error| match error.class() {
+            ErrorClass::ProcFailed => self.engine().is_fault_tolerant(),
+            class => class == ErrorClass::Revoked,
+        })
     }
 
     #[cold]

@@ -24,7 +24,7 @@ mod team;
 
 use std::sync::Arc;
 
-pub(crate) use call::State;
+pub(crate) use call::{PERSISTENT_TAGS, State, is_collective_tag};
 pub use layout::Layout;
 pub(crate) use memory::cut;
 pub use operations::{

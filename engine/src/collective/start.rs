@@ -45,7 +45,7 @@ impl Comm {
         let error = OnceLock::new();
         let call = self.call::<C>(layout, &error);
         let team = Team { call: &call, tier: &layout.top };
-        if !(call.is_due() && collective.in_one_step(team)) {
+        if !(call.is_due() && call.may_run() && collective.in_one_step(team)) {
             self.run_in_steps(team, collective);
         }
         // Steps on a board may never wait, and other processes may depend on this one's progress.
@@ -58,7 +58,9 @@ impl Comm {
     #[inline(never)]
     fn run_in_steps<C: Collective>(&self, team: Team<'_>, collective: &C) {
         self.engine().block_on(team.call.await_turn());
-        self.drive(collective.within(team));
+        if team.call.may_run() {
+            self.drive(collective.within(team));
+        }
     }
 
     #[inline(never)]
@@ -112,7 +114,9 @@ impl Comm {
         let error = OnceLock::new();
         let call = self.call::<C>(layout, &error);
         call.await_turn().await;
-        collective.within(Team { call: &call, tier: &layout.top }).await;
+        if call.may_run() {
+            collective.within(Team { call: &call, tier: &layout.top }).await;
+        }
         call.end()
     }
 
@@ -128,6 +132,7 @@ impl Comm {
     /// Runs a collective on a lane of this communicator.
     pub async fn on_lane<C: Collective>(&self, lane: Lane, collective: &C) -> Result<()> {
         collective.check(self.shape())?;
+        self.check_whole()?;
         let error = OnceLock::new();
         let call = Call::new(self, lane.tag, &error);
         let tier = &self.group().layout(self.engine()).top;

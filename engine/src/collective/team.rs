@@ -78,6 +78,9 @@ impl Team<'_> {
         let (peer, len) = (self.tier.global(rank), buffer.len());
         let (request, least) = match way {
             Way::In => (self.call.start_receive(peer, buffer), len),
+            Way::Out if self.call.has_failed() && self.call.is_abandoned() => {
+                (Request::succeeded(), 0)
+            }
             Way::Out if self.call.has_failed() => {
                 // SAFETY: the byte is static, and a send only reads it.
                 let spoilt = unsafe { Buffer::contiguous(SPOILT.as_ptr(), usize::from(len == 0)) };

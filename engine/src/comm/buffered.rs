@@ -55,6 +55,7 @@ impl Comm {
         if self.check_send(&buffer, to, tag)?.is_none() {
             return Ok(());
         }
+        self.check_unrevoked()?;
         let needed = buffer.len() + SendBuffer::OVERHEAD;
         let mut share = allowance.reserve(needed);
         // Earlier messages may have been received without this process having looked yet.

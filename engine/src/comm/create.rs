@@ -163,6 +163,9 @@ impl Comm {
     /// Makes the next child, over the `group` that each member has worked out alone.
     async fn derive(&self, group: Option<Group>) -> Result<Option<Self>> {
         let (engine, number) = (self.engine(), self.take_numbers(1));
+        if let Some(id) = self.id().child(number) {
+            self.check_unrevoked().inspect_err(|_| engine.retire(id))?;
+        }
         match (self.id().child(number), group) {
             (Some(id), Some(group)) => Ok(Some(Self::intra(engine, id, group))),
             (Some(id), None) => {

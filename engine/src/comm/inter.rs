@@ -109,6 +109,7 @@ impl Comm {
         let (group, remote) = (self.group().clone(), self.targets().clone());
         let number = self.take_numbers(2);
         if let (Some(local), Some(id)) = (self.id().child(number), self.id().child(number + 1)) {
+            self.check_unrevoked().inspect_err(|_| self.engine().retire(id))?;
             return Ok(Self::inter(self.engine(), [local, id], group, remote));
         }
         let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
@@ -152,8 +153,9 @@ impl Comm {
         group: Group,
         remote: Group,
     ) -> Self {
-        let local = Self::intra(engine, local, group.clone());
-        Self::activate(engine, id, group, remote, Some(local))
+        let local =
+            Self::activate(engine, local, group.clone(), group.clone(), None, Some(remote.clone()));
+        Self::activate(engine, id, group.clone(), remote, Some(local), Some(group))
     }
 }
 

@@ -10,6 +10,7 @@ mod partitioned;
 mod persistent;
 mod point_to_point;
 mod probe;
+mod recovery;
 
 use std::sync::{
     Arc, Mutex,
@@ -57,6 +58,10 @@ struct Shared {
     children: AtomicU64,
     collectives: AtomicU32,
     collective_state: collective::State,
+    /// A count of their own, since members that meet a failure skip other calls but never these.
+    agreements: AtomicU64,
+    /// How many of the failed members the program has acknowledged.
+    acknowledged: AtomicU32,
     notes: OnceBox<notes::Notes>,
     neighbourhood: OnceBox<Arc<Neighbourhood>>,
     pairings: OnceBox<Mutex<partitioned::Pairings>>,
@@ -75,7 +80,7 @@ impl Comm {
 
     /// Activates the context `id` as an intracommunicator over `group`, which has this process.
     pub(crate) fn intra(engine: &Arc<Engine>, id: ContextId, group: Group) -> Self {
-        Self::activate(engine, id, group.clone(), group, None)
+        Self::activate(engine, id, group.clone(), group, None, None)
     }
 
     fn activate(
@@ -84,21 +89,27 @@ impl Comm {
         group: Group,
         targets: Group,
         local: Option<Self>,
+        others: Option<Group>,
     ) -> Self {
         if targets.has_other_worlds() {
             engine.lobby.register(id, &targets);
+            if engine.is_fault_tolerant() {
+                engine.keep_in_touch(&targets);
+            }
         }
         Self(Arc::new(Shared {
             engine: Arc::clone(engine),
             id,
             rank: group.rank().expect("a process makes only communicators that it is in"),
-            context: engine.activate(id, targets.clone()),
+            context: engine.activate(id, targets.clone(), others),
             targets,
             group,
             local,
             children: AtomicU64::new(0),
             collectives: AtomicU32::new(0),
             collective_state: collective::State::default(),
+            agreements: AtomicU64::new(0),
+            acknowledged: AtomicU32::new(0),
             notes: OnceBox::new(),
             neighbourhood: OnceBox::new(),
             pairings: OnceBox::new(),

@@ -9,8 +9,12 @@ use crate::{
     Buffer, Error, ErrorClass, Result,
     error::fail,
     process::Address,
-    protocol::wire::{self, Offer},
+    protocol::{
+        Halt,
+        wire::{self, Offer},
+    },
     request::{Completer, Origin, Outcome, Request, Slot, Status},
+    runtime::until,
 };
 
 /// As a source, accepts every sender.
@@ -37,10 +41,21 @@ impl Comm {
     /// Starts a send.
     #[inline(always)]
     pub fn isend(&self, buffer: Buffer, to: u32, tag: i32, mode: Mode) -> Result<Request> {
-        Ok(match self.check_send(&buffer, to, tag)? {
-            Some(peer) => self.send_to(peer, buffer, tag, mode),
-            None => Request::succeeded(),
-        })
+        match self.targets().address(to) {
+            Some(peer) if tag >= 0 && self.0.context.admits_send(buffer.len()) => {
+                Ok(self.send_to(peer, buffer, tag, mode))
+            }
+            _ => self.send_nothing(buffer, to, tag),
+        }
+    }
+
+    /// A send that is wrong, goes to no process, or finds the communicator revoked.
+    #[cold]
+    fn send_nothing(&self, buffer: Buffer, to: u32, tag: i32) -> Result<Request> {
+        if self.check_send(&buffer, to, tag)?.is_none() {
+            return Ok(Request::succeeded());
+        }
+        Ok(Request::ready(Halt::revocation().error().clone().into()))
     }
 
     /// Sends, and waits until the buffer is free.
@@ -101,17 +116,25 @@ impl Comm {
             Err(error) => return error.into(),
         };
         let sent = async { self.isend(data, to, send_tag, Mode::Standard)?.await }.await;
-        if sent.is_err() {
+        let is_stalled = || receive.outcome_or_stall().map(|it| it.is_err());
+        if sent.is_err() || until(is_stalled).await {
             self.engine().cancel(&receive);
         }
-        let received = (&mut receive).await;
+        let mut received = (&mut receive).await;
         let status = receive.outcome().map_or(Status::EMPTY, |outcome| outcome.status);
+        if status.cancelled {
+            let reason = "a process that could have sent to this wildcard receive has failed";
+            received = Err(Error::new(ErrorClass::ProcFailed, reason));
+        }
         Outcome { status, error: sent.and(received).err() }
     }
 
     /// Starts a send with any tag, the engine's own too, to a rank that is known to exist.
     #[inline]
     pub(crate) fn send_internal(&self, buffer: Buffer, to: u32, tag: i32) -> Request {
+        if let Some(error) = self.0.context.refusal(tag) {
+            return Request::ready(error.clone().into());
+        }
         let peer = self.targets().address(to).expect("an algorithm names only members");
         self.send_to(peer, buffer, tag, Mode::Standard)
     }

@@ -86,25 +86,31 @@ impl Engine {
         let _ = caller.write::<()>(self, &Err(closed())).await;
     }
 
-    /// Waits for a caller that is still there, and welcomes it.
-    async fn answer(&self, name: &str) -> Result<Contact<'_>> {
+    /// Waits for a caller that is still there, and welcomes it, for as long as there is `hope`.
+    async fn answer(&self, name: &str, hope: impl Fn() -> Result<()>) -> Result<Contact<'_>> {
         let (port, card) = (self.own_port(name)?, self.outward_card().await.encode());
         loop {
             let next = || match self.lobby.state().ports.get_mut(&port) {
                 Some(callers) => callers.pop_front().map(Ok),
                 None => Some(Err(closed())),
             };
-            let caller = until(next).await?;
+            let caller = until(|| next().or_else(|| hope().err().map(Err))).await?;
             let meeting = self.begin_meeting(Some(caller.peer));
             drop(caller.write(self, &Ok(card.clone())));
-            if let Some(Ok(())) = self.read_from_stranger(&caller, None).await {
+            if let Some(Ok(())) = self.read_from_stranger(&caller, |_| false).await {
                 return Ok((caller, meeting));
             }
         }
     }
 
     /// Knocks at a port, and waits to be welcomed.
-    async fn call(&self, name: &str, timeout: Option<Duration>) -> Result<Contact<'_>> {
+    async fn call(
+        &self,
+        name: &str,
+        timeout: Option<Duration>,
+        tree: &Tree<'_>,
+    ) -> Result<Contact<'_>> {
+        tree.check()?;
         let Port { number: port, owner: sketch } = Port::parse(name)?;
         let peer = self.address_for(sketch.identity)?;
         self.start_afresh(peer);
@@ -117,17 +123,18 @@ impl Engine {
         let (owner, door) = (Correspondent { peer, subject }, Subject::Knock { port });
         let knock = Correspondent { peer, subject: door }.write(self, &Ok((number, card.encode())));
 
-        let welcome = match self.read_from_stranger::<Vec<u8>>(&owner, timeout).await {
+        let gives_up = |waited| timeout.is_some_and(|it| waited >= it) || tree.check().is_err();
+        let welcome = match self.read_from_stranger::<Vec<u8>>(&owner, gives_up).await {
             Some(Ok(card)) => self.take_welcome(peer, &card).await,
             Some(Err(error)) if error.class() == ErrorClass::Port => return Err(error),
             Some(Err(error)) => {
                 fail!(Port, "the port's owner has ended or is out of reach: {error}")
             }
-            None => Err(port_error(format_args!(
+            None => tree.check().and(Err(port_error(format_args!(
                 "nobody accepted at the port within {:?}; the hint \"timeout\" gives the seconds \
                  to wait",
                 timeout.unwrap_or_default()
-            ))),
+            )))),
         };
         if welcome.is_ok() || knock.is_complete() {
             // The owner goes on only if this says so. If it is lost, the next step tells.
@@ -161,11 +168,21 @@ async fn conclude(tree: Tree<'_>, contact: Option<Result<Contact<'_>>>) -> Resul
     Conference { tree, counterpart }.join().await
 }
 
-/// Only the leader's `port` counts.
-pub(super) async fn accept(tree: Tree<'_>, port: Result<&str>) -> Result<Comm> {
+/// Only the leader's `port` counts, and the `caller` that it expects, if it knows.
+pub(super) async fn accept(
+    tree: Tree<'_>,
+    port: Result<&str>,
+    caller: Option<Address>,
+) -> Result<Comm> {
     let engine = tree.engine;
+    let hope = || {
+        if caller.is_some_and(|caller| engine.processes.is_dead(caller)) {
+            fail!(ProcFailed, "rank 0 of the spawned world died before it had met its parents");
+        }
+        tree.check()
+    };
     let contact =
-        if tree.leads() { Some(async { engine.answer(port?).await }.await) } else { None };
+        if tree.leads() { Some(async { engine.answer(port?, hope).await }.await) } else { None };
     conclude(tree, contact).await
 }
 
@@ -176,8 +193,11 @@ pub(super) async fn connect(
     timeout: Result<Option<Duration>>,
 ) -> Result<Comm> {
     let engine = tree.engine;
-    let call = async { engine.call(port, timeout?).await };
-    let contact = if tree.leads() { Some(call.await) } else { None };
+    let contact = if tree.leads() {
+        Some(async { engine.call(port, timeout?, &tree).await }.await)
+    } else {
+        None
+    };
     conclude(tree, contact).await
 }
 
@@ -193,7 +213,7 @@ impl Comm {
     /// Waits for a group to connect to `port`, which the member with rank `root` has opened and
     /// alone has to give.
     pub async fn accept(&self, port: &str, root: u32) -> Result<Self> {
-        accept(self.delegation(root)?, Ok(port)).await
+        accept(self.delegation(root)?, Ok(port), None).await
     }
 
     /// Connects to the group that accepts at `port`. Only the port and the hints of the member

@@ -46,7 +46,7 @@ async fn meet(engine: &Arc<Engine>, socket: BorrowedFd<'_>, ours: &str) -> Resul
     let (identity, alone) = (Port::parse(&theirs)?.owner.identity, Comm::alone(engine));
     engine.address_for(identity)?;
     match engine.job().identity.name.cmp(&identity.name) {
-        std::cmp::Ordering::Less => accept(alone.delegation(0)?, Ok(ours)).await,
+        std::cmp::Ordering::Less => accept(alone.delegation(0)?, Ok(ours), None).await,
         std::cmp::Ordering::Equal => fail!(Arg, "both ends of the socket are in this process"),
         std::cmp::Ordering::Greater => connect(alone.delegation(0)?, &theirs, Ok(None)).await,
     }

@@ -41,6 +41,7 @@ impl Comm {
     pub async fn disconnect(self) -> Result<()> {
         let (engine, group, context) = (self.engine().clone(), self.everybody(), self.id());
         let subject = self.tree(0, self.take_numbers(1)).subject;
+        engine.await_release(Some(context)).await;
         for comm in self.local().into_iter().chain([&self]) {
             engine.lobby.unregister(comm.id());
         }
@@ -109,11 +110,12 @@ impl Engine {
     }
 
     /// The next letter from a process that may end in good order instead of writing it, which no
-    /// transport reports until something is sent there. `None` once `timeout` has passed.
+    /// transport reports until something is sent there. `None` once `gives_up`, which is told how
+    /// long the wait has lasted.
     pub(super) async fn read_from_stranger<T: Content>(
         &self,
         stranger: &Correspondent,
-        timeout: Option<Duration>,
+        gives_up: impl Fn(Duration) -> bool,
     ) -> Option<Result<T>> {
         let (watch, mut probed) = (self.stopwatch(), Duration::ZERO);
         let mut probe: Option<Request> = None;
@@ -123,12 +125,11 @@ impl Engine {
             }
             let (waited, last) = (watch.elapsed(), probe.as_ref());
             if waited - probed >= PROBE_INTERVAL && last.is_none_or(|it| it.is_complete()) {
-                let target = Correspondent { peer: stranger.peer, subject: Subject::Probe };
-                (probe, probed) = (Some(target.write(self, &Ok(()))), waited);
+                (probe, probed) = (Some(self.probe_process(stranger.peer)), waited);
                 // A link may take a message though it is closed, and say so only when it is asked.
                 self.with_channel(stranger.peer, |engine, channel| channel.schedule(engine));
             }
-            timeout.is_some_and(|timeout| waited >= timeout).then_some(None)
+            gives_up(waited).then_some(None)
         })
         .await
     }
@@ -151,7 +152,7 @@ impl Engine {
         }
         for other in connected {
             // An error means that it has gone first.
-            let _ = self.read_from_stranger::<()>(&other, None).await;
+            let _ = self.read_from_stranger::<()>(&other, |_| false).await;
             // If it is finalizing too, this process's own farewell has to leave.
             self.settle(other.peer).await;
         }
@@ -167,6 +168,7 @@ impl Engine {
             let gone = Error::new(ErrorClass::ProcFailed, format_args!("{name} has finalized"));
             engine.mailbox.lose(peer, &gone);
             engine.with_channel(peer, move |_, channel| channel.fail(&gone));
+            engine.with_routes(move |engine, routes| routes.faults.dismiss(engine, peer));
         });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, sync::Arc};
 
-use twill_bootstrap::{Command, Question};
+use twill_bootstrap::{Answer, Command, Question};
 use twill_transport::ProcessName;
 
 use super::connect::{accept, connect};
@@ -11,6 +11,7 @@ use crate::{
     comm::Comm,
     error::fail,
     post::{Subject, Tree},
+    process::Address,
     runtime::Engine,
 };
 
@@ -40,7 +41,8 @@ impl Program {
     }
 }
 
-async fn launch(engine: &Engine, programs: &[Program], port: &str) -> Result<()> {
+/// Gives the new world's rank 0, if the job would outlive it.
+async fn launch(engine: &Engine, programs: &[Program], port: &str) -> Result<Option<Address>> {
     let (total, most) =
         (programs.iter().map(|it| u64::from(it.count)), ProcessName::MAX_WORLD_SIZE);
     let total: u64 = total.sum();
@@ -49,7 +51,10 @@ async fn launch(engine: &Engine, programs: &[Program], port: &str) -> Result<()>
     }
     let commands = programs.iter().map(Program::command).collect();
     let question = Question::Spawn { commands, parent_port: port.into() };
-    engine.request(question, ErrorClass::Spawn, "cannot spawn").await.map(drop)
+    Ok(match engine.request(question, ErrorClass::Spawn, "cannot spawn").await? {
+        Answer::World(name) => Some(Address { world: engine.processes.world_index(name), rank: 0 }),
+        _ => None,
+    })
 }
 
 impl Comm {
@@ -58,11 +63,15 @@ impl Comm {
     pub async fn spawn(&self, programs: &[Program], root: u32) -> Result<Self> {
         let (engine, tree) = (self.engine(), self.delegation(root)?);
         if !tree.leads() {
-            return accept(tree, Ok("")).await;
+            return accept(tree, Ok(""), None).await;
         }
         let port = engine.open_port().await;
-        let launched = launch(engine, programs, &port).await;
-        let children = accept(tree, launched.map(|()| &*port)).await;
+        let launched = match tree.check() {
+            Ok(()) => launch(engine, programs, &port).await,
+            Err(error) => Err(error),
+        };
+        let caller = launched.clone().unwrap_or_default();
+        let children = accept(tree, launched.map(|_| &*port), caller).await;
         engine.close_port(&port).await.and(children)
     }
 

@@ -3,17 +3,23 @@
 use std::{collections::VecDeque, sync::Mutex};
 
 use rustc_hash::FxHashMap;
+use twill_matching::ContextId;
 
 use super::Subject;
 use crate::{
     Error, Result,
     process::Address,
+    protocol::Halt,
     runtime::{Engine, lock},
 };
 
 /// Only creations use it, so a lock costs no message anything.
 #[derive(Default)]
-pub(crate) struct Mailbox(Mutex<FxHashMap<Address, Sender>>);
+pub(crate) struct Mailbox {
+    senders: Mutex<FxHashMap<Address, Sender>>,
+    /// Locked after `senders`, if both are.
+    halts: Mutex<FxHashMap<ContextId, Halt>>,
+}
 
 /// What has come from one process. It exists only while it holds something.
 #[derive(Default)]
@@ -27,7 +33,7 @@ struct Sender {
 
 impl Mailbox {
     fn with<T>(&self, peer: Address, operation: impl FnOnce(&mut Sender) -> T) -> T {
-        let mut senders = lock(&self.0);
+        let mut senders = lock(&self.senders);
         let sender = senders.entry(peer).or_default();
         let result = operation(sender);
         if sender.parts.is_empty() && sender.letters.is_empty() && sender.lost.is_none() {
@@ -40,8 +46,34 @@ impl Mailbox {
     pub(super) fn take(&self, peer: Address, subject: &Subject) -> Option<Result<Vec<u8>>> {
         self.with(peer, |sender| match sender.letters.iter().position(|it| it.0 == *subject) {
             Some(at) => sender.letters.remove(at).map(|(_, body)| Ok(body)),
-            None => sender.lost.clone().map(Err),
+            None => self.halt_of(subject).or_else(|| sender.lost.clone()).map(Err),
         })
+    }
+
+    /// Why the exchange about `subject` is over, if its communicator was halted.
+    pub(crate) fn halt_of(&self, subject: &Subject) -> Option<Error> {
+        let (id, takes_revoke) = subject.halted_by()?;
+        match lock(&self.halts).get(&id)? {
+            Halt::Collectives(_) if takes_revoke => None,
+            halt => Some(halt.error().clone()),
+        }
+    }
+
+    /// Fails the waits for letters that `halt` ends on the context `id`, and drops such letters.
+    pub(crate) fn halt(&self, id: ContextId, halt: &Halt) {
+        let mut senders = lock(&self.senders);
+        match halt {
+            Halt::Everything(_) => drop(lock(&self.halts).insert(id, halt.clone())),
+            Halt::Collectives(_) => drop(lock(&self.halts).entry(id).or_insert(halt.clone())),
+        }
+        for sender in senders.values_mut() {
+            sender.letters.retain(|(subject, _)| self.halt_of(subject).is_none());
+        }
+    }
+
+    /// Drops what has come from `peer`.
+    pub(crate) fn empty(&self, peer: Address) {
+        self.with(peer, |sender| (sender.parts, sender.letters) = Default::default());
     }
 
     /// Fails every wait for a letter from `peer` that has not come.
@@ -56,7 +88,7 @@ impl Mailbox {
 
     /// The number of letters that wait to be read.
     pub(crate) fn unread(&self) -> usize {
-        lock(&self.0).values().map(|sender| sender.letters.len()).sum()
+        lock(&self.senders).values().map(|sender| sender.letters.len()).sum()
     }
 }
 
@@ -73,9 +105,17 @@ impl Engine {
             Ok((Subject::Probe, _)) => {}
             Ok((Subject::Knock { port }, body)) => self.hear_knock(from, port, body),
             Ok((Subject::Leaving, _)) => self.bid_farewell(from),
-            Ok((subject, body)) => {
-                self.mailbox.with(from, |sender| sender.letters.push_back((subject, body.into())));
+            Ok((Subject::Revocation { context }, body)) => {
+                self.hear_revocation(from, ContextId::from_words(context), body);
             }
+            Ok((Subject::Agreement { context, number }, body)) => {
+                self.hear_agreement(from, (ContextId::from_words(context), number), body);
+            }
+            Ok((subject, body)) => self.mailbox.with(from, |sender| {
+                if self.mailbox.halt_of(&subject).is_none() {
+                    sender.letters.push_back((subject, body.into()));
+                }
+            }),
             Err(error) => self.reject(from, format_args!("a letter with no subject ({error})")),
         }
     }

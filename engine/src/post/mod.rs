@@ -9,6 +9,7 @@ mod tree;
 pub(crate) use mailbox::Mailbox;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub(crate) use tree::Tree;
+use twill_matching::ContextId;
 
 use crate::{
     Error, ErrorClass, Result,
@@ -42,6 +43,23 @@ pub(crate) enum Subject {
     Farewell,
     /// Nothing: sending it shows whether the receiver still exists.
     Probe,
+    /// The communicator with this context is revoked.
+    Revocation { context: [u64; 2] },
+    /// The agreement with this number on the communicator with this context.
+    Agreement { context: [u64; 2], number: u64 },
+}
+
+impl Subject {
+    /// The communicator whose halt ends the exchange, and whether that takes a revoke.
+    fn halted_by(&self) -> Option<(ContextId, bool)> {
+        match *self {
+            Self::Step { context, .. } => Some((ContextId::from_words(context), false)),
+            Self::Bridge { context, .. } | Self::Subgroup { context, .. } => {
+                Some((ContextId::from_words(context), true))
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What can be in a letter.
@@ -53,9 +71,9 @@ impl<T: Serialize + DeserializeOwned + Send + Sync> Content for T {}
 type Complaint = (usize, String);
 
 /// The classes that keep their identity in a letter. Any other becomes the first.
-const CLASSES: [ErrorClass; 12] = {
+const CLASSES: [ErrorClass; 13] = {
     use ErrorClass::*;
-    [Other, Arg, Comm, Group, InfoValue, Intern, NoMem, Port, ProcFailed, Rank, Spawn, Tag]
+    [Other, Arg, Comm, Group, InfoValue, Intern, NoMem, Port, ProcFailed, Rank, Spawn, Tag, Revoked]
 };
 
 fn seal<T: Content>(subject: &Subject, content: &Result<T>) -> Vec<u8> {
@@ -82,6 +100,13 @@ pub(crate) fn open<T: Content>(body: &[u8]) -> Result<T> {
 pub(crate) struct Correspondent {
     pub(crate) peer: Address,
     pub(crate) subject: Subject,
+}
+
+impl Engine {
+    /// Sends `peer` an empty letter, so that its link finds out whether it still exists.
+    pub(crate) fn probe_process(&self, peer: Address) -> Request {
+        Correspondent { peer, subject: Subject::Probe }.write(self, &Ok(()))
+    }
 }
 
 impl Correspondent {

@@ -48,6 +48,11 @@ impl Tree<'_> {
         self.parent().into_iter().chain(self.children())
     }
 
+    /// Fails if the group's communicator has been halted.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.engine.mailbox.halt_of(&self.subject).map_or(Ok(()), Err)
+    }
+
     fn with(&self, peer: Address) -> Correspondent {
         Correspondent { peer, subject: self.subject.clone() }
     }
@@ -55,7 +60,7 @@ impl Tree<'_> {
     /// Gives the leader every member's items, in rank order from its own, or any member's error.
     /// The others get `None`. A [`Self::broadcast`] must follow.
     pub(crate) async fn gather<T: Content>(&self, mine: Result<Vec<T>>) -> Option<Result<Vec<T>>> {
-        let mut all = mine;
+        let mut all = self.check().and(mine);
         for child in self.children() {
             let theirs = self.with(child).read::<Vec<T>>(self.engine).await;
             all = all.and_then(|mut all| {

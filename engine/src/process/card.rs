@@ -6,7 +6,7 @@ use twill_transport::{Contact, Identity, JobKey, Kind, ProcessName};
 use crate::{Result, error::fail};
 
 /// Raised whenever the card or the wire changes, since two versions cannot talk.
-const WIRE_VERSION: u64 = 1;
+const WIRE_VERSION: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Card {

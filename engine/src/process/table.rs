@@ -1,6 +1,9 @@
 //! The process table: the worlds that this process knows, and its state for each peer.
 
-use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize};
+use std::sync::{
+    Arc, Mutex, OnceLock,
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+};
 
 use once_cell::race::OnceBox;
 use rustc_hash::FxHashMap;
@@ -32,6 +35,8 @@ pub(crate) struct Peer {
     pub(crate) channel: Handover<Channel>,
     /// Credit that the peer has used and this process has freed, but not yet returned.
     pub(crate) owed: AtomicUsize,
+    /// Whether it is known for certain to have died.
+    pub(crate) is_dead: AtomicBool,
     /// How to reach the peer, once known. Only connecting reads it.
     pub(crate) card: Mutex<Option<Arc<Card>>>,
 }
@@ -102,8 +107,30 @@ impl ProcessTable {
         };
         slot.get_or_init(|| {
             let channel = Handover::new(Channel::new(address));
-            Box::new(Peer { channel, owed: AtomicUsize::new(0), card: Mutex::new(None) })
+            Box::new(Peer {
+                channel,
+                owed: AtomicUsize::new(0),
+                is_dead: AtomicBool::new(false),
+                card: Mutex::new(None),
+            })
         })
+    }
+
+    pub(crate) fn is_dead(&self, address: Address) -> bool {
+        self.peer(address).is_dead.load(Relaxed)
+    }
+
+    /// As [`Self::is_dead`], for any name at all.
+    #[cold]
+    pub(crate) fn has_died(&self, name: ProcessName) -> bool {
+        let peer = match self.own_address(name) {
+            Some(address) => self.own_peers[address.rank as usize].get(),
+            None => {
+                let index = lock(&self.indices).get(&name.world()).copied();
+                index.and_then(|index| self.other_worlds.get(index)?.peers.get(name.rank()))
+            }
+        };
+        peer.is_some_and(|peer| peer.is_dead.load(Relaxed))
     }
 
     /// Every peer that has been used.

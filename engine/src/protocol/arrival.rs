@@ -83,6 +83,10 @@ impl Router<'_> {
     fn deliver_otherwise(&mut self, name: ProcessName, header: &Header, payload: &[u8]) -> Flow {
         let Some(from) = self.address_of(name) else { return Flow::Continue };
         let (engine, header) = (self.engine, *header);
+        // What waited for the dead has failed already, and a late message would overturn that.
+        if self.routes.faults.any() && engine.processes.is_dead(from) {
+            return Flow::Continue;
+        }
         let message = Arrival { from, control: header.control, payload };
         match Verb::decode(header.control) {
             Some((Verb::Eager, 0) | (Verb::Synchronous, _)) => return self.route(&header, message),

@@ -40,12 +40,27 @@ pub(super) enum State {
 pub(super) enum Queued {
     Send(Send),
     Control(Header),
+    Receipt(Box<Receipt>),
     Letter(Box<Letter>),
     Errand(Box<Errand>),
     /// The first step of the entry in `fetches` with this index.
     Fetch(usize),
     /// A request to cancel the entry in `open_sends` with this index.
     Withdraw(usize),
+}
+
+/// A receive that has its data, and the answer that its sender waits for. It completes once that
+/// has left, because its caller may make no other call for hours.
+pub(super) struct Receipt {
+    pub(super) answer: Header,
+    pub(super) completer: Completer,
+    pub(super) outcome: Outcome,
+}
+
+impl Receipt {
+    fn end(self) {
+        self.completer.complete(self.outcome);
+    }
 }
 
 pub(crate) struct Channel {
@@ -70,6 +85,8 @@ pub(crate) struct Channel {
     pub(super) errands: Slab<Box<Errand>>,
     /// Sends that the link still holds. Completing them would let the caller leave them there.
     unflushed: Vec<Completer>,
+    /// Likewise, receives whose answers it holds.
+    receipts: Vec<Receipt>,
     /// Whether progress calls [`Self::advance`].
     on_agenda: bool,
 }
@@ -88,6 +105,7 @@ impl Channel {
             inflows: FxHashMap::default(),
             errands: Slab::new(),
             unflushed: Vec::new(),
+            receipts: Vec::new(),
             on_agenda: false,
         }
     }
@@ -112,6 +130,7 @@ impl Channel {
             (State::Failed(error), item) => {
                 match item {
                     Queued::Send(send) => send.fail(error),
+                    Queued::Receipt(receipt) => receipt.end(),
                     Queued::Letter(letter) => letter.fail(error),
                     Queued::Errand(errand) => errand.fail(error),
                     Queued::Fetch(id) => self.fetches.remove(id).fail(error),
@@ -123,6 +142,9 @@ impl Channel {
                 let sent = connection.link.send(&header, &[]);
                 (!self.note(engine, sent)).then_some(Queued::Control(header))
             }
+            (State::Up(_), Queued::Receipt(receipt)) => {
+                self.transmit_receipt(engine, *receipt).map(|it| Queued::Receipt(Box::new(it)))
+            }
             (State::Up(_), Queued::Send(send)) => {
                 self.transmit_send(engine, send).map(Queued::Send)
             }
@@ -131,6 +153,28 @@ impl Channel {
             (State::Up(_), Queued::Fetch(id)) => self.begin_fetch(engine, id),
             (State::Up(_), Queued::Withdraw(id)) => self.withdraw(engine, id),
         }
+    }
+
+    /// Sends the answer of `receipt`, and then completes its receive.
+    pub(super) fn confirm(&mut self, engine: &Engine, receipt: Receipt) {
+        let left = match self.backlog.is_empty() {
+            true => self.transmit_receipt(engine, receipt),
+            false => Some(receipt),
+        };
+        left.into_iter().for_each(|it| self.submit(engine, Queued::Receipt(Box::new(it))));
+    }
+
+    /// Gives `receipt` back if it has to wait.
+    fn transmit_receipt(&mut self, engine: &Engine, receipt: Receipt) -> Option<Receipt> {
+        let State::Up(connection) = &mut self.state else { return Some(receipt) };
+        let sent = connection.link.send(&receipt.answer, &[]);
+        self.note(engine, sent);
+        match sent {
+            Sent::Gone => receipt.end(),
+            Sent::Buffered => self.receipts.push(receipt),
+            Sent::Full => return Some(receipt),
+        }
+        None
     }
 
     /// Whether the link took a message.
@@ -211,7 +255,8 @@ impl Channel {
             }
         }
         if !link_busy {
-            moved |= !self.unflushed.is_empty();
+            moved |= !self.unflushed.is_empty() || !self.receipts.is_empty();
+            self.receipts.drain(..).for_each(Receipt::end);
             self.unflushed.drain(..).for_each(|send| send.complete(Outcome::SUCCESS));
         }
         self.on_agenda = link_busy || !self.backlog.is_empty() || !self.streams.is_empty();
@@ -236,7 +281,8 @@ impl Channel {
     pub(crate) fn count(&self, engine: &Engine, owed: usize, census: &mut Census) {
         census.sends +=
             self.backlog.len() + self.open_sends.len() + self.streams.len() + self.unflushed.len();
-        census.fetches += self.fetches.len() + self.inflows.len();
+        let inflows = self.inflows.values().filter(|it| !matches!(it, Inflow::Abandoned));
+        census.fetches += self.fetches.len() + inflows.count();
         census.accounts.push(Account {
             peer: engine.processes.name_of(self.peer),
             held: matches!(self.state, State::Up(_)).then_some(self.credit),
@@ -264,7 +310,10 @@ impl Channel {
             || !self.fetches.is_empty()
             || self.inflows.values().any(|inflow| matches!(inflow, Inflow::Matched { .. }))
             || !self.errands.is_empty()
-            || self.backlog.iter().any(|item| matches!(item, Queued::Send(_) | Queued::Errand(_)))
+            || !self.receipts.is_empty()
+            || self.backlog.iter().any(|item| {
+                matches!(item, Queued::Send(_) | Queued::Receipt(_) | Queued::Errand(_))
+            })
     }
 
     /// Drops the link, with any letters that have not left, unless a message needs it. The next
@@ -292,6 +341,7 @@ impl Channel {
         for item in std::mem::take(&mut self.backlog) {
             match item {
                 Queued::Send(send) => send.fail(error),
+                Queued::Receipt(receipt) => receipt.end(),
                 Queued::Letter(letter) => letter.fail(error),
                 Queued::Errand(errand) => errand.fail(error),
                 _ => {}
@@ -299,6 +349,7 @@ impl Channel {
         }
         self.open_sends.drain().for_each(|send| send.fail(error));
         self.fetches.drain().for_each(|fetch| fetch.fail(error));
+        self.receipts.drain(..).for_each(Receipt::end);
         self.fail_inflows(error);
         self.errands.drain().for_each(|errand| errand.fail(error));
         let streams = self.streams.drain(..).map(|stream| stream.completer);

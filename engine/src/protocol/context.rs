@@ -3,7 +3,10 @@
 use twill_matching::{ContextId, Envelope, Pattern, Queues};
 use twill_transport::Flow;
 
-use super::message::{Arrival, Receive, Unexpected};
+use super::{
+    Halt,
+    message::{Arrival, Receive, Unexpected},
+};
 use crate::{
     Buffer, Error,
     process::{Address, Group},
@@ -17,8 +20,32 @@ pub(crate) struct Context {
     /// The processes that can send here, by their rank in envelopes.
     senders: Group,
     life: Life,
+    /// Absent until something goes wrong.
+    troubles: Option<Box<Troubles>>,
+}
+
+#[derive(Default)]
+struct Troubles {
+    halt: Option<Halt>,
     /// The senders that have failed.
     failed: Vec<(u32, Error)>,
+    /// Those of them that wildcard receives pass over.
+    acknowledged: Vec<u32>,
+}
+
+impl Troubles {
+    fn halt_of(&self, tag: i32) -> Option<&Halt> {
+        self.halt.as_ref().filter(|halt| halt.covers(tag))
+    }
+
+    /// The failure of a sender that a receive from `source` depends on.
+    fn failure_of(&self, source: u32) -> Option<&Error> {
+        let matters = |rank| match source {
+            Pattern::ANY_SOURCE => !self.acknowledged.contains(rank),
+            _ => source == *rank,
+        };
+        self.failed.iter().find(|(rank, _)| matters(rank)).map(|(_, error)| error)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +59,7 @@ enum Life {
 
 impl Context {
     pub(crate) fn new(id: ContextId, senders: Group) -> Self {
-        Self { id, queues: Queues::default(), senders, life: Life::Open, failed: Vec::new() }
+        Self { id, queues: Queues::default(), senders, life: Life::Open, troubles: None }
     }
 
     /// Whether a receive would be the only one, and would have to wait for an arrival.
@@ -43,7 +70,7 @@ impl Context {
 
     #[inline(always)]
     fn has_nothing_to_tell(&self) -> bool {
-        self.queues.unexpected_len() == 0 && self.failed.is_empty()
+        self.queues.unexpected_len() == 0 && self.troubles.is_none()
     }
 
     #[inline(always)]
@@ -74,15 +101,29 @@ impl Context {
             return engine.pair(receive, envelope, message.view());
         }
         match self.failure_for(pattern) {
-            Some(error) => receive.completer.complete(error),
-            None => self.queues.push_posted(pattern, receive),
+            Some(error) if !self.stalls(engine, pattern, &receive) => {
+                receive.completer.complete(error)
+            }
+            failure => {
+                receive.completer.set_stalled(failure.is_some());
+                self.queues.push_posted(pattern, receive);
+            }
         }
+    }
+
+    /// Whether `receive` stays posted when a possible sender fails, as a wildcard's request does.
+    fn stalls(&self, engine: &Engine, pattern: Pattern, receive: &Receive) -> bool {
+        pattern.source == Pattern::ANY_SOURCE
+            && engine.is_fault_tolerant()
+            && receive.completer.can_stall()
+            && self.troubles.as_ref().is_none_or(|it| it.halt_of(pattern.tag).is_none())
     }
 
     /// The failure that may keep a message for `pattern` from ever coming.
     pub(crate) fn failure_for(&self, pattern: Pattern) -> Option<Error> {
-        let (_, error) = self.failed.iter().find(|(rank, _)| could_come_from(pattern, *rank))?;
-        Some(error.clone())
+        let troubles = self.troubles.as_ref()?;
+        let halt = troubles.halt_of(pattern.tag).map(Halt::error);
+        halt.or_else(|| troubles.failure_of(pattern.source)).cloned()
     }
 
     /// The short path of [`Self::arrive`]: an eager message that fits the oldest receive. The
@@ -128,6 +169,9 @@ impl Context {
 
     #[inline(never)]
     fn keep(&mut self, engine: &Engine, envelope: Envelope, message: Arrival<'_>) {
+        if let Some(halt) = self.troubles.as_ref().and_then(|it| it.halt_of(envelope.tag)) {
+            return engine.turn_back(&message.keep(), halt);
+        }
         match self.life {
             Life::Open => self.queues.push_unexpected(envelope, message.keep()),
             Life::Closing | Life::Retired => engine.discard(&message.keep()),
@@ -146,9 +190,48 @@ impl Context {
     /// Fails the receives that might wait for ever now that `peer` is gone.
     pub(crate) fn lose(&mut self, engine: &Engine, peer: Address, error: &Error) {
         let Some(rank) = self.senders.rank_of(peer) else { return };
-        self.failed.push((rank, error.clone()));
-        for receive in self.queues.drain_posted(|pattern| could_come_from(pattern, rank)) {
-            receive.completer.complete(error.clone());
+        let failed = &mut self.troubles.get_or_insert_default().failed;
+        debug_assert!(failed.iter().all(|it| it.0 != rank), "a sweep saw {:?} twice", self.id);
+        failed.push((rank, error.clone()));
+        let wildcards = self.queues.posted().filter(|it| it.0.source == Pattern::ANY_SOURCE);
+        let doomed = wildcards.filter(|(pattern, receive)| !self.stalls(engine, *pattern, receive));
+        let doomed: Vec<_> = doomed.map(|(pattern, _)| pattern).collect();
+        let mut ended = self.queues.drain_posted(|pattern| pattern.source == rank);
+        let chosen = |it: &Receive| !engine.is_fault_tolerant() || !it.completer.can_stall();
+        ended.extend(doomed.into_iter().filter_map(|it| self.queues.cancel_posted(it, chosen)));
+        ended.into_iter().for_each(|receive| receive.completer.complete(error.clone()));
+        self.mark_stalls();
+        self.retire_if_drained(engine);
+    }
+
+    /// Lets wildcard receives go on without the `failed` processes.
+    pub(crate) fn acknowledge(&mut self, failed: &[Address]) {
+        let ranks = failed.iter().filter_map(|&peer| self.senders.rank_of(peer));
+        self.troubles.get_or_insert_default().acknowledged = ranks.collect();
+        self.mark_stalls();
+    }
+
+    fn mark_stalls(&self) {
+        let any = Pattern::ANY_SOURCE;
+        let stalled = self.troubles.as_ref().is_some_and(|it| it.failure_of(any).is_some());
+        for (_, receive) in self.queues.posted().filter(|(pattern, _)| pattern.source == any) {
+            receive.completer.set_stalled(stalled);
+        }
+    }
+
+    /// Ends the receives that `halt` covers, and drops such messages, now and later.
+    pub(super) fn halt(&mut self, engine: &Engine, halt: Halt) {
+        for receive in self.queues.drain_posted(|pattern| halt.covers(pattern.tag)) {
+            receive.completer.complete(halt.error().clone());
+        }
+        let waiting = self.queues.unexpected().map(|(envelope, _)| envelope);
+        for envelope in waiting.filter(|it| halt.covers(it.tag)).collect::<Vec<_>>() {
+            let message = self.queues.cancel_unexpected(envelope, |_| true);
+            message.inspect(|message| engine.turn_back(message, &halt));
+        }
+        let known = &mut self.troubles.get_or_insert_default().halt;
+        if !matches!(known, Some(Halt::Everything(_))) {
+            *known = Some(halt);
         }
         self.retire_if_drained(engine);
     }
@@ -169,8 +252,4 @@ impl Context {
             engine.retire(self.id);
         }
     }
-}
-
-fn could_come_from(pattern: Pattern, rank: u32) -> bool {
-    pattern.source == rank || pattern.source == Pattern::ANY_SOURCE
 }

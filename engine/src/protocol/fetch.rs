@@ -3,7 +3,7 @@
 use twill_transport::{Flow, Header, Operation, Region, Ticket, Transfer};
 
 use super::{
-    channel::{Channel, Queued, State},
+    channel::{Channel, Queued, Receipt, State},
     message::Receive,
     push,
     wire::{Offer, Verb},
@@ -96,8 +96,11 @@ impl Channel {
     }
 
     fn finish_get(&mut self, engine: &Engine, fetch: Fetch) {
-        self.submit(engine, Queued::Control(Verb::Taken.control(fetch.send, [0; 2])));
-        fetch.finish();
+        let Fetch { receive: Receive { completer, .. }, outcome, send, .. } = fetch;
+        self.confirm(
+            engine,
+            Receipt { answer: Verb::Taken.control(send, [0; 2]), completer, outcome },
+        );
     }
 
     /// Pauses after a message's last piece, so that the program can post its next receive before

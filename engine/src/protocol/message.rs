@@ -5,6 +5,8 @@ use twill_matching::Envelope;
 use twill_transport::Header;
 
 use super::{
+    Halt,
+    channel::Receipt,
     fetch::Fetch,
     push::Target,
     wire::{Offer, Verb},
@@ -114,6 +116,8 @@ impl Engine {
     #[inline(never)]
     fn pair_otherwise(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
         let room = receive.buffer.len();
+        // It has its sender now, though it may take long to end.
+        receive.completer.set_stalled(false);
         if let Some(offer) = message.offer() {
             let outcome = outcome_of(envelope, offer.len(), room);
             if let Some(number) = offer.pushed() {
@@ -124,14 +128,26 @@ impl Engine {
         }
         let len = message.payload.len();
         receive.buffer.write(0, &message.payload[..len.min(room)]);
-        receive.completer.complete(outcome_of(envelope, len, room));
-        self.release(message, message.taken());
+        let (completer, outcome) = (receive.completer, outcome_of(envelope, len, room));
+        self.refund(message.from, len);
+        if !message.is_open() {
+            return completer.complete(outcome);
+        }
+        let receipt = Receipt { answer: message.taken(), completer, outcome };
+        self.with_channel(message.from, |engine, channel| channel.confirm(engine, receipt));
     }
 
     /// Drops and counts a message that nothing can receive any more.
     pub(crate) fn discard(&self, message: &Unexpected) {
         self.count_dropped();
         self.release(message.view(), message.view().taken());
+    }
+
+    /// Drops a message that `halt` covers, and fails a sender that waits.
+    #[cold]
+    pub(super) fn turn_back(&self, message: &Unexpected, halt: &Halt) {
+        let answer = Verb::Withdrawn.control(message.view().id(), [halt.to_word(), 0]);
+        self.release(message.view(), answer);
     }
 
     /// Drops a message that its sender has cancelled.

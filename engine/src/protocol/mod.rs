@@ -10,6 +10,7 @@ mod context;
 mod credit;
 pub(crate) mod errand;
 mod fetch;
+mod halt;
 mod intercept;
 mod letter;
 mod message;
@@ -19,4 +20,5 @@ pub(crate) mod wire;
 
 pub(crate) use channel::{Channel, Connection};
 pub(crate) use context::Context;
+pub(crate) use halt::{ContextCell, Halt};
 pub(crate) use message::{Early, Receive, Unexpected};

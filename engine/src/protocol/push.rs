@@ -25,6 +25,8 @@ pub(super) enum Inflow {
         target: Target,
         received: usize,
     },
+    /// Its receive has failed with the channel, though pieces may still come.
+    Abandoned,
 }
 
 /// Where a matched message goes.
@@ -73,6 +75,7 @@ impl Channel {
         if early.len() == target.len {
             target.finish(engine, self.peer);
         } else if let Some(Err(error)) = self.transport() {
+            self.inflows.insert(number, Inflow::Abandoned);
             target.fail(&error);
         } else {
             self.inflows.insert(number, Inflow::Matched { target, received: early.len() });
@@ -110,6 +113,7 @@ impl Channel {
                     return Flow::Pause;
                 }
             }
+            Inflow::Abandoned => {}
             _ => engine.reject(self.peer, format_args!("a pushed piece that is out of place")),
         }
         Flow::Continue
@@ -117,8 +121,8 @@ impl Channel {
 
     /// Fails the receives whose pieces will never come. What came whole can still be received.
     pub(super) fn fail_inflows(&mut self, error: &Error) {
-        for (_, inflow) in self.inflows.extract_if(|_, it| matches!(it, Inflow::Matched { .. })) {
-            if let Inflow::Matched { target, .. } = inflow {
+        for inflow in self.inflows.values_mut().filter(|it| matches!(it, Inflow::Matched { .. })) {
+            if let Inflow::Matched { target, .. } = std::mem::replace(inflow, Inflow::Abandoned) {
                 target.fail(error);
             }
         }

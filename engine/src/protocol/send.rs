@@ -1,8 +1,11 @@
 //! The sender's half of the protocols.
 
+use rustc_hash::FxHashSet;
+use twill_matching::ContextId;
 use twill_transport::{Access, Exposure, Header, Link, Sent};
 
 use super::{
+    Halt,
     channel::{Channel, Connection, Queued, State},
     credit, push,
     wire::{MAX_OPEN_SENDS, Offer, Verb},
@@ -21,6 +24,8 @@ pub(crate) struct Send {
     synchronous: bool,
     /// Whether a request to cancel it has been submitted.
     withdrawing: bool,
+    /// How it ends, if its context was halted while it waited for an answer.
+    halted: Option<Error>,
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
     exposure: Option<Box<Exposure>>,
     completer: Completer,
@@ -113,6 +118,7 @@ impl Engine {
                     buffer,
                     synchronous,
                     withdrawing: false,
+                    halted: None,
                     exposure: None,
                     completer,
                 };
@@ -262,7 +268,11 @@ impl Channel {
                 });
                 self.schedule(engine);
             }
-            Verb::Withdrawn => send.end(Outcome::CANCELLED),
+            Verb::Withdrawn => {
+                let halted = send.halted.clone();
+                let error = halted.or_else(|| Some(Halt::from_word(words[0])?.error().clone()));
+                send.end(error.map_or(Outcome::CANCELLED, Outcome::from));
+            }
             _ => send.end(Outcome::SUCCESS),
         }
     }
@@ -295,17 +305,31 @@ impl Channel {
     /// Cancels the sends that are marked as unwanted and have not left, and asks the receiver
     /// about those that have.
     pub(crate) fn cancel(&mut self, engine: &Engine) {
-        let unwanted =
-            |item: &Queued| matches!(item, Queued::Send(it) if it.completer.is_unwanted());
-        while let Some(at) = self.backlog.iter().position(unwanted) {
-            if let Some(Queued::Send(send)) = self.backlog.remove(at) {
-                send.end(Outcome::CANCELLED);
+        self.recall(engine, |send| send.completer.is_unwanted(), None);
+    }
+
+    /// As [`Self::cancel`], for the sends on `contexts` that `halt` covers, which fail. One that has
+    /// left still needs its answer, since the receiver may be reading its buffer.
+    pub(super) fn halt(&mut self, engine: &Engine, contexts: &FxHashSet<ContextId>, halt: &Halt) {
+        let covered = |Send { header, .. }: &Send| {
+            contexts.contains(&ContextId::from_words(header.context)) && halt.covers(header.tag)
+        };
+        self.recall(engine, covered, Some(halt.error()));
+    }
+
+    fn recall(&mut self, engine: &Engine, chosen: impl Fn(&Send) -> bool, error: Option<&Error>) {
+        for _ in 0..self.backlog.len() {
+            match self.backlog.pop_front() {
+                Some(Queued::Send(send)) if chosen(&send) => {
+                    send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
+                }
+                other => self.backlog.extend(other),
             }
         }
         let mut ids = Vec::new();
         for (id, send) in &mut self.open_sends {
-            if !send.withdrawing && send.completer.is_unwanted() {
-                send.withdrawing = true;
+            if !send.withdrawing && chosen(send) {
+                (send.withdrawing, send.halted) = (true, error.cloned());
                 ids.push(id);
             }
         }
@@ -315,7 +339,7 @@ impl Channel {
     /// Gives the request back if the link has no room.
     pub(super) fn withdraw(&mut self, engine: &Engine, id: usize) -> Option<Queued> {
         // The id may have passed to another send while the request waited.
-        let send = self.open_sends.get(id).filter(|send| send.completer.is_unwanted())?;
+        let send = self.open_sends.get(id).filter(|send| send.withdrawing)?;
         let State::Up(connection) = &mut self.state else { return None };
         let sent =
             connection.link.send(&Header { control: Verb::Withdraw.with(id), ..send.header }, &[]);

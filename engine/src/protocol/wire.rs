@@ -25,7 +25,7 @@ pub(crate) enum Verb {
     Credit,
     /// The sender of the message with this envelope and `id` would like to cancel it.
     Withdraw,
-    /// Send `id` was cancelled before it matched.
+    /// Send `id` was dropped before it matched: cancelled, or else halted as `words[0]` says.
     Withdrawn,
     /// A part of a letter on the control context. `id` is 1 if more parts follow.
     Letter,

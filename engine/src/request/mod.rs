@@ -81,6 +81,19 @@ impl Request {
         self.slot().outcome()
     }
 
+    /// Whether it is a wildcard receive that a failed process could have sent to, in a
+    /// fault-tolerant job. It stays posted, and goes on once the failure is acknowledged.
+    #[inline(always)]
+    pub fn is_stalled(&self) -> bool {
+        self.slot().is_stalled()
+    }
+
+    /// As [`Self::outcome`], but a request that [is stalled](Self::is_stalled) gives an error.
+    #[inline(always)]
+    pub fn outcome_or_stall(&self) -> Option<crate::Result<&Outcome>> {
+        self.outcome().map(Ok).or_else(|| self.is_stalled().then(|| Err(stall())))
+    }
+
     /// Whether it is a send or a receive.
     pub(crate) fn can_be_cancelled(&self) -> bool {
         !matches!(self.slot().origin, Origin::Other)
@@ -106,6 +119,13 @@ impl Request {
     pub unsafe fn from_raw(raw: NonNull<()>) -> Self {
         Self(raw.cast())
     }
+}
+
+#[cold]
+fn stall() -> crate::Error {
+    let reason = "a process that could have sent to this wildcard receive has failed; \
+                  acknowledge the failure and wait again, or cancel the receive";
+    crate::Error::new(crate::ErrorClass::ProcFailedPending, reason)
 }
 
 impl Drop for Request {

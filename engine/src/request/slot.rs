@@ -28,6 +28,8 @@ pub(crate) struct Slot {
     /// Marks the operation for a cancel that is on its way. A pointer would not do, because the
     /// slot may serve another operation by the time that the cancel runs.
     unwanted: AtomicBool,
+    /// It is a wildcard receive, and a process that could have sent to it has failed.
+    stalled: AtomicBool,
     /// Written by the completer before `done` is set, and read only after. Has no error until then.
     outcome: UnsafeCell<Outcome>,
     pub(crate) origin: Origin,
@@ -51,6 +53,7 @@ impl Slot {
         Self {
             done: AtomicBool::new(done),
             unwanted: AtomicBool::new(false),
+            stalled: AtomicBool::new(false),
             outcome: UnsafeCell::new(Outcome::SUCCESS),
             origin: Origin::Other,
             next_spare: ManuallyDrop::new(None),
@@ -61,6 +64,7 @@ impl Slot {
     pub(super) fn reset(&mut self, origin: Origin) {
         *self.done.get_mut() = false;
         *self.unwanted.get_mut() = false;
+        *self.stalled.get_mut() = false;
         if let error @ Some(_) = &mut self.outcome.get_mut().error {
             clear(error);
         }
@@ -82,6 +86,11 @@ impl Slot {
     #[inline(always)]
     pub(crate) fn into_outcome(self) -> Outcome {
         self.outcome.into_inner()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled.load(Relaxed) && !self.is_done()
     }
 
     pub(crate) fn mark_unwanted(&self) {
@@ -118,6 +127,17 @@ impl Completer {
     pub(crate) fn is_unwanted(&self) -> bool {
         // SAFETY: the slot is alive until this completer finishes.
         unsafe { self.0.as_ref() }.unwanted.load(Relaxed)
+    }
+
+    /// Whether it is of a receive that has a request, which can be waited for more than once.
+    pub(crate) fn can_stall(&self) -> bool {
+        // SAFETY: the slot is alive until this completer finishes.
+        matches!(unsafe { self.0.as_ref() }.origin, Origin::Receive { .. })
+    }
+
+    pub(crate) fn set_stalled(&self, stalled: bool) {
+        // SAFETY: the slot is alive until this completer finishes.
+        unsafe { self.0.as_ref() }.stalled.store(stalled, Relaxed);
     }
 
     #[inline(always)]

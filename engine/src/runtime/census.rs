@@ -89,7 +89,7 @@ impl Engine {
         let poller = self.await_turn(&self.poller);
         let contexts = &poller.routes.contexts;
         census.minting = contexts.minting();
-        census.letters = self.mailbox.unread();
+        census.letters = self.mailbox.unread() + poller.routes.faults.agreements();
         census.pending = contexts.pending().map(|(id, (envelope, _))| (id, *envelope)).collect();
         for id in contexts.ids() {
             census.contexts.extend((id != ContextId::CONTROL).then_some(id));

@@ -82,6 +82,7 @@ pub struct Engine {
     /// As in this process's card.
     pub(crate) kernel: u64,
     pub(crate) domains: Domains,
+    fault_tolerant: bool,
     job: Job,
     settings: Settings,
     world: Group,
@@ -111,6 +112,7 @@ impl Engine {
         poller.domain = survey.own;
         poller.publish(window)?;
         let domains = survey.finish(&mut *poller.bootstrap)?;
+        let fault_tolerant = poller.bootstrap.watch_deaths()?;
         poller.routes.contexts.reserve(world_context(name));
 
         Ok(Arc::new_cyclic(|me| Self {
@@ -130,6 +132,7 @@ impl Engine {
             collectives,
             mailbox: Mailbox::default(),
             lobby: Lobby::default(),
+            fault_tolerant,
             job,
             settings,
             world_taken: AtomicBool::new(false),
@@ -147,6 +150,12 @@ impl Engine {
     /// This process's place in its world.
     pub fn job(&self) -> &Job {
         &self.job
+    }
+
+    /// Whether the job goes on when a process dies.
+    #[inline]
+    pub fn is_fault_tolerant(&self) -> bool {
+        self.fault_tolerant
     }
 
     /// The time on the engine's clock.
@@ -207,6 +216,7 @@ impl Engine {
     /// Waits until the whole world has called this, serving peers meanwhile, then closes the
     /// transports and tells the launcher.
     pub async fn finalize(&self) -> Result<()> {
+        self.await_release(None).await;
         self.leave_other_worlds().await;
         // A peer enters the fence only after its receives have ended, so nothing is owed after it.
         self.ask(Question::Fence).await?;

@@ -19,6 +19,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use census::{Account, Census};
 pub use engine::{Clock, Engine, Parts, Threads};
+pub(crate) use reply::{Replier, channel as reply_channel};
 pub(crate) use routes::{Router, Routes, SharedContext};
 pub(crate) use task::{until, yield_now};
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use slab::Slab;
 use smallvec::SmallVec;
-use twill_bootstrap::{Answer, Bootstrap, Question};
+use twill_bootstrap::{Answer, Bootstrap, Notice, Question};
 use twill_matching::Sharing;
 use twill_transport::{Registry, Rest, Sink, Transport};
 
@@ -27,6 +27,8 @@ pub(crate) struct Poller {
     pub(super) domain: u32,
     /// The launcher's open questions, by ticket.
     questions: Slab<Replier<Result<Answer>>>,
+    /// What it has said unasked, until the next tending.
+    notices: Vec<Notice>,
     /// Why the launcher cannot be asked any more.
     launcher_gone: Option<Error>,
     /// Counts polls, so that the clock is seldom read.
@@ -70,6 +72,7 @@ impl Poller {
             domain: 0,
             bootstrap,
             questions: Slab::new(),
+            notices: Vec::new(),
             launcher_gone: None,
             polls: 0,
             last_tended: Duration::ZERO,
@@ -105,6 +108,20 @@ impl Poller {
     #[cold]
     pub(super) fn tend(&mut self, engine: &Engine, now: Duration) -> bool {
         self.last_tended = now;
+        let heard = engine.is_fault_tolerant() && self.hear_launcher();
+        let happened = self.tend_transports(engine);
+        if self.notices.is_empty() {
+            return heard | happened;
+        }
+        // What the dead sent whole, and is here by now, can still be received.
+        const LAST_POLLS: usize = 4096;
+        let mut router = Router { engine, routes: &mut self.routes };
+        (0..LAST_POLLS).all(|_| LiveTransports(&mut self.fabrics).poll(&mut router));
+        self.notices.drain(..).for_each(|notice| self.routes.take_notice(engine, notice));
+        true
+    }
+
+    fn tend_transports(&mut self, engine: &Engine) -> bool {
         let mut router = Router { engine, routes: &mut self.routes };
         let mut happened = false;
         for Fabric { transport, live, .. } in &mut self.fabrics {
@@ -131,7 +148,9 @@ impl Poller {
             }
             heard = true;
         }
-        heard
+        let known = self.notices.len();
+        self.notices.extend(std::iter::from_fn(|| self.bootstrap.next_notice()));
+        heard || self.notices.len() > known
     }
 
     /// Why the job cannot go on, if the launcher has died.
@@ -176,6 +195,13 @@ impl Engine {
             Router { engine: self, routes: &mut poller.routes },
             LiveTransports(&mut poller.fabrics),
         )
+    }
+
+    pub(crate) fn with_bootstrap(
+        &self,
+        operation: impl FnOnce(&mut dyn Bootstrap) + Send + 'static,
+    ) {
+        self.with(&self.poller, |_, poller| operation(&mut *poller.bootstrap));
     }
 
     /// Asks the launcher. The question leaves now, not when the answer is first awaited.

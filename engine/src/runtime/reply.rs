@@ -7,15 +7,15 @@ use twill_matching::Handover;
 
 use super::Engine;
 
-pub(super) struct Replier<T>(Arc<ArrayQueue<T>>);
+pub(crate) struct Replier<T>(Arc<ArrayQueue<T>>);
 
 impl<T> Replier<T> {
-    pub(super) fn send(&self, value: T) {
+    pub(crate) fn send(&self, value: T) {
         assert!(self.0.push(value).is_ok(), "a question has one answer");
     }
 }
 
-pub(super) fn channel<T: Send>() -> (Replier<T>, impl Future<Output = T> + Send) {
+pub(crate) fn channel<T: Send>() -> (Replier<T>, impl Future<Output = T> + Send) {
     let slot = Arc::new(ArrayQueue::new(1));
     let replier = Replier(Arc::clone(&slot));
     (replier, std::future::poll_fn(move |_| slot.pop().map_or(Poll::Pending, Poll::Ready)))
@@ -40,7 +40,7 @@ impl Engine {
     pub(crate) async fn watch<T: Send, R: Send + 'static>(
         &self,
         cell: &Handover<T>,
-        operation: impl Fn(&Self, &mut T) -> Option<R> + Copy + Send + 'static,
+        operation: impl Fn(&Self, &mut T) -> Option<R> + Clone + Send + Sync + 'static,
     ) -> R {
         loop {
             let fresh = cell.enter(self.sharing()).map(|mut owner| operation(self, &mut owner));
@@ -48,7 +48,7 @@ impl Engine {
                 Some(Some(found)) => return found,
                 Some(None) => super::yield_now().await,
                 // An answer from another thread may be stale, so no sleep may follow a "none".
-                None => match self.query(cell, operation).await {
+                None => match self.query(cell, operation.clone()).await {
                     Some(found) => return found,
                     None => continue,
                 },

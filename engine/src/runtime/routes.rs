@@ -9,12 +9,13 @@ use twill_transport::WorldName;
 use super::Engine;
 use crate::{
     Error,
+    fault::Faults,
     process::{Address, Group},
-    protocol::{Context, Early},
+    protocol::{Context, ContextCell, Early},
     window::Servers,
 };
 
-pub(crate) type SharedContext = Arc<Handover<Context>>;
+pub(crate) type SharedContext = Arc<ContextCell>;
 
 #[derive(Default)]
 pub(crate) struct Routes {
@@ -22,7 +23,7 @@ pub(crate) struct Routes {
     /// The indices of the worlds that messages have come from, without the process table's lock.
     pub(crate) worlds: FxHashMap<WorldName, u32>,
     pub(crate) windows: Servers,
-    failed: Vec<(Address, Error)>,
+    pub(crate) faults: Faults,
     /// The context of the last arrival. It is active in `contexts`, which keeps it alive.
     recent: Option<Recent>,
 }
@@ -52,7 +53,7 @@ impl Routes {
     #[inline]
     pub(crate) fn find(&mut self, id: ContextId) -> Option<&Handover<Context>> {
         if self.recent(id).is_none() {
-            self.recent = Some(Recent(id, NonNull::from(&**self.contexts.get(id)?)));
+            self.recent = Some(Recent(id, NonNull::from(&***self.contexts.get(id)?)));
         }
         self.recent(id)
     }
@@ -63,39 +64,16 @@ impl Routes {
         self.contexts.retire(id)
     }
 
-    /// Fails everything that waits for `peer`, now and later.
-    pub(crate) fn lose(&mut self, engine: &Engine, peer: Address, error: Error) {
-        if self.failed.iter().any(|(known, _)| *known == peer) {
-            return;
-        }
-        self.failed.push((peer, error.clone()));
-        engine.with(&engine.poller, |_, poller| poller.bootstrap.report_loss());
-        engine.mailbox.lose(peer, &error);
-        self.contexts.active().for_each(|context| tell(engine, context, peer, &error));
-        engine.with_channel(peer, move |_, channel| channel.fail(&error));
-        engine.rouse();
-    }
-
-    /// Undoes [`Self::lose`] for a process that no context has.
-    pub(super) fn pardon(&mut self, peer: Address) {
-        self.failed.retain(|(known, _)| *known != peer);
-    }
-
     fn activate(&mut self, engine: &Engine, id: ContextId, context: SharedContext) {
         self.contexts.activate(id, context, |context, (envelope, message)| {
             engine.with(context, move |engine, it| it.replay(engine, envelope, &message));
         });
-        if !self.failed.is_empty()
+        if self.faults.has_news()
             && let Some(context) = self.contexts.get(id)
         {
-            self.failed.iter().for_each(|(peer, error)| tell(engine, context, *peer, error));
+            self.faults.brief(engine, id, context);
         }
     }
-}
-
-fn tell(engine: &Engine, context: &SharedContext, peer: Address, error: &Error) {
-    let error = error.clone();
-    engine.with(context, move |engine, context| context.lose(engine, peer, &error));
 }
 
 impl Engine {
@@ -104,9 +82,31 @@ impl Engine {
         self.with(&self.poller, |engine, poller| operation(engine, &mut poller.routes));
     }
 
+    /// As [`Self::query`], on the routes.
+    pub(crate) async fn query_routes<R: Send + 'static>(
+        &self,
+        operation: impl FnOnce(&Self, &mut Routes) -> R + Send + 'static,
+    ) -> R {
+        self.query(&self.poller, |engine, poller| operation(engine, &mut poller.routes)).await
+    }
+
+    /// As [`Self::watch`], on the routes.
+    pub(crate) async fn watch_routes<R: Send + 'static>(
+        &self,
+        operation: impl Fn(&Self, &mut Routes) -> Option<R> + Clone + Send + Sync + 'static,
+    ) -> R {
+        self.watch(&self.poller, move |engine, poller| operation(engine, &mut poller.routes)).await
+    }
+
     /// Makes the context `id`, on which `senders` can send, and replays its pending messages.
-    pub(crate) fn activate(&self, id: ContextId, senders: Group) -> SharedContext {
-        let context = Arc::new(Handover::new(Context::new(id, senders)));
+    /// `others` are the rest of an intercommunicator's members.
+    pub(crate) fn activate(
+        &self,
+        id: ContextId,
+        senders: Group,
+        others: Option<Group>,
+    ) -> SharedContext {
+        let context = Arc::new(ContextCell::new(id, senders, others));
         let listed = Arc::clone(&context);
         self.with_routes(move |engine, routes| routes.activate(engine, id, listed));
         context

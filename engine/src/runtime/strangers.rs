@@ -90,8 +90,9 @@ impl Engine {
     /// Gives a process that is being met a new chance. A link that it closed on parting may have
     /// looked like its death.
     pub(crate) fn start_afresh(&self, peer: Address) {
-        if peer.world != 0 && !self.lobby.has_use_for(peer) && self.mailbox.pardon(peer) {
-            self.with_routes(move |_, routes| routes.pardon(peer));
+        let may_live = peer.world != 0 && !self.processes.is_dead(peer);
+        if may_live && !self.lobby.has_use_for(peer) && self.mailbox.pardon(peer) {
+            self.with_routes(move |_, routes| routes.faults.pardon(peer));
             self.with_channel(peer, |_, channel| channel.pardon());
         }
     }

@@ -12,6 +12,7 @@ use std::sync::{
 use super::{Window, passive::Standing};
 use crate::{
     Buffer, Result,
+    collective::PERSISTENT_TAGS,
     error::fail,
     process::Group,
     request::Request,
@@ -19,8 +20,9 @@ use crate::{
 };
 
 /// The tags of the empty messages from a target that has posted, and an origin that has completed.
-const POSTED: i32 = 0;
-const COMPLETED: i32 = 1;
+/// As tags of collectives, they stop working once any member has failed.
+const POSTED: i32 = PERSISTENT_TAGS;
+const COMPLETED: i32 = PERSISTENT_TAGS - 1;
 
 #[derive(Default)]
 pub(super) struct Active {

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     Result,
+    comm::Comm,
     process::Address,
     protocol::errand::{Direct, Ending, Errand, Keys},
     request::{Outcome, Request},
@@ -37,7 +38,8 @@ pub(super) async fn fetch(
 
 impl Member {
     /// Says whether the lock is held. It is not if the link has no atomics.
-    pub(super) async fn lock_by_adapter(&self, engine: &Engine, lock: Lock) -> Result<bool> {
+    pub(super) async fn lock_by_adapter(&self, comm: &Comm, lock: Lock) -> Result<bool> {
+        let engine = comm.engine();
         if self.control_keys.get(Kind::Verbs).is_none() {
             return Ok(false);
         }
@@ -55,6 +57,8 @@ impl Member {
             }
             // Waiting with reads leaves the words to those who can get the lock.
             while !self.words_suit(engine, lock, 2).await? {
+                // A member that has failed may hold it.
+                comm.check_whole()?;
                 pause(engine).await;
             }
         }

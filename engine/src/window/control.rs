@@ -16,9 +16,11 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
+use twill_transport::ProcessName;
 
 use crate::{
-    protocol::errand::Keys,
+    Result,
+    protocol::{ContextCell, errand::Keys},
     runtime::{Engine, until},
 };
 
@@ -51,7 +53,7 @@ struct Block {
     by_processor: AtomicU64,
     by_adapter: AtomicU64,
     _apart: [u64; 14],
-    /// Set while an accumulate runs.
+    /// While an accumulate runs, one more than the name of the process that runs it.
     updating: AtomicU64,
     _apart_too: [u64; 15],
 }
@@ -156,14 +158,29 @@ impl Control {
         held
     }
 
+    /// Waits for the lock, unless a member of the window that has `context` fails, who may hold it.
+    pub(super) async fn lock(
+        self,
+        engine: &Engine,
+        context: &ContextCell,
+        lock: Lock,
+    ) -> Result<()> {
+        let failure = || context.halt().map(|halt| Err(halt.error().clone()));
+        watch(engine, || self.try_lock(lock).then_some(Ok(())).or_else(failure)).await
+    }
+
     pub(super) fn unlock(&self, lock: Lock) {
         self.block().by_processor.fetch_sub(lock.weight(), SeqCst);
     }
 
     #[inline]
-    pub(super) fn try_update(&self) -> Option<Updating<'_>> {
-        let word = &self.block().updating;
-        (word.load(Relaxed) == 0 && word.swap(1, Acquire) == 0).then(|| Updating(word))
+    pub(super) fn try_update(&self, engine: &Engine) -> Option<Updating<'_>> {
+        let (word, me) =
+            (&self.block().updating, engine.job().identity.name.bits().wrapping_add(1));
+        let holder = word.load(Relaxed);
+        let is_free = holder == 0 || engine.processes.has_died(ProcessName::from_bits(holder - 1));
+        (is_free && word.compare_exchange(holder, me, Acquire, Relaxed).is_ok())
+            .then(|| Updating(word))
     }
 
     pub(super) fn list(&self, index: usize, listing: Listing) {

@@ -283,8 +283,9 @@ unsafe fn furnish(
 /// Starts serving errands on `memory` for the window that has `comm`, or stops.
 async fn serve(comm: &Comm, memory: Option<Arc<Memory>>) -> Result<()> {
     let (id, (request, completer)) = (comm.id(), Request::pending());
+    let context = Arc::clone(comm.context());
     comm.engine().with_routes(move |_, routes| {
-        routes.windows.set(id, memory);
+        routes.windows.set(id, context, memory);
         completer.complete(Ok(()));
     });
     request.await.map(drop)

@@ -9,9 +9,8 @@ use std::sync::atomic::{
 use super::{
     Lock, Window,
     command::{Command, Order},
-    control::watch,
 };
-use crate::{Result, comm::NO_PROCESS, error::fail, runtime::until};
+use crate::{Error, ErrorClass, Result, comm::NO_PROCESS, error::fail, runtime::until};
 
 /// How a lock was taken, and so is given back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,7 +128,7 @@ impl Window {
         let way = match member.control {
             _ if unchecked => Ok(Way::Unchecked),
             Some(control) => {
-                Ok(watch(engine, || control.try_lock(lock).then_some(Way::Processor)).await)
+                control.lock(engine, self.comm.context(), lock).await.map(|()| Way::Processor)
             }
             None => Box::pin(self.acquire_afar(rank, lock)).await,
         };
@@ -140,11 +139,17 @@ impl Window {
     }
 
     async fn acquire_afar(&self, rank: u32, lock: Lock) -> Result<Way> {
-        if self.members[rank as usize].lock_by_adapter(self.engine(), lock).await? {
+        if self.members[rank as usize].lock_by_adapter(&self.comm, lock).await? {
             return Ok(Way::Adapter);
         }
-        self.ask(rank, Command::new(Order::Lock).with_lock(lock)).await?;
-        Ok(Way::Message)
+        match self.ask(rank, Command::new(Order::Lock).with_lock(lock)).await {
+            // A lock cannot miss the window, so such a reply is a refusal.
+            Err(error) if error.class() == ErrorClass::RmaRange => {
+                let reason = format!("the lock of rank {rank} is taken, and a member has failed");
+                Err(Error::new(ErrorClass::ProcFailed, reason))
+            }
+            reply => reply.map(|_| Way::Message),
+        }
     }
 
     async fn release(&self, rank: u32) -> Result<()> {
@@ -198,8 +203,13 @@ impl Window {
         self.check_no_access_epoch()?;
         self.active.check_no_fenced_access()?;
         for rank in (0..self.comm.size()).take_while(|_| !unchecked) {
-            if self.members[rank as usize].control.is_some() {
-                self.acquire(rank, Lock::Shared, false).await?;
+            if self.members[rank as usize].control.is_some()
+                && let Err(error) = self.acquire(rank, Lock::Shared, false).await
+            {
+                for taken in 0..rank {
+                    self.release(taken).await?;
+                }
+                return Err(error);
             }
         }
         self.passive.all_unchecked.store(unchecked, Relaxed);

@@ -23,7 +23,7 @@ use crate::{
         errand::{Errand, Parcel},
         wire::Verb,
     },
-    runtime::Engine,
+    runtime::{Engine, SharedContext},
 };
 
 type Bytes = SmallVec<[u8; 64]>;
@@ -33,6 +33,7 @@ type Bytes = SmallVec<[u8; 64]>;
 pub(crate) struct Servers(FxHashMap<ContextId, Server>);
 
 struct Server {
+    context: SharedContext,
     memory: Arc<Memory>,
     /// The errands of which only some parts have come.
     arriving: FxHashMap<Address, Job>,
@@ -69,10 +70,15 @@ enum Stage {
 }
 
 impl Servers {
-    pub(super) fn set(&mut self, id: ContextId, memory: Option<Arc<Memory>>) {
+    pub(super) fn set(
+        &mut self,
+        id: ContextId,
+        context: SharedContext,
+        memory: Option<Arc<Memory>>,
+    ) {
         let Some(memory) = memory else { return drop(self.0.remove(&id)) };
         let (arriving, deferred, astray) = Default::default();
-        self.0.insert(id, Server { memory, arriving, deferred, astray });
+        self.0.insert(id, Server { context, memory, arriving, deferred, astray });
     }
 
     /// Takes one part of an errand.
@@ -104,7 +110,7 @@ impl Server {
     fn resume_later(&self, engine: &Engine, id: ContextId) {
         let (shared, memory) = (engine.shared(), Arc::clone(&self.memory));
         engine.spawn_detached(async move {
-            watch(&shared, || memory.control.try_update().map(drop)).await;
+            watch(&shared, || memory.control.try_update(&shared).map(drop)).await;
             shared.with_routes(move |engine, routes| routes.windows.resume(engine, id));
         });
     }
@@ -120,7 +126,7 @@ impl Server {
             return true;
         };
         let updating = matches!(job.order, Order::Accumulate | Order::Fetch | Order::Swap)
-            .then(|| control.try_update());
+            .then(|| control.try_update(engine));
         if let Some(None) = updating {
             self.arriving.extend(was_arriving.then_some((from, job)));
             return false;
@@ -144,9 +150,10 @@ impl Server {
             (Order::Flush, _) => answer(self.astray.remove(&caller.0), job.old, Buffer::EMPTY),
             (Order::Lock, _) => {
                 let (shared, memory, lock) = (engine.shared(), memory.clone(), job.command.lock());
+                let context = Arc::clone(&self.context);
                 engine.spawn_detached(async move {
-                    watch(&shared, || memory.control.try_lock(lock).then_some(())).await;
-                    caller.reply(&shared, &memory, false, Bytes::new(), Buffer::EMPTY);
+                    let refused = memory.control.lock(&shared, &context, lock).await.is_err();
+                    caller.reply(&shared, &memory, refused, Bytes::new(), Buffer::EMPTY);
                 });
             }
             (Order::Unlock, _) => {

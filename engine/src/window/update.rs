@@ -66,7 +66,7 @@ pub(super) async fn atomically(
     let mut done = 0;
     while done < len {
         let part = step.min(len - done);
-        let _updating = watch(engine, || control.try_update()).await;
+        let _updating = watch(engine, || control.try_update(engine)).await;
         match (access, reduction) {
             (Access::Accumulate { data, old, .. }, Some(reduction)) => {
                 if let Some(old) = old {

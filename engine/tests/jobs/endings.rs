@@ -1,6 +1,6 @@
 //! Jobs that go wrong end with a message, never in a hang.
 
-use crate::harness::job;
+use crate::{faults::killed, harness::job};
 
 #[test]
 fn a_rank_that_leaves_without_finalizing_ends_the_job() {
@@ -32,6 +32,7 @@ fn a_killed_rank_is_blamed_and_not_the_peers_that_notice() {
     });
     let ending = ending.unwrap();
     assert_eq!(ending.status.code(), Some(128 + 9), "{}", ending.output);
+    assert!(ending.output.contains(&killed(2)), "{}", ending.output);
 }
 
 #[test]

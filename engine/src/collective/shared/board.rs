@@ -1,6 +1,6 @@
 //! A board: the memory that the ranks of one node share for their collectives.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::{OnceLock, atomic::AtomicU64};
 
 use twill_transport::Mapping;
 
@@ -8,7 +8,7 @@ use super::{
     pool::Lease,
     track::{Local, PAGE, Shape, Track},
 };
-use crate::collective::memory::Span;
+use crate::collective::memory::{Scratch, Span};
 
 pub struct Board {
     /// A count of sleepers and a word for each rank, and then the tracks.
@@ -20,6 +20,7 @@ pub struct Board {
     pub fenced: bool,
     /// How often this rank has asked for a wake-up.
     pub sleeps: Local,
+    waste: OnceLock<Scratch>,
     _mapping: Box<dyn Mapping>,
     _lease: Lease,
 }
@@ -48,9 +49,16 @@ impl Board {
             trays: (ring < len).then(|| Track::new(memory.part(ring..len), Shape::TRAYS)),
             fenced,
             sleeps: Local::default(),
+            waste: OnceLock::new(),
             _mapping: mapping,
             _lease: lease,
         }
+    }
+
+    /// Where this rank puts `len` bytes that nobody is to read.
+    #[cold]
+    pub fn waste(&self, len: usize) -> Span {
+        self.waste.get_or_init(|| Scratch::new(self.ring.chunk())).part(0..len)
     }
 
     /// The number of ranks that may be asleep.

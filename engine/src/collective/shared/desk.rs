@@ -80,6 +80,10 @@ impl<'a> Desk<'a> {
         if let Some(needed) = needed {
             self.catch_up(needed, step - 1).await;
         }
+        if self.team.call.has_failed() {
+            // It may have given up waiting for a rank that is still using that place.
+            return (step, self.board.waste(len));
+        }
         (step, self.data(self.team.rank(), step, len))
     }
 
@@ -93,6 +97,9 @@ impl<'a> Desk<'a> {
         let (step, needed) = self.track.next_step(len);
         if let Some(needed) = needed {
             comm.drive_seldom(move || self.catch_up(needed, step - 1));
+            if self.team.call.has_failed() {
+                return step;
+            }
         }
         self.data(self.team.rank(), step, len).fill_from(own);
         let mark = Mark::new(step, len, true, false);
@@ -132,7 +139,11 @@ impl<'a> Desk<'a> {
     /// Posts that the first `bytes` of this step's data are there, and whether that is the `whole`.
     #[inline(always)]
     pub async fn post(self, step: u64, bytes: usize, whole: bool) {
-        if self.publish(step, Mark::new(step, bytes, whole, self.team.call.has_failed())) {
+        let failed = self.team.call.has_failed();
+        if failed && self.team.call.is_abandoned() {
+            return;
+        }
+        if self.publish(step, Mark::new(step, bytes, whole, failed)) {
             self.wake_sleepers().await;
         }
         self.team.call.engine().note_step();
@@ -242,7 +253,7 @@ impl<'a> Desk<'a> {
             if let Some(mark) = if polls == 1 { self.glance(rank, step, bytes) } else { look() } {
                 return Some(mark);
             }
-            if polls < PATIENCE && !engine.may_sleep() {
+            if polls < PATIENCE && !engine.may_sleep() && !self.team.call.has_failed() {
                 return None;
             }
             let lost = self.ask_for_wake_up(&mut sleeper, rank).err();

@@ -1,0 +1,129 @@
+//! What a program does about a failure: revoke, acknowledge, agree and shrink.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use twill_matching::ContextId;
+
+use super::{Comm, create::Minting};
+use crate::{
+    Consensus, Error, ErrorClass, Result,
+    error::fail,
+    fault::{Tally, Verdict},
+    process::{Address, Group},
+    protocol::Halt,
+    runtime::SharedContext,
+};
+
+impl Comm {
+    /// Ends every operation on the communicator with an error, now and later, at every member.
+    /// Only [`Self::agree`] and [`Self::shrink`] still work. It waits for nobody.
+    pub fn revoke(&self) {
+        let engine = self.engine();
+        // Another thread may have the routes, and this one's next call must fail already.
+        let cells = self.local().into_iter().chain([self]).map(|comm| &*comm.0.context);
+        engine.halt(cells, &Halt::revocation());
+        let (ids, members) = ((self.id(), self.local().map(Self::id)), self.everybody());
+        engine.with_routes(move |engine, routes| routes.revoke(engine, ids, members));
+    }
+
+    /// Whether this process has heard of a revoke. It makes no progress.
+    pub fn is_revoked(&self) -> bool {
+        self.check_unrevoked().is_err()
+    }
+
+    pub(super) fn check_unrevoked(&self) -> Result<()> {
+        match self.0.context.halt() {
+            Some(Halt::Everything(error)) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if no collective can run, because of a revoke or a failure that the job outlives.
+    #[inline(always)]
+    pub(crate) fn check_whole(&self) -> Result<()> {
+        self.0.context.halt().map_or(Ok(()), |halt| Err(halt.error().clone()))
+    }
+
+    pub(crate) fn context(&self) -> &SharedContext {
+        &self.0.context
+    }
+
+    /// The members of either group that this process knows to have failed, in the order in which
+    /// it learnt of them. It makes no progress.
+    pub async fn failed(&self) -> Group {
+        self.group().of(self.failed_among(self.everybody()).await.into_iter())
+    }
+
+    async fn failed_among(&self, members: Group) -> Vec<Address> {
+        self.engine().query_routes(move |_, routes| routes.faults.failed_in(&members)).await
+    }
+
+    /// Acknowledges the first `count` of [`Self::failed`], or all if there are fewer, and says how
+    /// many are acknowledged now. Wildcard receives and agreements no longer report those.
+    pub async fn acknowledge_failed(&self, count: u32) -> u32 {
+        let mut failed = self.failed_among(self.everybody()).await;
+        failed.truncate(count as usize);
+        let (count, comm) = (failed.len() as u32, self.clone());
+        let acknowledge = move |_: &_, context: &mut crate::protocol::Context| {
+            let before = comm.0.acknowledged.fetch_max(count, Relaxed);
+            if count > before {
+                context.acknowledge(&failed);
+            }
+            count.max(before)
+        };
+        self.engine().query(&self.0.context, acknowledge).await
+    }
+
+    /// Gives every member that survives it the same answer, whoever dies and though the communicator
+    /// is revoked. Members call agreements and shrinks in one order, which the first poll fixes.
+    pub async fn agree(&self, flag: u32) -> Consensus {
+        let (members, Verdict { tally, .. }) = self.deliberate(flag).await;
+        let unacknowledged = tally.dead.difference(&tally.acknowledged).next();
+        let failure = unacknowledged.and_then(|&rank| members.address(rank)).map(|peer| {
+            let name = self.engine().processes.name_of(peer);
+            let reason = format!("{name} has died, which not every member has acknowledged");
+            Error::new(ErrorClass::ProcFailed, reason)
+        });
+        Consensus { flag: tally.flags[side_of(&members, self.targets())], failure }
+    }
+
+    /// A new communicator, without the members that any knew to have failed. It is an agreement, so
+    /// all that survive it get the same. An intercommunicator fails if a whole group is dead.
+    pub async fn shrink(&self) -> Result<Self> {
+        let engine = self.engine();
+        let _minting = Minting::begin(engine);
+        let (members, Verdict { tally, root }) = self.deliberate(0).await;
+        let lives =
+            |&peer: &Address| members.rank_of(peer).is_some_and(|it| !tally.dead.contains(&it));
+        let living = |group: &Group| group.of(group.addresses().filter(lives));
+        let (root, group) = (ContextId::from_words(root), living(self.group()));
+        if group.rank().is_none() {
+            fail!(
+                ProcFailed,
+                "members of another job lost touch with this process, and left it out"
+            );
+        }
+        match self.remote_group().map(living) {
+            None => Ok(Self::intra(engine, root, group)),
+            Some(remote) if remote.size() > 0 => Self::inter_from_root(engine, root, group, remote),
+            Some(_) => fail!(ProcFailed, "every process of the remote group has died"),
+        }
+    }
+
+    /// Runs the next agreement, and gives the group whose ranks its verdict uses.
+    async fn deliberate(&self, flag: u32) -> (Group, Verdict) {
+        let (number, members) = (self.0.agreements.fetch_add(1, Relaxed), self.everybody());
+        let count = self.0.acknowledged.load(Relaxed) as usize;
+        let acknowledged = self.failed_among(members.clone()).await.into_iter().take(count);
+        let acknowledged = acknowledged.filter_map(|peer| members.rank_of(peer)).collect();
+        let mut vote = Tally { flags: [u32::MAX; 2], dead: Default::default(), acknowledged };
+        vote.flags[side_of(&members, self.group())] = flag;
+        let verdict = self.engine().assemble((self.id(), number), &members, vote).await;
+        (members, verdict)
+    }
+}
+
+/// 0 for the group that comes first among `members`, and 1 for the other.
+fn side_of(members: &Group, group: &Group) -> usize {
+    usize::from(members.address(0) != group.address(0))
+}
