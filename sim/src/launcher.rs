@@ -7,8 +7,8 @@ use std::{
 };
 
 use twill::raw::Clock;
-use twill_bootstrap::{Answer, Bootstrap, Command, Error, Job, Question};
-use twill_transport::{ProcessName, WorldName};
+use twill_bootstrap::{Answer, Bootstrap, Command, Error, Job, Notice, Question};
+use twill_transport::{JobKey, ProcessName, WorldName};
 
 use crate::network::{Event, Network, Pid, Shared};
 
@@ -24,6 +24,11 @@ pub(crate) struct Launcher {
     names: BTreeMap<String, String>,
     /// By process, time of arrival and ticket.
     answers: BTreeMap<(Pid, u64, u64), Answer>,
+    pub(crate) fault_tolerant: bool,
+    /// What has been announced, and to the processes with which key.
+    announced: Vec<(JobKey, Notice)>,
+    /// By process and time of arrival.
+    notices: BTreeMap<(Pid, (u64, u64)), Notice>,
 }
 
 impl Network {
@@ -31,6 +36,41 @@ impl Network {
         let time = self.within(self.conditions.launcher_delay);
         self.launcher.answers.insert((pid, time, ticket), answer);
         self.schedule(time, Event::Wake(pid));
+    }
+
+    pub(crate) fn notify(&mut self, pid: Pid, notice: Notice) {
+        let time = self.within(self.conditions.launcher_delay);
+        let moment = self.schedule(time, Event::Wake(pid));
+        self.launcher.notices.insert((pid, moment), notice);
+    }
+
+    /// Tells the job that `notice` is about, once.
+    pub(crate) fn announce(&mut self, notice: Notice) {
+        let world = match &notice {
+            Notice::Died(name, _) => name.world(),
+            Notice::Finalized(world) => *world,
+        };
+        let member = self.identities().find(|(_, it)| it.name.world() == world);
+        let entry = (member.expect("a world has a process").1.key, notice);
+        if !self.launcher.fault_tolerant || self.launcher.announced.contains(&entry) {
+            return;
+        }
+        let job = self.identities().filter(|(_, it)| it.key == entry.0);
+        for (pid, _) in job.collect::<Vec<_>>() {
+            self.notify(pid, entry.1.clone());
+        }
+        self.launcher.announced.push(entry);
+    }
+
+    /// Lets the processes of `world` out of their fence, if it waits for none that lives.
+    pub(crate) fn complete_fence(&mut self, world: WorldName) {
+        let Some(waiting) = self.launcher.fences.get(&world) else { return };
+        let members = self.identities().filter(|(_, it)| it.name.world() == world);
+        let living = members.filter(|&(pid, _)| !self.is_dead(pid)).count();
+        if waiting.iter().filter(|asker| !self.is_dead(asker.0)).count() == living {
+            let all = self.launcher.fences.remove(&world).unwrap_or_default();
+            all.into_iter().for_each(|asker| self.answer(asker, Answer::Done));
+        }
     }
 }
 
@@ -63,13 +103,8 @@ impl Bootstrap for VirtualBootstrap {
         let answer = match question {
             Question::Card(rank) => Answer::Card(cards[&ProcessName::new(world, rank)].clone()),
             Question::Fence => {
-                let waiting = fences.entry(world).or_default();
-                waiting.push(asker);
-                if waiting.len() == self.job.size as usize {
-                    let all = std::mem::take(waiting);
-                    all.into_iter().for_each(|asker| network.answer(asker, Answer::Done));
-                }
-                return;
+                fences.entry(world).or_default().push(asker);
+                return network.complete_fence(world);
             }
             Question::Spawn { commands, parent_port } => {
                 return spawns.push_back((asker, commands, parent_port));
@@ -103,8 +138,31 @@ impl Bootstrap for VirtualBootstrap {
         None
     }
 
+    fn watch_deaths(&mut self) -> Result<bool, Error> {
+        let mut network = self.network.lock();
+        for (key, notice) in network.launcher.announced.clone() {
+            if key == self.job.identity.key {
+                network.notify(self.pid, notice);
+            }
+        }
+        Ok(network.launcher.fault_tolerant)
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        let mut network = self.network.lock();
+        let due = (self.pid, (0, 0))..=(self.pid, (network.now, u64::MAX));
+        let first = *network.launcher.notices.range(due).next()?.0;
+        network.launcher.notices.remove(&first)
+    }
+
+    fn accuse(&mut self, peer: ProcessName) {
+        self.network.lock().accuse(self.pid, peer);
+    }
+
     fn finish(&mut self) -> Result<(), Error> {
-        self.network.lock().exit(self.pid);
+        let mut network = self.network.lock();
+        network.exit(self.pid);
+        network.announce(Notice::Finalized(self.job.identity.name.world()));
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::{Args, Parser, value_parser};
-use twill_sim::{Failure, Layout, Scenario, creation_costs};
+use twill_sim::{Failure, Layout, Ordeal, Scenario, Toll, creation_costs};
 
 /// Each simulated process has a table of all the others, so memory grows with the square.
 const MOST_RANKS: i64 = 16_384;
@@ -36,6 +36,18 @@ enum Command {
         list: bool,
         #[command(flatten)]
         size: Size,
+    },
+    /// Run random programs whose ranks die, one for each seed, until one fails
+    Kill {
+        /// The first seed
+        #[arg(long, default_value_t = 0)]
+        from: u64,
+        /// How many seeds
+        #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
+        seeds: u64,
+        /// The ranks in each job [default: 3 to 14, by the seed]
+        #[arg(long, value_parser = value_parser!(u32).range(1..=MOST_RANKS))]
+        ranks: Option<u32>,
     },
     /// Print the messages and rounds that each kind of creation takes
     Costs {
@@ -78,6 +90,7 @@ fn main() -> ExitCode {
             soak(first, seeds.unwrap_or(u64::MAX), Duration::from_secs(60) * minutes, size)
         }
         Command::Replay { seed, list, size } => replay(seed, list, size),
+        Command::Kill { from, seeds, ranks } => kill(from, seeds, ranks),
         Command::Costs { ranks, per_node } => costs(&ranks, per_node),
     };
     outcome.inspect_err(|text| eprintln!("twill-sim: {text}")).map_or(1, |()| 0).into()
@@ -119,6 +132,21 @@ fn replay(seed: u64, list: bool, size: Size) -> Result<(), String> {
          fingerprint {:016x}",
         run.elapsed, run.fingerprint
     );
+    Ok(())
+}
+
+fn kill(first: u64, count: u64, ranks: Option<u32>) -> Result<(), String> {
+    let (start, mut toll) = (Instant::now(), Toll::default());
+    for seed in (0..count).map(|done| first.wrapping_add(done)) {
+        toll += Ordeal { seed, ranks }.run().map_err(|Failure { reason, .. }| {
+            let ranks = ranks.map(|ranks| format!(" --ranks {ranks}")).unwrap_or_default();
+            format!("seed {seed} failed: {reason}\nto see it again: twill-sim kill --from {seed} --seeds 1{ranks}")
+        })?;
+    }
+    let Toll { deaths, survived, comparisons } = toll;
+    println!("{count} seeds from {first} passed in {:.0?}", start.elapsed());
+    println!("{survived} had both deaths and survivors, and {comparisons} results were compared");
+    deaths.iter().for_each(|(step, count)| println!("{count:9} died in: {step}"));
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::{cell::Cell, future::poll_fn, rc::Rc, sync::Arc, task::Poll, time::Dura
 use fastrand::Rng;
 use twill::raw::{Comm, Engine};
 
-use crate::Traffic;
+use crate::{Mishap, Traffic};
 
 /// One simulated process, as its program sees it.
 pub struct Rank {
@@ -15,6 +15,7 @@ pub struct Rank {
     pub(crate) arguments: Vec<String>,
     pub(crate) wish: Rc<Cell<Wish>>,
     pub(crate) step: Rc<Cell<Option<usize>>>,
+    pub(crate) fate: Rc<Cell<Option<(Mishap, u32)>>>,
 }
 
 /// What a program wants of the scheduler.
@@ -57,6 +58,18 @@ impl Rank {
     /// Says how far the program has come, for the report of a failure.
     pub fn mark_step(&self, step: usize) {
         self.step.set(Some(step));
+    }
+
+    /// Has `mishap` befall this process once it has had `turns` more rounds of progress, wherever
+    /// it is then. It replaces one that is still to come.
+    pub fn suffer(&self, mishap: Mishap, turns: u32) {
+        self.fate.set(Some((mishap, turns)));
+    }
+
+    /// Dies here.
+    pub async fn die<T>(&self) -> T {
+        self.suffer(Mishap::Death, 0);
+        std::future::pending().await
     }
 
     /// Stays out of the engine for a seeded time of up to `longest`. A loop that tests or probes

@@ -4,6 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap, fmt, ops::Range, time::Duration}
 
 use fastrand::Rng;
 use twill::Result;
+use twill_transport::ProcessName;
 
 use crate::{
     Conditions, Layout, Rank, Traffic,
@@ -34,13 +35,16 @@ pub struct Simulation<'a> {
     programs: Programs<'a>,
     other_jobs: Vec<(u32, Box<dyn Program + 'a>)>,
     most_turns: u64,
+    fault_tolerant: bool,
 }
 
 /// A run that ended well.
 #[derive(Debug)]
 pub struct Run<T> {
-    /// What each rank's program gave, by rank.
+    /// What each rank's program gave, by rank. One that died before its end is left out.
     pub results: Vec<T>,
+    /// The processes that died, of any world.
+    pub casualties: Vec<ProcessName>,
     /// The traffic since the start, or since the last [`Rank::settle`].
     pub traffic: Traffic,
     /// The messages delivered in the whole run.
@@ -82,6 +86,7 @@ impl<'a> Simulation<'a> {
             programs: BTreeMap::new(),
             other_jobs: Vec::new(),
             most_turns: 20_000_000,
+            fault_tolerant: false,
         }
     }
 
@@ -111,6 +116,11 @@ impl<'a> Simulation<'a> {
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.settings.push((name.into(), value.into()));
         self
+    }
+
+    /// Makes the jobs outlive their ranks, which [`Rank::suffer`] kills.
+    pub fn fault_tolerant(self) -> Self {
+        Self { fault_tolerant: true, ..self }
     }
 
     /// Sets the rounds of progress, over all ranks, after which the run counts as endless.
@@ -157,6 +167,7 @@ impl<'a> Simulation<'a> {
         };
         let layout = self.layout.unwrap_or_else(|| Layout::random(&mut self.rng, self.ranks));
         let network = Shared::new(self.rng, self.conditions);
+        network.lock().launcher.fault_tolerant = self.fault_tolerant;
         let scheduler =
             Scheduler::new(self.seed, network.clone(), layout, self.settings, &self.programs);
         let others = self.other_jobs.iter().map(|(ranks, program)| (*ranks, &**program));
@@ -167,6 +178,7 @@ impl<'a> Simulation<'a> {
         let mut network = network.lock();
         Ok(Run {
             results: results.take().into_values().collect(),
+            casualties: network.casualties(),
             traffic: network.take_traffic(),
             deliveries: network.deliveries,
             elapsed: Duration::from_nanos(network.now),

@@ -35,7 +35,14 @@ impl VirtualLink {
         fabric.latency += network.rng.u64(..=fabric.jitter);
         let (wire, up_at) = (network.wires.len(), network.within(fabric.connecting));
         let cut = network.has_exited(to);
-        network.wires.push(Wire { from: owner.pid, to, undelivered: 0, awaited: false, cut });
+        network.wires.push(Wire {
+            from: owner.pid,
+            to,
+            reach: owner.reach,
+            undelivered: 0,
+            awaited: false,
+            cut,
+        });
         network.hosts[to].incoming.extend((!cut).then_some(wire));
         network.schedule(up_at, Event::Wake(owner.pid));
         let path = Path {
@@ -75,7 +82,7 @@ impl Path {
         let to = network.wires[wire].to;
         let arrival = network.schedule(self.last_arrival, Event::Wake(to));
         network.hosts[to].inboxes[self.inbox]
-            .insert(arrival, Packet { wire, header, payload, depth });
+            .insert(arrival, Packet { wire, header, payload, depth, lost: None });
     }
 }
 

@@ -3,16 +3,18 @@
 mod commons;
 mod link;
 mod memory;
+mod mishap;
 mod traffic;
 mod transport;
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use fastrand::Rng;
+pub use mishap::Mishap;
 use traffic::Depth;
 pub use traffic::{Count, Traffic};
 pub(crate) use transport::VirtualTransport;
@@ -36,6 +38,8 @@ pub(crate) enum Event {
     Wake(Pid),
     /// The process runs.
     Turn(Pid),
+    /// The launcher kills the accused, if the accuser still lives.
+    Judge { accuser: Pid, accused: Pid },
 }
 
 /// A time, and a serial number that orders what happens at the same time.
@@ -55,6 +59,8 @@ pub(crate) struct Network {
     events: BinaryHeap<Reverse<(Moment, Event)>>,
     hosts: Vec<Host>,
     wires: Vec<Wire>,
+    /// The pairs whose connection was broken.
+    severed: BTreeSet<BTreeSet<Pid>>,
     exposed: BTreeMap<u64, memory::Exposed>,
     memories: commons::Memories,
     traffic: Traffic,
@@ -70,12 +76,15 @@ struct Host {
     /// The wires that lead here and have not been cut.
     incoming: Vec<usize>,
     exited: bool,
+    /// It has exited, and not in good order.
+    dead: bool,
 }
 
 /// The network's side of a link.
 struct Wire {
     from: Pid,
     to: Pid,
+    reach: Reach,
     undelivered: usize,
     /// Whether the sender found it full, and so must be woken when there is room.
     awaited: bool,
@@ -88,6 +97,8 @@ struct Packet {
     header: Header,
     payload: Vec<u8>,
     depth: Depth,
+    /// Set if it is no message, but the news that this end of the wire is lost.
+    lost: Option<Pid>,
 }
 
 /// A handle on the network. Transports must be `Send`, though a simulation has one thread.
@@ -108,6 +119,7 @@ impl Shared {
             events: BinaryHeap::new(),
             hosts: Vec::new(),
             wires: Vec::new(),
+            severed: BTreeSet::new(),
             exposed: BTreeMap::new(),
             memories: Vec::new(),
             traffic: Traffic::default(),
@@ -123,12 +135,25 @@ impl Shared {
 impl Network {
     pub(crate) fn add_host(&mut self, identity: Identity, node: u32) -> Pid {
         let (inboxes, depth, incoming) = Default::default();
-        self.hosts.push(Host { identity, node, inboxes, depth, incoming, exited: false });
+        self.hosts.push(Host {
+            identity,
+            node,
+            inboxes,
+            depth,
+            incoming,
+            exited: false,
+            dead: false,
+        });
         self.hosts.len() - 1
     }
 
     pub(crate) fn node_of(&self, pid: Pid) -> u32 {
         self.hosts[pid].node
+    }
+
+    /// Every process, with its name and key.
+    pub(crate) fn identities(&self) -> impl Iterator<Item = (Pid, Identity)> {
+        self.hosts.iter().map(|host| host.identity).enumerate()
     }
 
     pub(crate) fn has_exited(&self, pid: Pid) -> bool {
@@ -153,7 +178,7 @@ impl Network {
             }
         }
         for inbox in &mut self.hosts[pid].inboxes {
-            inbox.retain(|_, packet| !self.wires[packet.wire].cut);
+            inbox.retain(|_, packet| !self.wires[packet.wire].cut || packet.lost.is_some());
         }
     }
 

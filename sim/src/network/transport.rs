@@ -53,7 +53,10 @@ impl Transport for VirtualTransport {
             else {
                 return delivered > 0;
             };
-            if sink.deliver(from, &packet.header, &packet.payload) == Flow::Pause {
+            if packet.lost.is_some() {
+                let reason = "the connection broke".into();
+                sink.lost(from, Error::Lost { kind: self.kind(), peer: from, reason });
+            } else if sink.deliver(from, &packet.header, &packet.payload) == Flow::Pause {
                 break;
             }
         }
@@ -89,6 +92,9 @@ impl Network {
         let first = host.inboxes[reach as usize].first_entry();
         let packet = first.filter(|first| first.key().0 <= self.now)?.remove();
         host.depth.merge(packet.depth);
+        if let Some(lost) = packet.lost {
+            return Some((self.hosts[lost].identity.name, packet));
+        }
         let wire = &mut self.wires[packet.wire];
         let from = wire.from;
         wire.undelivered -= 1;

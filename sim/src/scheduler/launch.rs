@@ -24,9 +24,15 @@ impl<'a> Scheduler<'a> {
             else {
                 return Ok(());
             };
+            let (key, tolerant) = {
+                let network = self.network.lock();
+                let parent = network.identities().nth(asker.0).map(|(_, it)| it.key);
+                (parent, network.launcher.fault_tolerant)
+            };
+            let granted = |world| if tolerant { Answer::World(world) } else { Answer::Done };
             let answer =
                 match commands.iter().map(|it| self.find(it)).collect::<Result<Vec<_>, _>>() {
-                    Ok(parts) => self.launch(&parts, Some(port)).map(|()| Answer::Done)?,
+                    Ok(parts) => self.launch(&parts, key.zip(Some(port))).map(granted)?,
                     Err(reason) => Answer::Refused(reason),
                 };
             self.network.lock().answer(asker, answer);
@@ -40,17 +46,19 @@ impl<'a> Scheduler<'a> {
         Ok((command.count, &**program, arguments.collect()))
     }
 
+    /// Starts a job, or a world of the job that has the `parent`'s key and port.
     pub(super) fn launch(
         &mut self,
         parts: &[Part<'a>],
-        parent_port: Option<String>,
-    ) -> Result<(), String> {
+        parent: Option<(JobKey, String)>,
+    ) -> Result<WorldName, String> {
         let size = parts.iter().map(|part| part.0).sum();
         let (settings, nodes) = (self.settings_for(size)?, self.node_map(size));
         let (world, key) = {
             let rng = &mut self.network.lock().rng;
             (WorldName::from_bits(rng.u64(..)), JobKey(rng.u128(..).to_le_bytes()))
         };
+        let (key, parent_port) = parent.map_or((key, None), |(key, port)| (key, Some(port)));
         let of_each_rank =
             (0..).zip(parts).flat_map(|(index, part)| (0..part.0).map(move |_| (index, part)));
         for (rank, (program, part)) in (0..).zip(of_each_rank) {
@@ -60,7 +68,7 @@ impl<'a> Scheduler<'a> {
             self.start(job, settings.clone(), part).map_err(|error| error.to_string())?;
         }
         self.worlds += 1;
-        Ok(())
+        Ok(world)
     }
 
     fn start(&mut self, job: Job, settings: Settings, part: &Part<'a>) -> twill::Result<()> {
@@ -81,6 +89,7 @@ impl<'a> Scheduler<'a> {
         let (wish, world) = (Rc::new(Cell::new(Wish::Nothing)), Comm::world(&engine)?);
         let (_, program, arguments) = part.clone();
         let (seed, step) = (self.seed, Rc::<Cell<_>>::default());
+        let fate = Rc::<Cell<_>>::default();
         let program = program.start(Rank {
             world,
             seed,
@@ -88,6 +97,7 @@ impl<'a> Scheduler<'a> {
             arguments,
             wish: wish.clone(),
             step: step.clone(),
+            fate: fate.clone(),
         });
         let name = match self.worlds {
             0 => format!("rank {rank}"),
@@ -99,6 +109,7 @@ impl<'a> Scheduler<'a> {
             program: Some(program),
             wish,
             step,
+            fate,
             asleep: true,
             alarm: 0,
         });

@@ -58,7 +58,9 @@ impl<'a> Scheduler<'a> {
         most_turns: u64,
     ) -> Result<(), String> {
         let outcome = jobs
-            .try_for_each(|(ranks, program)| self.launch(&[(ranks, program, Vec::new())], None))
+            .try_for_each(|(ranks, program)| {
+                self.launch(&[(ranks, program, Vec::new())], None).map(drop)
+            })
             .and_then(|()| self.run_to_the_end(most_turns))
             .and_then(|()| self.audit());
         if outcome.is_err() {
@@ -75,6 +77,13 @@ impl<'a> Scheduler<'a> {
             let event = self.network.lock().next_event();
             match event {
                 Some(Event::Wake(pid)) => self.wake(pid),
+                Some(Event::Judge { accuser, accused }) => {
+                    let mut network = self.network.lock();
+                    if !network.is_dead(accuser) {
+                        network.kill(accused);
+                    }
+                }
+                Some(Event::Turn(pid)) if self.network.lock().is_dead(pid) => {}
                 Some(Event::Turn(_)) if turns == most_turns => {
                     return Err(self.describe(&format!("no end after {turns} turns")));
                 }
@@ -91,7 +100,9 @@ impl<'a> Scheduler<'a> {
     }
 
     fn running(&self) -> impl Iterator<Item = &Process<'a>> {
-        self.processes.iter().filter(|process| process.is_running())
+        let living =
+            self.processes.iter().enumerate().filter(|it| !self.network.lock().is_dead(it.0));
+        living.map(|(_, process)| process).filter(|process| process.is_running())
     }
 
     fn wake(&mut self, pid: Pid) {
@@ -116,6 +127,9 @@ impl<'a> Scheduler<'a> {
     fn take_turn(&mut self, pid: Pid) -> Result<(), String> {
         let turn = self.processes[pid].take_turn()?;
         self.processes[pid].asleep = true;
+        if let Some(mishap) = self.processes[pid].meet_fate() {
+            self.network.lock().befall(pid, mishap);
+        }
         match turn {
             Turn::Sleep => self.set_alarm(pid),
             Turn::Again => self.wake(pid),
@@ -149,7 +163,9 @@ impl<'a> Scheduler<'a> {
     fn explain_standstill(&mut self) -> String {
         const TRIES: usize = 4;
         let deadlock = self.describe("deadlock");
-        for process in &mut self.processes {
+        let living =
+            self.processes.iter_mut().enumerate().filter(|it| !self.network.lock().is_dead(it.0));
+        for (_, process) in living {
             let stirs = (0..TRIES).any(|_| process.take_turn() != Ok(Turn::Sleep));
             if stirs || self.network.lock().next_event().is_some() {
                 return format!("lost wake-up: {} slept with work to do; {deadlock}", process.name);

@@ -12,7 +12,7 @@ use std::{
 use twill::raw::Engine;
 
 use super::Running;
-use crate::rank::Wish;
+use crate::{Mishap, rank::Wish};
 
 pub(super) struct Process<'a> {
     pub(super) name: String,
@@ -21,6 +21,8 @@ pub(super) struct Process<'a> {
     pub(super) program: Option<Running<'a>>,
     pub(super) wish: Rc<Cell<Wish>>,
     pub(super) step: Rc<Cell<Option<usize>>>,
+    /// What will befall it, after how many more turns.
+    pub(super) fate: Rc<Cell<Option<(Mishap, u32)>>>,
     /// Whether it has no turn coming.
     pub(super) asleep: bool,
     /// When the latest limit on its sleep runs out.
@@ -73,7 +75,19 @@ impl Process<'_> {
         })
     }
 
-    pub(super) fn close(self) -> Result<(), String> {
+    /// Counts a turn, and gives what befalls it now.
+    pub(super) fn meet_fate(&self) -> Option<Mishap> {
+        let (mishap, turns) = self.fate.take()?;
+        self.fate.set(turns.checked_sub(1).map(|left| (mishap, left)));
+        (turns == 0).then_some(mishap)
+    }
+
+    pub(super) fn close(mut self) -> Result<(), String> {
+        if let Some(program) = self.program.take() {
+            // It has died. Its program's memory can go once the engine has let go of that.
+            self.engine.close();
+            drop(program);
+        }
         self.engine.close();
         match Arc::strong_count(&self.engine) - 1 {
             0 => Ok(()),

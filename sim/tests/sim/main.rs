@@ -2,5 +2,6 @@
 
 mod collectives;
 mod fuzz;
+mod faults;
 mod random_programs;
 mod simulator;
