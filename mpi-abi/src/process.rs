@@ -138,6 +138,12 @@ pub fn abort(code: i32, reason: &str) -> ! {
     }
 }
 
+/// Ends this process alone, in a job that goes on without it.
+pub fn die(status: i32, reason: &str) -> ! {
+    eprintln!("twill: {reason}");
+    std::process::exit(status)
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -81,6 +81,7 @@ pub fn install(options: &Options) -> Result<()> {
     prefix.write("bin/twill", &fs::read(&built.program)?, EXECUTABLE)?;
     prefix.write("bin/mpicc", include_bytes!("../files/mpicc"), EXECUTABLE)?;
     prefix.write("include/mpi.h", header().as_bytes(), READABLE)?;
+    prefix.write("include/mpi-ext.h", include_bytes!("../files/mpi-ext.h"), READABLE)?;
     prefix.write("lib/pkgconfig/twill.pc", package.as_bytes(), READABLE)?;
     thread::scope(|scope| {
         let (prefix, built) = (&prefix, &built);

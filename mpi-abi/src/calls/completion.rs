@@ -5,7 +5,7 @@ use crate::{
     argument::{HandleCell, Handles, Numbers, Out, StatusOut, Statuses},
     fault::{Fault, Result},
     handle::Handle,
-    objects::{Pending, Stage},
+    objects::{Pending, Stage, is_stall},
     process,
 };
 
@@ -90,15 +90,21 @@ fn has_ended(handle: Handle) -> Result<bool> {
 }
 
 pub fn test(request: HandleCell, flag: Out, status: StatusOut) -> Result {
-    let ended = has_ended(request.get())?;
-    flag.set(ended)?;
-    if ended { Pending::wait(request, status) } else { Ok(()) }
+    tell(has_ended(request.get())?, flag, || Pending::wait(request, status))
 }
 
 pub fn request_get_status(request: Handle, flag: Out, status: StatusOut) -> Result {
-    let ended = has_ended(request)?;
+    tell(has_ended(request)?, flag, || Pending::report(request, status))
+}
+
+/// Sets `flag`, and gives the `report` of a request that has `ended`. One that is stalled has not.
+fn tell(ended: bool, flag: Out, report: impl FnOnce() -> Result) -> Result {
     flag.set(ended)?;
-    if ended { Pending::report(request, status) } else { Ok(()) }
+    let reported = if ended { report() } else { Ok(()) };
+    if is_stall(&reported) {
+        flag.set(false)?;
+    }
+    reported
 }
 
 pub fn all(
@@ -168,8 +174,8 @@ pub fn any(
     status: StatusOut,
 ) -> Result {
     let complete = complete(manner, count, requests, 1)?;
-    flag.set(complete.is_some())?;
-    one_of(manner, complete, index, status)
+    index.set_or_undefined(None::<usize>)?;
+    tell(complete.is_some(), flag, || one_of(manner, complete, index, status))
 }
 
 pub fn some(

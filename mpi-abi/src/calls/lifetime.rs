@@ -37,7 +37,13 @@ fn start(level: i32) -> Result {
     }
     Communicator::create_predefined(&process::open(level, false)?.engine)?;
     STARTED.get_or_init(|| (thread::current().id(), level));
-    dynamic::parent().map(drop)
+    match dynamic::parent() {
+        // A parent or a sibling has died, and that must not end the job.
+        Err(fault) if process::running()?.engine.is_fault_tolerant() => {
+            process::die(1, &format!("MPI_Init: cannot meet the parents: {}", fault.0.message))
+        }
+        met => met.map(drop),
+    }
 }
 
 pub fn init(_argc: Address, _argv: Address) -> Result {
@@ -78,6 +84,9 @@ pub fn is_thread_main(flag: Out) -> Result {
     flag.set(started()?.0 == thread::current().id())
 }
 
-pub fn abort(_comm: Handle, code: i32) -> Result {
+pub fn abort(comm: Handle, code: i32) -> Result {
+    if comm == ABI.COMM_SELF && process::running().is_ok_and(|it| it.engine.is_fault_tolerant()) {
+        process::die(code, &format!("MPI_Abort was called on MPI_COMM_SELF with code {code}"))
+    }
     process::abort(code, &format!("MPI_Abort was called with code {code}"))
 }

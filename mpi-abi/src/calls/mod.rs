@@ -23,6 +23,7 @@ pub mod packing;
 pub mod partitioned;
 pub mod point_to_point;
 pub mod probes;
+pub mod recovery;
 pub mod reductions;
 pub mod requests;
 pub mod sessions;

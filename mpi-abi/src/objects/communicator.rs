@@ -191,7 +191,7 @@ impl Communicator {
         #[cold]
         #[inline(never)]
         fn unfinished() -> Fault {
-            fault!(ERR_COMM, "the communicator is still being made; wait for its MPI_Comm_idup")
+            fault!(ERR_COMM, "the communicator is still being made; wait for its request")
         }
         self.raw.get().ok_or_else(unfinished)
     }

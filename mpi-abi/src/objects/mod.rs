@@ -26,7 +26,7 @@ pub use info::Hints;
 pub use keyval::{Attributes, HasAttributes, Key};
 pub use message::Matched;
 pub use operation::Operation;
-pub use request::{Pending, Persistent, Special, Stage};
+pub use request::{Pending, Persistent, Special, Stage, is_stall};
 pub use session::Session;
 pub use window::Win;
 

@@ -11,7 +11,7 @@ use super::Object;
 use crate::{
     abi::ABI,
     argument::{HandleCell, StatusOut},
-    fault::{Result, fail},
+    fault::{Fault, Result, fail},
     handle::{Handle, Kind, Table},
     lock, process,
 };
@@ -28,6 +28,7 @@ pub enum Stage {
     /// It is null, or persistent and not started.
     Inactive,
     Running,
+    /// Or else stalled by a failure, which is reported like an end and leaves it active.
     Complete,
 }
 
@@ -183,7 +184,8 @@ impl Pending {
             return Self::wait_for_special(cell, status);
         };
         if !request.is_complete() {
-            process::running()?.engine.wait(request);
+            let ended = process::running()?.engine.wait_for(|| request.outcome_or_stall());
+            ended.map_err(|stall| Fault::from(stall).on(owner))?;
         }
         let reported = report(request, status);
         Self::remove(handle);
@@ -206,6 +208,9 @@ impl Pending {
                 .wait_for(|| (special.stage() != Stage::Running).then_some(()));
         }
         let reported = Self::report(handle, status);
+        if is_stall(&reported) {
+            return reported;
+        }
         let stays = special.finish().map_err(|fault| fault.on(*owner));
         if !matches!(stays, Ok(true)) {
             Self::remove(handle);
@@ -247,12 +252,22 @@ impl Pending {
 }
 
 fn stage_of(request: &Request) -> Stage {
-    if request.is_complete() { Stage::Complete } else { Stage::Running }
+    if request.is_complete() || request.is_stalled() { Stage::Complete } else { Stage::Running }
+}
+
+/// Whether a request that was reported so is still active.
+pub fn is_stall(reported: &Result) -> bool {
+    reported.as_ref().is_err_and(|fault| fault.0.code == ABI.MPIX_ERR_PROC_FAILED_PENDING)
+}
+
+#[cold]
+fn stall() -> Result {
+    fail!(MPIX_ERR_PROC_FAILED_PENDING, "a possible sender has failed; acknowledge that, or cancel")
 }
 
 #[inline(always)]
 fn report(request: &Request, status: StatusOut) -> Result {
-    request.outcome().map_or(Ok(()), |outcome| status.report(outcome))
+    request.outcome().map_or_else(stall, |outcome| status.report(outcome))
 }
 
 fn cancel(request: &Request) -> Result {

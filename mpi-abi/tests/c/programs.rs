@@ -1,10 +1,10 @@
 //! The programs in `tests/programs`, each in both ABIs at the rank counts on its first line.
 
-use std::fs;
+use std::{fs, process::Output};
 
 use twill_mpi_table::Abi;
 
-use crate::install::{Program, source, succeeds};
+use crate::install::{Program, launcher, source, succeeds};
 
 fn passes(name: &str) {
     let text = fs::read_to_string(source(name)).unwrap();
@@ -54,6 +54,18 @@ fn windows_work_by_messages_where_memory_is_out_of_reach() {
     let program = Program::build("one_sided", Abi::Standard);
     succeeds(program.on("3").env("TWILL_TRANSPORTS", "tcp"));
     succeeds(program.on("3").env("TWILL_SHM_SINGLE_COPY", "off"));
+}
+
+#[test]
+fn survivors_use_every_call_of_fault_tolerance() {
+    for (abi, transports) in [(Abi::Standard, "shm"), (Abi::Mpich, "tcp")] {
+        let program = Program::build("recovery", abi);
+        let mut job = launcher("6");
+        job.arg("--fault-tolerant").arg(&program.path).env("TWILL_TRANSPORTS", transports);
+        let Output { status, stdout, stderr } = job.output().unwrap();
+        let output = String::from_utf8([stdout, stderr].concat()).unwrap();
+        assert!(status.success() && output.matches("has survived").count() == 3, "{output}");
+    }
 }
 
 /// The status and the output of a job that `fatal.c` ends.
