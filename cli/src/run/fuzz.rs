@@ -85,7 +85,8 @@ fn damaged_reports_are_refused_or_leave_the_job_an_outcome() {
         let mappings = [Mapping::Core, Mapping::Across(Region::Cache)];
         let (binding, mapping) = (rng.choice(bindings).unwrap(), rng.choice(mappings).unwrap());
         let hosts = Slots::parse_list("a:3").unwrap();
-        let plan = Plan { hosts, binding, mapping, show_bindings: true };
+        let plan =
+            Plan { hosts, binding, mapping, show_bindings: true, fault_tolerant: rng.bool() };
         let mut job = Coordinator::new(plan, JobKey([0; 16]), &Settings::default());
         let program = Program { launch: Launch::default(), count: 3, hosts: Vec::new() };
         job.launch(vec![program], |_| Input::Nothing).unwrap();

@@ -52,10 +52,17 @@ impl Comm {
     /// A send that is wrong, goes to no process, or finds the communicator revoked.
     #[cold]
     fn send_nothing(&self, buffer: Buffer, to: u32, tag: i32) -> Result<Request> {
-        if self.check_send(&buffer, to, tag)?.is_none() {
-            return Ok(Request::succeeded());
-        }
-        Ok(Request::ready(Halt::revocation().error().clone().into()))
+        let peer = self.check_send(&buffer, to, tag)?;
+        Ok(match peer.is_some() || self.is_revoked() {
+            true => Request::ready(Halt::revocation().error().clone().into()),
+            false => Request::succeeded(),
+        })
+    }
+
+    /// How a receive from [`NO_PROCESS`] ends.
+    #[inline(never)]
+    fn receive_nothing(&self) -> Outcome {
+        Outcome { status: FROM_NO_PROCESS, error: self.check_unrevoked().err() }
     }
 
     /// Sends, and waits until the buffer is free.
@@ -75,7 +82,7 @@ impl Comm {
     pub fn irecv(&self, buffer: Buffer, source: u32, tag: i32) -> Result<Request> {
         Ok(match self.check_pattern(source, tag)? {
             Some(pattern) => self.receive_matching(pattern, buffer),
-            None => Request::ready(FROM_NO_PROCESS.into()),
+            None => Request::ready(self.receive_nothing()),
         })
     }
 
@@ -84,7 +91,7 @@ impl Comm {
     pub fn recv(&self, buffer: Buffer, source: u32, tag: i32) -> Outcome {
         let pattern = match self.check_pattern(source, tag) {
             Ok(Some(pattern)) => pattern,
-            Ok(None) => return FROM_NO_PROCESS.into(),
+            Ok(None) => return self.receive_nothing(),
             Err(error) => return error.into(),
         };
         match self.engine().intercept(&self.0.context, self.id(), pattern, &buffer) {

@@ -97,7 +97,9 @@ impl Engine {
             if routes.faults.revocations.contains_key(&id) {
                 return;
             }
-            match roster.to_group(engine) {
+            // No member has a communicator before all know of each other.
+            let known = engine.job().size as usize + engine.processes.strangers().len();
+            match roster.to_group(engine, known) {
                 Ok(members) => {
                     routes.revoke(engine, (id, local.map(ContextId::from_words)), members)
                 }

@@ -1,7 +1,7 @@
 //! Tests that run the engine in the simulator.
 
 mod collectives;
-mod fuzz;
 mod faults;
+mod fuzz;
 mod random_programs;
 mod simulator;
