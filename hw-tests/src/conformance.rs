@@ -21,7 +21,7 @@ pub struct Check {
 }
 
 /// Every check. Those that provoke errors come last, in case one leaves the adapter in a bad state.
-pub const CHECKS: [Check; 18] = [
+pub const CHECKS: [Check; 19] = [
     Check { name: "queue-pair states", body: queues::states },
     Check { name: "send and receive", body: transfers::send_and_receive },
     Check { name: "immediate data", body: transfers::immediate_data },
@@ -38,6 +38,7 @@ pub const CHECKS: [Check; 18] = [
     Check { name: "bad key", body: errors::bad_key },
     Check { name: "region overrun", body: errors::region_overrun },
     Check { name: "receive overrun", body: errors::receive_overrun },
+    Check { name: "receive overrun status", body: errors::receive_overrun_status },
     Check { name: "receiver not ready", body: errors::receiver_not_ready },
     Check { name: "completion-queue overrun", body: errors::completion_overrun },
 ];

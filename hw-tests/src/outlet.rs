@@ -64,8 +64,6 @@ impl Outlet {
 
     /// The path to queue pair `remote` of the `other` port.
     pub(crate) fn path(&self, other: &Address, remote: u32) -> Path {
-        /// 268 ms, so that seven attempts outlast a busy processor that stands in for an adapter.
-        const ACK_TIMEOUT: u8 = 16;
         Path {
             route: self.route(other),
             mtu: self.port.mtu.min(other.mtu),
@@ -73,7 +71,7 @@ impl Outlet {
             first_packet: 0x12_3456,
             reads_in_flight: self.address().reads_in_flight.min(other.reads_in_flight).min(16)
                 as u8,
-            ack_timeout: ACK_TIMEOUT,
+            ack_timeout: self.options.ack_timeout(),
             retries: 6,
             not_ready_retries: 7,
         }

@@ -85,6 +85,7 @@ fn every_check_fails_on_an_adapter_with_its_defect() {
         ("bad key", Defect::IgnoresKeys, "REM_ACCESS_ERR: it succeeded"),
         ("region overrun", Defect::IgnoresKeys, "REM_ACCESS_ERR: it succeeded"),
         ("receive overrun", Defect::CutsLongMessages, "it succeeded"),
+        ("receive overrun status", Defect::MisreportsOverrun, "should get REM_INV_REQ_ERR"),
         ("receiver not ready", Defect::DropsWhenNotReady, "RNR_RETRY_EXC_ERR: it succeeded"),
         ("completion-queue overrun", Defect::HidesOverrun, "no CQ_ERR event came"),
     ];

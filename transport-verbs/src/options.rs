@@ -57,7 +57,7 @@ impl Options {
     /// The exponent of the acknowledgement timeout, which is at most a sixteenth of `timeout`.
     ///
     /// Adapters may double it, so seven attempts and two probe intervals still fit.
-    pub(crate) fn ack_timeout(&self) -> u8 {
+    pub fn ack_timeout(&self) -> u8 {
         (self.timeout.as_nanos() / 16 / 4096).max(2).ilog2().min(31) as u8
     }
 }

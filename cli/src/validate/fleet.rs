@@ -46,6 +46,8 @@ struct Agent {
     is_ready: bool,
     heard: Instant,
     is_pinged: bool,
+    /// It went after the run was interrupted, perhaps by the same signal.
+    is_excused: bool,
     /// As at the last roll call, if it answered.
     counters: Option<Counters>,
 }
@@ -67,6 +69,7 @@ impl Fleet {
             is_ready: false,
             heard: Instant::now(),
             is_pinged: false,
+            is_excused: false,
             counters: None,
         };
         let style = ProgressStyle::with_template("{msg:14} [{wide_bar}] {pos}/{len} {elapsed}");
@@ -107,7 +110,8 @@ impl Fleet {
 
     /// Why a node no longer answers, if it does not.
     pub fn loss(&self, node: usize) -> Option<&str> {
-        self.agents[node].process.as_ref().err().map(String::as_str)
+        let agent = &self.agents[node];
+        agent.process.as_ref().err().filter(|_| !agent.is_excused).map(String::as_str)
     }
 
     /// A node's counters at the end of the last [`Self::run`].
@@ -134,7 +138,7 @@ impl Fleet {
         tasks.into_iter().for_each(|task| self.launch(task, method));
         let before = self.bar.position();
         self.wait(|fleet| {
-            fleet.mind_jobs(method.timeout + method.time);
+            fleet.mind_jobs(method.timeout + 2 * method.time);
             fleet.bar.set_position(
                 before + fleet.jobs.iter().map(Job::steps_done).sum::<usize>() as u64,
             );
@@ -183,7 +187,7 @@ impl Fleet {
                 }
                 Ok(_) => {}
                 Err(why) => {
-                    job.lose(*rank, Some(why), now);
+                    job.lose(*rank, self.give_up.is_none().then_some(why), now);
                     return false;
                 }
             }
@@ -272,15 +276,19 @@ impl Fleet {
             }
             Notice::Ended(id, why) => {
                 let Some((job, rank, _)) = self.workers.remove(&id) else { return };
-                self.jobs[job].lose(rank, why.as_deref(), now);
+                match self.give_up {
+                    Some(_) => self.jobs[job].interrupt(now),
+                    None => self.jobs[job].lose(rank, why.as_deref(), now),
+                }
             }
         }
     }
 
     /// Closes a node's connection, which ends its agent and its workers.
     fn dismiss(&mut self, node: usize, why: &str) {
-        let process = &mut self.agents[node].process;
+        let Agent { process, is_excused, .. } = &mut self.agents[node];
         let Ok(why) = process.as_mut().map(|process| process.explain(why)) else { return };
+        *is_excused = self.give_up.is_some();
         self.departed.extend(std::mem::replace(process, Err(why)).map(|process| process.child));
     }
 }

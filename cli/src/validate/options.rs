@@ -69,8 +69,8 @@ struct Demands {
     /// How many times less bandwidth than the best pairs one may have; for latency, twice that
     #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = units::factor)]
     max_spread: f64,
-    /// The most retransmissions that a pair's ports may count
-    #[arg(long, value_name = "N", default_value = "0")]
+    /// The most retransmissions that a pair's ports may count in one turn
+    #[arg(long, value_name = "N", default_value = "10")]
     max_retransmissions: u64,
     /// How often a pair that misses a limit is measured again
     #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(..=10))]

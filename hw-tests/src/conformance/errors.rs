@@ -3,7 +3,7 @@
 use std::thread;
 
 use twill_transport_verbs::{
-    device::{CompletionQueue, Event, Permissions, Remote, Stage, Verb},
+    device::{CompletionQueue, Event, Failure, Permissions, Remote, Stage, Verb},
     sys,
 };
 
@@ -11,6 +11,7 @@ use super::queues::is_in;
 use crate::{
     During, Result, Stop,
     end::{Manner, Status, join},
+    require,
     rig::{Rig, Span},
 };
 
@@ -63,17 +64,41 @@ pub fn region_overrun(rig: &Rig<'_>) -> Result<String> {
     Ok("REM_ACCESS_ERR one byte past a registration's end".into())
 }
 
-pub fn receive_overrun(rig: &Rig<'_>) -> Result<String> {
+/// Sends one byte more than a receive holds, and gives the receiver's and the sender's failures.
+fn overrun_receive(rig: &Rig<'_>) -> Result<[Failure; 2]> {
     let ([near, far], source, target) = (rig.ends()?, rig.source(0, LEN + 1), rig.target(0, LEN));
     let (_, watch) = (rig.fill(source), rig.watch(target));
     let overrun = || {
         far.post_receive(1, &[target])?;
         near.post(2, Verb::Send, &[source], Manner::Signalled)?;
-        far.fails(1, TOO_LONG).during("at the receiver")?;
-        near.fails(2, INVALID).during("at the sender")?;
-        rig.kept_guards(&watch)
+        let there = far.fails_somehow(1).during("at the receiver")?;
+        let here = near.fails_somehow(2).during("at the sender")?;
+        rig.kept_guards(&watch).map(|()| [there, here])
     };
-    overrun().during("a send that is one byte longer than its receive")?;
+    overrun().during("a send that is one byte longer than its receive")
+}
+
+pub fn receive_overrun(rig: &Rig<'_>) -> Result<String> {
+    overrun_receive(rig).map(|_| "both ends fail, and nothing past the buffer is written".into())
+}
+
+pub fn receive_overrun_status(rig: &Rig<'_>) -> Result<String> {
+    const SOFT_ROCE: u32 = 0xff_ffff;
+    let found = overrun_receive(rig)?;
+    let is_soft = rig.outlet.device.capabilities().vendor == SOFT_ROCE;
+    let known = [sys::IBV_WC_LOC_QP_OP_ERR, sys::IBV_WC_REM_OP_ERR];
+    if is_soft && found.map(|failure| failure.status) == known {
+        return Err(Stop::Skipped(
+            "Soft-RoCE is known to give LOC_QP_OP_ERR and REM_OP_ERR, as here, where the \
+             specification has LOC_LEN_ERR and REM_INV_REQ_ERR"
+                .into(),
+        ));
+    }
+    for (end, found, (due, name)) in
+        [("receiver", found[0], TOO_LONG), ("sender", found[1], INVALID)]
+    {
+        require!(found.status == due, "the {end} should get {name}, but {found}");
+    }
     Ok("LOC_LEN_ERR at the receiver, and REM_INV_REQ_ERR at the sender".into())
 }
 

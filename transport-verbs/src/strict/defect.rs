@@ -32,6 +32,8 @@ pub enum Defect {
     IgnoresKeys,
     /// It cuts a message down to its receive, and reports success.
     CutsLongMessages,
+    /// It tells the sender of a message that was too long of another error.
+    MisreportsOverrun,
     /// It gives no event when a completion queue overruns.
     HidesOverrun,
     /// It drops a message that finds no receive, and reports success.

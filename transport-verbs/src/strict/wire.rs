@@ -209,7 +209,10 @@ impl State {
         if !writable || !fits {
             self.complete(queue, ibv_wc { status: IBV_WC_LOC_LEN_ERR, ..entry }, 0);
             self.break_pair(number, None);
-            return Err(Stop::Failed(IBV_WC_REM_INV_REQ_ERR));
+            return Err(Stop::Failed(match self.suffers(Defect::MisreportsOverrun) {
+                true => IBV_WC_REM_OP_ERR,
+                false => IBV_WC_REM_INV_REQ_ERR,
+            }));
         }
         // SAFETY: the segments are registered, and both unions are one plain word.
         unsafe {

@@ -84,13 +84,10 @@ impl Ledger {
         old.seconds = seconds;
     }
 
-    /// Adds to a count of retransmissions.
-    pub fn add(&mut self, key: Key, more: Finding) {
-        match self.0.get_mut(&key) {
-            Some(old) if old.outcome == Outcome::Pass && more.outcome == Outcome::Pass => {
-                old.merge(more)
-            }
-            _ => self.enter(key, more),
+    /// Files a count of retransmissions, of which the higher stands.
+    pub fn raise(&mut self, key: Key, new: Finding) {
+        if self.0.get(&key).is_none_or(|old| new.value > old.value) {
+            self.0.insert(key, new);
         }
     }
 

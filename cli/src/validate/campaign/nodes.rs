@@ -79,7 +79,7 @@ impl Campaign {
                     Finding::skipped(format!("on no node is it usable: {why}"))
                 }
                 Some(why) => {
-                    Finding::failed(format!("{why} (it is usable on {others} other nodes)"))
+                    Finding::failed(format!("{why} (nodes on which it is usable: {others})"))
                 }
             };
             self.record(NODES, &format!("{name} is up"), &[node], finding);

@@ -133,7 +133,7 @@ impl Tournament<'_> {
                     }
                     (Some(skip), _) => self.ledger.enter(key, Finding::skipped(&skip.detail)),
                     (None, Visit::Soak { .. }) => {
-                        self.ledger.add(key, self.campaign.retransmitted(nodes, &before, &after));
+                        self.ledger.raise(key, self.campaign.retransmitted(nodes, &before, &after));
                     }
                     (None, _) => {
                         self.ledger.enter(key, self.campaign.retransmitted(nodes, &before, &after))

@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# Shared by the scripts that run twill validate on node0 of the bed.
+source hw-tests/bed/lib.sh
+
+rsh=node-sh
+
+# validate STATUS ARGUMENT...: runs on all nodes, requires that status, and keeps the table in $said.
+validate() {
+    local expected=$1 status=0
+    shift
+    said=$(timeout 280 twill validate --hosts "$RXE_NODES" --rsh "$rsh" "$@" </dev/null) || status=$?
+    ((status == expected)) || fail "$said"$'\n'"the status is $status, and should be $expected"
+    tail -n 1 <<<"$said"
+}
+
+# says PATTERN: requires such a line in the table, and shows the first.
+says() {
+    grep -E -m 1 -- "$1" <<<"$said" | tr -s ' ' || fail "$said"$'\n'"no line is like: $1"
+}
+
+blames_only() {
+    says "^Failures point at $1 \([0-9]+ checks?\)\.$"
+}
+
+# impaired HOST NETEM COMMAND...: runs COMMAND while what HOST sends is delayed or lost.
+impaired() (
+    host=$1
+    node-sh "$host" "tc qdisc add dev eth0 root netem limit 100000 $2"
+    trap 'node-sh "$host" tc qdisc del dev eth0 root' EXIT
+    "${@:3}"
+)
+
+# perftest PROGRAM ARGUMENT...: prints the row of results.
+perftest() {
+    node-sh node1 "$@" >/dev/null &
+    until node-sh node1 ss -Hltn sport = 18515 | grep -q .; do sleep 0.1; done
+    "$@" node1 | grep -E '^ *[0-9]+ +[0-9]+ '
+    wait
+}
