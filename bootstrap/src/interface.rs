@@ -61,6 +61,9 @@ pub trait Bootstrap: Send {
         let _ = peer;
     }
 
+    /// Says whether a thread has waited long, so that the launcher knows when to look for a deadlock.
+    fn report_waiting(&mut self, _waiting: bool) {}
+
     /// Tells the launcher that this process ends in good order. A process that serves the worlds it
     /// spawned, for want of a launcher, waits for them here.
     fn finish(&mut self) -> Result<(), Error>;

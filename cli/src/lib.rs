@@ -5,6 +5,7 @@ mod doctor;
 pub mod hosts;
 mod report;
 pub mod run;
+mod stuck;
 mod validate;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Start a job (also under the names mpiexec and mpirun)
     Run,
+    /// Ask a running job what it waits for, and why
+    Stuck(stuck::Options),
     /// Measure latency, bandwidth, message rate and collectives
     Bench(Box<bench::Options>),
     /// Show what a node has, what Twill will use there, and what is wrong
@@ -38,6 +41,7 @@ pub fn main() -> ExitCode {
         Some("run") => run::main(&words[2..]),
         _ => match Command::parse() {
             Command::Run => run::main(&[]),
+            Command::Stuck(options) => stuck::main(&options),
             Command::Bench(options) => bench::main(&options),
             Command::Doctor(options) => doctor::main(&options),
             Command::Report(options) => report::main(&options),

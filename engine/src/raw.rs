@@ -14,7 +14,7 @@ pub use crate::{
     dynamic::{MAX_PORT_NAME, Program},
     process::{Address, Group, Likeness, RankRange},
     request::{Completer, Outcome, Request, Status},
-    runtime::{Account, Census, Clock, Engine, Parts, Threads},
+    runtime::{Account, Call, Census, Clock, Engine, Parts, Threads},
     session::PROCESS_SETS,
     window::{Access, Flavor, Lock, Part, Source, Target, Window},
 };

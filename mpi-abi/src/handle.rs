@@ -105,6 +105,15 @@ impl<T: Send> Table<T> {
         self.live(handle).map(|slot| unsafe { (*slot.value.get()).assume_init_ref() })
     }
 
+    /// Every object. No other thread may be freeing one.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        let slots =
+            (0..CAPACITY as u32).map_while(|index| Some((index, self.slot(Handle(index))?)));
+        let held = slots.map(|(index, slot)| (index, Handle(slot.handle.load(Acquire))));
+        held.filter(|(index, handle)| handle.index() == *index as usize)
+            .filter_map(|(_, handle)| self.get(handle))
+    }
+
     /// Stores the object that `make` makes from its handle.
     pub fn insert(&self, kind: Kind, make: impl FnOnce(Handle) -> T) -> Result<Handle> {
         self.insert_among(true, kind, make)

@@ -13,6 +13,7 @@ compile_error!("the two ABIs share entry points only on 64-bit little-endian mac
 
 mod abi;
 mod argument;
+mod caller;
 mod calls;
 mod entry;
 mod fault;

@@ -11,11 +11,13 @@ use crate::{
     abi::ABI,
     fault::{Fault, Result, fail, fault},
     lock,
+    objects::Pending,
 };
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
 static USERS: Mutex<Users> = Mutex::new(Users { open: 0, lasts_until_exit: None });
 static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+static CHECKS: AtomicBool = AtomicBool::new(false);
 static CLOSED: AtomicBool = AtomicBool::new(false);
 
 pub struct Process {
@@ -59,6 +61,12 @@ pub fn has_threads() -> bool {
     HAS_THREADS.load(Relaxed)
 }
 
+/// Whether `TWILL_CHECK` is on.
+#[inline(always)]
+pub fn checks() -> bool {
+    CHECKS.load(Relaxed)
+}
+
 #[inline(always)]
 pub fn running() -> Result<&'static Process> {
     PROCESS.get().filter(|_| !CLOSED.load(Relaxed)).ok_or_else(not_running)
@@ -80,6 +88,8 @@ pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
     if PROCESS.get().is_none() {
         // SAFETY: the program keeps to its thread level, and the engine is told of the highest.
         let engine = unsafe { Engine::from_environment(Threads::OneAtATime) }?;
+        engine.name_calls_with(crate::caller::find);
+        CHECKS.store(engine.is_checked(), Relaxed);
         PROCESS.get_or_init(|| Process { engine, level: level.into() });
     }
     let process = running()?;
@@ -106,6 +116,9 @@ pub fn close() -> Result {
 
 fn leave() -> Result {
     let engine = &running()?.engine;
+    if checks() {
+        Pending::note_leaks(engine);
+    }
     let left = engine.block_on(engine.finalize());
     CLOSED.store(true, Relaxed);
     Ok(left?)

@@ -66,6 +66,12 @@ settings! {
     FAULT_TOLERANT: bool = switch;
     /// The seconds of silence after which such a job gives up a host.
     HOST_TIMEOUT: u8 = |value| byte(value, 1, 255);
+    /// Whether collectives' arguments are compared between ranks, and leftovers listed at the end.
+    CHECK: bool = switch;
+    /// Whether a world prints its traffic, queue lengths and algorithms at the end.
+    STATS: bool = switch;
+    /// Whether `twill run` ends a job that it has proved to be deadlocked.
+    END_DEADLOCK: bool = switch;
     /// Algorithms that collectives must use, as pairs of names. The engine checks the names.
     COLLECTIVES: Vec<(String, String)> = assignments;
     /// Whether a reduction's bits depend only on its operands, and not on the layout or the length.

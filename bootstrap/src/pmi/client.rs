@@ -248,6 +248,13 @@ impl Bootstrap for Client {
         let _ = self.connection().send(&format!("cmd=twill_accuse name={}", peer.bits()));
     }
 
+    fn report_waiting(&mut self, waiting: bool) {
+        if self.dialect == Dialect::Twill {
+            // If the launcher is gone, there is nobody to tell.
+            let _ = self.connection().send(&format!("cmd=twill_waiting long={waiting}"));
+        }
+    }
+
     fn finish(&mut self) -> Result<(), Error> {
         self.connection().demand("cmd=finalize", "finalize_ack").map(drop)
     }

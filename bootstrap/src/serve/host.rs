@@ -11,6 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{
     Exit, Input, Launch, Order, Outbox, Output, Poller, ProcessId, Report, Stream,
+    canvasser::Canvasser,
     process::{Process, Surroundings},
     read_some,
 };
@@ -31,6 +32,7 @@ pub struct Host {
     /// What to do once `input` is written.
     after_input: Option<AfterInput>,
     throttled: bool,
+    canvassers: Vec<Canvasser>,
     reports: Vec<Report>,
 }
 
@@ -57,6 +59,7 @@ impl Host {
             input: None,
             after_input: None,
             throttled: false,
+            canvassers: Vec::new(),
             reports: Vec::new(),
         }
     }
@@ -102,6 +105,10 @@ impl Host {
                     process.signal(signal);
                 }
             }
+            Order::Canvass(round, job, question) => match Canvasser::start(round, job, question) {
+                Ok(canvasser) => self.canvassers.push(canvasser),
+                Err(_) => self.reports.push(Report::Canvassed(round, Vec::new())),
+            },
             Order::Input(bytes) => {
                 let end = bytes.is_empty();
                 self.input.iter_mut().for_each(|input| input.push(&bytes));
@@ -119,6 +126,7 @@ impl Host {
     pub fn watch(&self, poller: &mut Poller) {
         poller.wake_at((!self.reports.is_empty()).then(Instant::now));
         self.input.iter().for_each(|input| input.watch(poller));
+        self.canvassers.iter().for_each(|canvasser| canvasser.watch(poller));
         for resident in self.residents.values() {
             resident.watch(poller, self.throttled);
         }
@@ -133,6 +141,8 @@ impl Host {
             .iter_mut()
             .for_each(|(&id, resident)| resident.check_end(id, poller, reports));
         self.residents.retain(|&id, resident| resident.advance(id, poller, throttled, reports));
+        let ended = self.canvassers.extract_if(.., |canvasser| canvasser.has_ended(poller));
+        reports.extend(ended.map(Canvasser::finish));
         std::mem::take(reports)
     }
 

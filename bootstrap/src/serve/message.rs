@@ -3,6 +3,7 @@
 use std::{ffi::OsString, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use twill_diagnosis::{JobId, Question};
 
 use super::Machine;
 
@@ -95,6 +96,8 @@ pub enum Order {
     Reply(ProcessId, String),
     /// Signals a process and its children.
     Signal(ProcessId, i32),
+    /// Asks a job's ranks on the host. Answered by [`Report::Canvassed`] with the same number.
+    Canvass(u64, JobId, Question),
     /// More standard input, or with no bytes its end. Answered by [`Report::InputTaken`].
     Input(Vec<u8>),
     /// Stops or resumes reading output, for which the launcher has no room.
@@ -126,6 +129,8 @@ pub enum Report {
     Exited(ProcessId, Exit),
     /// Nothing more is said of a process.
     Closed(ProcessId),
+    /// What the ranks said: an encoded [`Case`](twill_diagnosis::Case), or nothing on failure.
+    Canvassed(u64, Vec<u8>),
     /// There is room for more standard input.
     InputTaken,
     /// The host is still there.

@@ -5,6 +5,7 @@
 //! way and [`Report`]s the other, by a call on the launcher's own machine and over a remote shell
 //! elsewhere.
 
+mod canvasser;
 mod coordinator;
 mod host;
 mod machine;

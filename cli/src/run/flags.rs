@@ -20,6 +20,9 @@ pub enum Flag {
     Hostfile,
     PerNode,
     Rsh,
+    Timeout,
+    Check,
+    Stats,
     ShowTransports,
     FaultTolerant,
     Help,
@@ -45,6 +48,9 @@ const FLAGS: &[(Flag, &[&str])] = &[
     (Flag::Hosts, &["hosts", "hostlist"]),
     (Flag::Hostfile, &["hostfile", "machinefile", "f"]),
     (Flag::PerNode, &["ppn", "npernode", "perhost", "N"]),
+    (Flag::Timeout, &["timeout"]),
+    (Flag::Check, &["check"]),
+    (Flag::Stats, &["stats"]),
     (Flag::Rsh, &["rsh", "launcher-exec", "bootstrap-exec"]),
     (Flag::ShowTransports, &["show-transports"]),
     (Flag::FaultTolerant, &["fault-tolerant", "disable-auto-cleanup"]),
@@ -75,6 +81,9 @@ For the whole job:
   --hosts HOSTS       the hosts and their slots, such as a,b:4
   --hostfile FILE     the same from a file, with lines such as `b:4` or `b slots=4`
   --ppn N             N slots on every host
+  --timeout SECONDS   then report what each rank waits for, and end with status 124
+  --check             compare the arguments of collectives, and list what is left at the end
+  --stats             end with the traffic, the longest queues and the algorithms used
   --rsh COMMAND       how to reach other hosts (default: ssh)
   --show-transports   print the transport that each pair of nodes uses
   --fault-tolerant    go on when a rank dies, and tell the others

@@ -17,6 +17,7 @@ use twill_transport::JobKey;
 use super::{
     console::Console,
     input::InputRelay,
+    inquest::Inquest,
     options::Job,
     remote::{HANG_UP_TIME, Remote},
     signals::{self, Signals},
@@ -38,6 +39,7 @@ struct Launcher {
     term: Option<Duration>,
     console: Console,
     input: InputRelay,
+    inquest: Inquest,
     signals: Signals,
     output: Output,
     throttled: bool,
@@ -48,6 +50,7 @@ struct Launcher {
 pub fn run(job: Job) -> Result<u8> {
     signals::keep_statuses();
     let key = JobKey::random().context("cannot draw a random job key")?;
+    let inquest = Inquest::new(&job, twill_diagnosis::JobId::of(key));
     let one_rank = matches!(&job.programs[..], [only] if only.count == 1);
     let term = job.plan.fault_tolerant.then(|| super::lease::term(&job.settings));
     let mut coordinator = Coordinator::new(job.plan, key, &job.settings);
@@ -63,6 +66,7 @@ pub fn run(job: Job) -> Result<u8> {
         term,
         console: Console::new(one_rank),
         input: InputRelay::default(),
+        inquest,
         signals: Signals::take_over().context("cannot take signals")?,
         output: if io::stdout().is_terminal() {
             Output::RelayedToTerminal
@@ -108,6 +112,7 @@ impl Launcher {
         poller.wake_at(self.coordinator.deadline());
         self.console.watch(poller);
         self.input.watch(poller);
+        self.inquest.watch(poller);
         for link in self.links.values() {
             match link {
                 Link::Local(host) => host.watch(poller),
@@ -138,12 +143,18 @@ impl Launcher {
         {
             self.forward(signal, now);
         }
+        let is_up = |link: &Link| !matches!(link, Link::Remote(remote) if remote.is_connecting());
+        let hosts: Vec<_> = self.links.iter().filter(|it| is_up(it.1)).map(|it| *it.0).collect();
+        if let Some(order) = self.inquest.advance(poller, &mut self.coordinator, &hosts, now) {
+            hosts.into_iter().for_each(|id| self.order(id, order.clone()));
+        }
         self.coordinator.tick(now);
     }
 
     fn take(&mut self, host: HostId, report: Report, now: Instant) {
         match report {
             Report::Output(id, stream, bytes) => return self.console.output(id, stream, &bytes),
+            Report::Canvassed(round, answer) => return self.inquest.hear(host, round, &answer),
             Report::InputTaken => return self.input.wanted_by(host),
             Report::Exited(id, _) | Report::Closed(id) => self.console.release(id),
             _ => {}

@@ -8,6 +8,7 @@ mod frames;
 mod fuzz;
 pub(crate) mod hostfile;
 mod input;
+mod inquest;
 pub(crate) mod launcher;
 mod lease;
 pub(crate) mod options;

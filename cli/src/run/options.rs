@@ -7,6 +7,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     slice,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -32,6 +33,7 @@ pub struct Job {
     /// The remote shell's words, if the user chose one.
     pub rsh: Option<Vec<String>>,
     pub settings: Settings,
+    pub timeout: Option<Duration>,
 }
 
 /// One program, with the options before it.
@@ -49,6 +51,7 @@ struct Options {
     environment: Vec<(OsString, OsString)>,
     hosts: Vec<Slots>,
     per_node: Option<u32>,
+    timeout: Option<Duration>,
     binding: Option<Binding>,
     mapping: Mapping,
     show_bindings: bool,
@@ -140,6 +143,9 @@ impl Options {
             Flag::Hosts => self.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hostfile => self.hosts.extend(hostfile::read(values.word()?.as_ref())?),
             Flag::PerNode => self.per_node = Some(values.parse(Slots::parse_count)?),
+            Flag::Timeout => self.timeout = Some(values.parse(seconds)?),
+            Flag::Check => self.environment.push(("TWILL_CHECK".into(), "1".into())),
+            Flag::Stats => self.environment.push(("TWILL_STATS".into(), "1".into())),
             Flag::Rsh => self.rsh = Some(values.parse(command_words)?),
             Flag::ShowTransports => {
                 self.environment.push(("TWILL_SHOW_TRANSPORTS".into(), "1".into()))
@@ -204,8 +210,14 @@ impl Options {
             show_bindings: self.show_bindings,
             fault_tolerant,
         };
-        Ok(Job { plan, programs, rsh: self.rsh, settings })
+        Ok(Job { plan, programs, rsh: self.rsh, settings, timeout: self.timeout })
     }
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
+    let reason = || format!("expected seconds from 0.001 to 1000000000, such as 90, not {text:?}");
+    seconds.map(Duration::from_secs_f64).ok_or_else(reason)
 }
 
 /// Whether the program is told to run several OpenMP threads, which one core would throttle.

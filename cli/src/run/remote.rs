@@ -97,6 +97,10 @@ impl Remote {
         })
     }
 
+    pub fn is_connecting(&self) -> bool {
+        self.deadline.is_some()
+    }
+
     pub fn send(&mut self, order: &Order) {
         self.channel.send(order);
     }

@@ -1,14 +1,25 @@
 //! Other people's launchers, and real ssh. The scripts in `.ci/steps` set each up, and give its
 //! command in a variable.
 
-use std::{env, process::Command};
+use std::{
+    collections::BTreeSet,
+    env,
+    io::{Read, Write},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixStream},
+    },
+    process::Command,
+    time::Duration,
+};
 
 use rustix::process::Signal;
 
 use crate::{
     contract::Launcher,
-    harness::{Running, TWILL, await_death, playing, run, twill},
+    harness::{Running, TWILL, await_death, kill, playing, run, twill},
     local::{FAMILY, family},
+    stuck::{pids, report_with, stop, stuck},
     validate,
 };
 
@@ -117,4 +128,110 @@ fn a_real_remote_shell_launches_spawns_and_leaves_nothing() {
     let pids = family(&job, 2);
     job.signal(Signal::KILL);
     await_death(&pids);
+}
+
+/// Starts a chain of four ranks on two nodes, and stops the third. Gives the job and its ranks.
+fn stuck_job(launcher: &Launcher) -> (Running, Vec<String>) {
+    let job = Running::start(&mut launcher.command(4, "stuck:chain"));
+    let pids = pids(&job, 4);
+    stop(&pids[2]);
+    (job, pids)
+}
+
+/// No rank of the second node can speak for itself.
+const STUCK_REPORT: [&str; 4] = [
+    "4 ranks on 2 hosts",
+    "from rank 1, tag 3, on halo",
+    "rank 2 is stopped by a signal",
+    "rank 3 is outside MPI",
+];
+
+fn end((job, pids): (Running, Vec<String>)) {
+    pids.iter().for_each(|pid| kill(pid));
+    job.finish();
+}
+
+#[test]
+#[ignore = "needs a running Slurm with two nodes"]
+fn slurm_jobs_say_why_they_are_stuck() {
+    for plugin in ["pmi2", "pmix"] {
+        let job =
+            stuck_job(&launcher("SRUN", &format!("--mpi={plugin} --overcommit -N 2 -m block")));
+        let variables = std::fs::read_to_string(format!("/proc/{}/environ", job.1[0])).unwrap();
+        let id = variables.split('\0').find_map(|it| it.strip_prefix("SLURM_JOB_ID=")).unwrap();
+        // Where no rank can be seen, as on a login node.
+        let login = given("LOGIN_NODE");
+        let ask = |arguments: &[&str]| {
+            let mut words = login.split_whitespace();
+            run(Command::new(words.next().unwrap())
+                .args(words)
+                .args([TWILL, "stuck"])
+                .args(arguments))
+        };
+        assert_eq!(ask(&["--list"]).succeeds().stdout, "");
+        report_with(|| ask(&[id]), &STUCK_REPORT);
+        end(job);
+    }
+}
+
+#[test]
+#[ignore = "needs tools/netns-cluster"]
+fn cluster_jobs_are_asked_through_their_launcher_or_a_remote_shell() {
+    let job = stuck_job(&launcher("CLUSTER", "--hosts node0:2,node1:2"));
+    report_with(|| stuck(&[&job.1[0]]), &STUCK_REPORT);
+    // The launcher is not on this node, and the ranks that are here say where the others are.
+    let from_afar = || {
+        run(Command::new("node-sh").args(["node1", TWILL, "stuck", "--rsh", "node-sh", &job.1[3]]))
+    };
+    report_with(from_afar, &STUCK_REPORT);
+    end(job);
+}
+
+#[test]
+#[ignore = "needs tools/netns-cluster and MPICH's mpiexec"]
+fn cluster_jobs_of_hydra_are_asked_through_a_remote_shell() {
+    let options = "-launcher rsh -launcher-exec /run/bin/node-sh -hosts node0:2,node1:2";
+    let job = stuck_job(&launcher("HYDRA", options));
+    report_with(|| stuck(&["--rsh", "node-sh", &job.1[0]]), &STUCK_REPORT);
+    report_with(|| stuck(&["--rsh", "false", &job.1[0]]), &["ranks 2-3 are out of reach"]);
+    end(job);
+}
+
+#[test]
+#[ignore = "needs tools/netns-cluster"]
+fn cluster_jobs_are_proved_deadlocked_only_with_nothing_in_flight() {
+    let across = launcher("CLUSTER", "--hosts node0,node2");
+    across.run(2, "stuck:scope").fails(124, "twill: deadlock");
+    // Both ranks sleep while a message that has left the one crawls towards the other.
+    let throttle = "qdisc add dev eth0 root tbf rate 16kbit burst 1600 latency 60s";
+    run(Command::new("node-sh").args(["node2", "tc", throttle])).succeeds();
+    across.run(2, "stuck:crawl").succeeds();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_alone_may_ask_a_job_of_roots() {
+    let job = Running::start(twill("-n 2").args(playing("stuck:chain")));
+    let report = report_with(|| stuck(&[]), &["in recv"]);
+    let id = report.split(' ').nth(1).unwrap();
+    let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+    let names = sockets.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
+    let doors = BTreeSet::from_iter(names.filter(|name| name.contains(id)));
+    let answers = |user| {
+        let ask = |name: &&&str| {
+            let mut door =
+                UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+            door.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+            let look = [1, 0, 0, 0, 0, 0, 0, 0, 0];
+            door.write_all(&look).and_then(|()| door.read_exact(&mut [0])).is_ok()
+        };
+        let as_user = || {
+            rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
+            doors.iter().filter(ask).count()
+        };
+        std::thread::scope(|scope| scope.spawn(as_user).join().unwrap())
+    };
+    // The launcher and the rank that is in MPI.
+    assert_eq!([0, 65534].map(answers), [2, 0]);
+    drop(job);
 }

@@ -9,4 +9,5 @@ mod local;
 mod locality;
 mod rank;
 mod remote;
+mod stuck;
 mod validate;

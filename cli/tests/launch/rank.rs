@@ -125,6 +125,11 @@ fn play() {
     if role == "engine" {
         return talk().unwrap();
     }
+    if role == "stuck" {
+        // Its process is a fork, in which no harness would take the result.
+        eprintln!("{:?}", crate::stuck::play(detail));
+        process::exit(1);
+    }
     if role == "layout" {
         return report_layout().unwrap();
     }

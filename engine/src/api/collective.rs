@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::{Communicator, Request, Scope, Threading, lend, point_to_point::lend_to_request};
 use crate::{
     Buffer, Result,
-    collective::{self as raw, Choice, Collective, Kind, Layout, Root, cut},
+    collective::{self as raw, Choice, Collective, Kind, Layout, Root, Types, cut},
     datatype::{Datatype, Element},
     error::fail,
     op::Op,
@@ -82,7 +82,7 @@ impl<'s> Collectives<'_, 's, '_> {
 
     /// # Safety
     /// The collective's buffers are borrowed for `'s`, and `data` is the one borrowed mutably.
-    pub(super) unsafe fn request<E>(
+    pub(super) unsafe fn request<E: 'static>(
         self,
         collective: impl Collective,
         data: NonNull<[E]>,
@@ -92,9 +92,13 @@ impl<'s> Collectives<'_, 's, '_> {
         // SAFETY: the caller's promise, and the scope waits for the request.
         Ok(unsafe {
             if self.persistent {
-                Request::persistent(ledger, self.comm.collective_init(collective)?, data)
+                Request::persistent(
+                    ledger,
+                    self.comm.collective_init_typed(collective, Types::of::<E>)?,
+                    data,
+                )
             } else {
-                Request::started(ledger, self.comm.start(collective)?, data)
+                Request::started(ledger, self.comm.start_typed(collective, Types::of::<E>)?, data)
             }
         })
     }
@@ -135,7 +139,7 @@ macro_rules! collectives {
                 let ($($input,)? ($output, _),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
                 let $peers = || self.raw.targets().size();
                 let _ = $peers;
-                self.raw.run(&$raw)
+                self.raw.run_typed(&$raw, Types::of::<E>)
             }
         )*}
 

@@ -17,6 +17,7 @@ impl<T: Threading> Communicator<'_, T> {
 
     /// Names it. A duplicate does not inherit the name.
     pub fn set_name(&self, name: &str) {
+        self.raw.set_label(name);
         name.clone_into(&mut lock(&self.raw.notes().name));
     }
 

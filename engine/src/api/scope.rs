@@ -6,9 +6,10 @@ use slab::Slab;
 
 use super::{Communicator, Threading};
 use crate::{
-    Result,
+    Error, Result,
     error::fail,
     raw::{self, Comm, Engine, Persistent},
+    runtime::{Mention, mention},
 };
 
 /// The status with which a Rust program exits after a panic.
@@ -37,7 +38,8 @@ impl<T: Threading> Communicator<'_, T> {
     ///
     /// Whatever `body` leaves in flight, dropped or forgotten, is waited for before this returns.
     /// If `body` fails or panics, its sends and receives are cancelled first. A collective cannot
-    /// be cancelled: after a failure it is still waited for, and after a panic it ends the job.
+    /// be cancelled: after a failure it is still waited for, with the error printed if that takes
+    /// long, and after a panic it ends the job.
     ///
     /// ```
     /// # fn main() -> twill::Result<()> {
@@ -73,10 +75,9 @@ impl<T: Threading> Communicator<'_, T> {
     ) -> Result<R> {
         let ledger = Ledger { engine: self.raw.engine(), entries: RefCell::default() };
         let scope = Scope { ledger, lifetimes: PhantomData };
-        let _on_failure = Abandon(&scope.ledger);
-        let value = body(&scope)?;
-        scope.ledger.wait_for_all()?;
-        Ok(value)
+        let mut on_failure = Abandon(&scope.ledger, None);
+        let result = body(&scope).and_then(|value| scope.ledger.wait_for_all().map(|()| value));
+        result.inspect_err(|error| on_failure.1 = Some(error.clone()))
     }
 }
 
@@ -103,7 +104,7 @@ impl Ledger<'_> {
 }
 
 /// Cancels what is still in flight, and waits until no buffer is in use.
-struct Abandon<'a>(&'a Ledger<'a>);
+struct Abandon<'a>(&'a Ledger<'a>, Option<Error>);
 
 impl Drop for Abandon<'_> {
     fn drop(&mut self) {
@@ -118,7 +119,12 @@ impl Drop for Abandon<'_> {
         }
         active().for_each(|request| engine.cancel(request));
         for request in active() {
-            engine.wait(request);
+            engine.wait_for(|| {
+                if let Some(error) = self.1.as_ref().filter(|_| is_stuck(request)) {
+                    mention(|| Mention::FailedScope(error.to_string()));
+                }
+                request.outcome()
+            });
         }
     }
 }

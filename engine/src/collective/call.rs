@@ -12,15 +12,17 @@ use std::{
 };
 
 use super::{
+    Barrier,
     layout::Tier,
     select::Tuning,
     shared::{Pool, Seat},
+    terms::HasTerms,
 };
 use crate::{
     Buffer, Error, ErrorClass, Result,
     comm::Comm,
     request::Request,
-    runtime::{Engine, until},
+    runtime::{Engine, Mention, until},
 };
 
 /// Below the tags of ordinary collectives lie those of persistent ones, and then those of wake-ups.
@@ -53,6 +55,8 @@ impl State {
 
 pub(super) struct Call<'a> {
     pub comm: &'a Comm,
+    /// What a report calls it. A call on a lane is named by whoever took the lane.
+    pub about: &'a (dyn HasTerms + Sync),
     tag: i32,
     turn: Option<u32>,
     /// Shared by the two calls that make up a collective on an intercommunicator.
@@ -62,7 +66,11 @@ pub(super) struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline(always)]
     pub fn new(comm: &'a Comm, tag: i32, error: &'a OnceLock<Error>) -> Self {
-        Self { comm, tag, turn: None, error }
+        Self { comm, about: &Barrier, tag, turn: None, error }
+    }
+
+    pub fn mention(&self) -> Mention {
+        self.comm.mention_of(self.tag, self.about)
     }
 
     /// Queues for a turn, which must then be awaited and ended.

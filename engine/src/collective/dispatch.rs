@@ -28,10 +28,13 @@ async fn plan<'a>(
 ) -> Plan<'a> {
     match choose(team, kind, bytes, reduction, true) {
         Algorithm::Shared => match Desk::take(team, bytes).await {
-            Some(desk) => Plan::Shared(desk),
-            None => Plan::Other(choose(team, kind, bytes, reduction, false)),
+            Some(desk) => {
+                team.note_run(kind, Algorithm::Shared);
+                Plan::Shared(desk)
+            }
+            None => Plan::Other(team.note_run(kind, choose(team, kind, bytes, reduction, false))),
         },
-        algorithm => Plan::Other(algorithm),
+        algorithm => Plan::Other(team.note_run(kind, algorithm)),
     }
 }
 
@@ -114,7 +117,7 @@ pub(super) async fn gather(
     };
     let blocks = Blocks::Even(whole, each);
     let kind = if way == Way::In { Kind::Gather } else { Kind::Scatter };
-    let algorithm = team.choose(kind, each, true, false);
+    let algorithm = team.note_run(kind, team.choose(kind, each, true, false));
     if algorithm == Algorithm::Linear || each == 0 {
         return flat::gather::linear(team, way, own, blocks, root).await;
     }
@@ -158,7 +161,7 @@ pub(super) async fn alltoall(team: Team<'_>, send: Option<Blocks<'_>>, receive: 
         {
             plan(team, Kind::Alltoall, each, None).await
         }
-        _ => Plan::Other(Algorithm::Pairwise),
+        _ => Plan::Other(team.note_run(Kind::Alltoall, Algorithm::Pairwise)),
     };
     match plan {
         Plan::Shared(desk) => shared::alltoall(desk, send, receive).await,
@@ -201,7 +204,8 @@ pub(super) async fn reduce_scatter(
     output: &Buffer,
     reduction: &Reduction,
 ) {
-    match team.choose(Kind::ReduceScatter, input.total(), reduction.commutes(), false) {
+    let algorithm = team.choose(Kind::ReduceScatter, input.total(), reduction.commutes(), false);
+    match team.note_run(Kind::ReduceScatter, algorithm) {
         Algorithm::Levels => levels::reduce_scatter(team, input, output, reduction).await,
         Algorithm::Pairwise => flat::reduce::pairwise(team, input, output, reduction).await,
         _ => {

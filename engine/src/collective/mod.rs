@@ -7,8 +7,10 @@
 //! - `dispatch` asks the table in `select`, which goes by the group's `layout`.
 //! - `flat`, `shared`, `levels` and `inter` are the algorithms.
 //! - `team` and `call` carry their messages and errors.
+//! - `terms` describes a call, and `check` compares that between members.
 
 mod call;
+mod check;
 mod dispatch;
 mod flat;
 mod fold;
@@ -21,10 +23,12 @@ mod select;
 mod shared;
 mod start;
 mod team;
+mod terms;
 
 use std::sync::Arc;
 
 pub(crate) use call::{PERSISTENT_TAGS, State, is_collective_tag};
+pub use check::Types;
 pub use layout::Layout;
 pub(crate) use memory::cut;
 pub use operations::{

@@ -9,7 +9,7 @@ use std::{
 use bytemuck::Pod;
 
 use super::{
-    Allgather, Barrier, Choice, Collective, Kind, Layout,
+    Allgather, Barrier, Choice, Collective, Kind, Layout, Types,
     call::Call,
     inter::Sides,
     layout::{Spread, Tier},
@@ -22,6 +22,7 @@ use crate::{
     comm::{Comm, Persistent},
     op::Op,
     request::Request,
+    runtime::{mention, mentioning},
 };
 
 /// A loop of blocking collectives makes a round of progress at least this often.
@@ -40,10 +41,22 @@ impl Comm {
     /// Runs a collective and waits for its end.
     #[inline(always)]
     pub fn run<C: Collective>(&self, collective: &C) -> Result<()> {
+        self.run_typed(collective, Types::default)
+    }
+
+    /// As [`Self::run`]. `types` is called only under `TWILL_CHECK`.
+    #[inline(always)]
+    pub fn run_typed<C: Collective>(
+        &self,
+        collective: &C,
+        types: impl FnOnce() -> Types,
+    ) -> Result<()> {
         collective.check(self.shape())?;
-        let Some(layout) = self.layout() else { return self.run_between(collective) };
+        let Some(layout) = self.layout().filter(|_| !self.engine().diagnosis.observes) else {
+            return self.run_aside(collective, types);
+        };
         let error = OnceLock::new();
-        let call = self.call::<C>(layout, &error);
+        let call = self.call(collective, layout, &error);
         let team = Team { call: &call, tier: &layout.top };
         if !(call.is_due() && call.may_run() && collective.in_one_step(team)) {
             self.run_in_steps(team, collective);
@@ -59,23 +72,51 @@ impl Comm {
     fn run_in_steps<C: Collective>(&self, team: Team<'_>, collective: &C) {
         self.engine().block_on(team.call.await_turn());
         if team.call.may_run() {
-            self.drive(collective.within(team));
+            self.drive(team.call, collective.within(team));
         }
     }
 
+    /// Between groups, under the check, or where algorithms are counted.
     #[inline(never)]
-    fn run_between<C: Collective>(&self, collective: &C) -> Result<()> {
-        self.engine().block_on(self.on_lane(self.lane(), collective))
+    fn run_aside<C: Collective>(
+        &self,
+        collective: &C,
+        types: impl FnOnce() -> Types,
+    ) -> Result<()> {
+        let types = self.engine().is_checked().then(types);
+        match self.layout().filter(|_| types.is_none()) {
+            Some(_) => self.engine().block_on(self.in_order(collective, None)),
+            None => self.engine().block_on(self.in_view(self.lane(), collective, types.as_ref())),
+        }
+    }
+
+    /// As [`Self::on_lane`], for a call that reports name. With `types` it is checked first.
+    async fn in_view<C: Collective>(
+        &self,
+        lane: Lane,
+        collective: &C,
+        types: Option<&Types>,
+    ) -> Result<()> {
+        let work = pin!(async {
+            if let Some(types) = types {
+                Box::pin(self.compare_terms(lane, collective, types)).await?;
+            }
+            self.on_lane(lane, collective).await
+        });
+        mentioning(work, || self.mention_of(lane.tag, collective)).await
     }
 
     /// As [`Engine::block_on`](crate::raw::Engine::block_on), but a step on a board counts as
     /// progress, so that a long collective does not put the thread to sleep.
     #[inline(always)]
-    fn drive(&self, future: impl Future<Output = ()>) {
+    fn drive(&self, call: &Call<'_>, future: impl Future<Output = ()>) {
         let (engine, mut future) = (self.engine(), pin!(future));
         let mut poll = || match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(()) => Some(true),
-            Poll::Pending => engine.take_step().then_some(false),
+            Poll::Pending => {
+                mention(|| call.mention());
+                engine.take_step().then_some(false)
+            }
         };
         while !engine.wait_for(&mut poll) {}
     }
@@ -83,39 +124,66 @@ impl Comm {
     /// As [`Self::drive`], keeping the future out of the caller's frame.
     #[cold]
     #[inline(never)]
-    pub(super) fn drive_seldom<F: Future<Output = ()>>(&self, future: impl FnOnce() -> F) {
-        self.drive(future());
+    pub(super) fn drive_seldom<F: Future<Output = ()>>(
+        &self,
+        call: &Call<'_>,
+        future: impl FnOnce() -> F,
+    ) {
+        self.drive(call, future());
     }
 
     /// Starts a collective.
     pub fn start<C: Collective>(&self, collective: C) -> Result<Request> {
+        self.start_typed(collective, Types::default)
+    }
+
+    /// As [`Self::start`]. `types` is called only under `TWILL_CHECK`.
+    pub fn start_typed<C: Collective>(
+        &self,
+        collective: C,
+        types: impl FnOnce() -> Types,
+    ) -> Result<Request> {
         collective.check(self.shape())?;
-        let comm = self.clone();
-        Ok(self.engine().spawn(async move { comm.collective(&collective).await }))
+        let (comm, types) = (self.clone(), self.engine().is_checked().then(types));
+        Ok(self.engine().spawn(async move { comm.in_order(&collective, types.as_ref()).await }))
     }
 
     /// A persistent collective. Members may start theirs in any order, so it uses no board.
     pub fn collective_init<C: Collective>(&self, collective: C) -> Result<Persistent> {
+        self.collective_init_typed(collective, Types::default)
+    }
+
+    /// As [`Self::collective_init`]. `types` is called only under `TWILL_CHECK`.
+    pub fn collective_init_typed<C: Collective>(
+        &self,
+        collective: C,
+        types: impl FnOnce() -> Types,
+    ) -> Result<Persistent> {
         collective.check(self.shape())?;
         let lane = self.lane_of(|comm| comm.collective_state().persistent_tag());
-        let work = Arc::new((self.clone(), collective));
+        let work = Arc::new((self.clone(), collective, self.engine().is_checked().then(types)));
         Ok(Persistent::new(move || {
             let (engine, work) = (work.0.engine(), Arc::clone(&work));
-            Ok(engine.spawn(async move { work.0.on_lane(lane, &work.1).await }))
+            Ok(engine.spawn(async move { work.0.in_view(lane, &work.1, work.2.as_ref()).await }))
         }))
     }
 
     /// A collective as a future. It takes its place in the communicator's order when first polled.
     pub async fn collective<C: Collective>(&self, collective: &C) -> Result<()> {
         collective.check(self.shape())?;
-        let Some(layout) = self.layout() else {
-            return Box::pin(self.on_lane(self.lane(), collective)).await;
+        self.in_order(collective, self.engine().is_checked().then(Types::default).as_ref()).await
+    }
+
+    async fn in_order<C: Collective>(&self, collective: &C, types: Option<&Types>) -> Result<()> {
+        let Some(layout) = self.layout().filter(|_| types.is_none()) else {
+            return Box::pin(self.in_view(self.lane(), collective, types)).await;
         };
         let error = OnceLock::new();
-        let call = self.call::<C>(layout, &error);
+        let call = self.call(collective, layout, &error);
         call.await_turn().await;
         if call.may_run() {
-            collective.within(Team { call: &call, tier: &layout.top }).await;
+            let work = pin!(collective.within(Team { call: &call, tier: &layout.top }));
+            mentioning(work, || call.mention()).await;
         }
         call.end()
     }
@@ -185,10 +253,12 @@ impl Comm {
     #[inline(always)]
     fn call<'a, C: Collective>(
         &'a self,
+        collective: &'a C,
         layout: &Layout,
         error: &'a OnceLock<crate::Error>,
     ) -> Call<'a> {
         let mut call = Call::new(self, self.next_collective_tag(), error);
+        call.about = collective;
         if C::TAKES_TURN && layout.top.spread != Spread::Disjoint {
             call.queue();
         }
@@ -196,7 +266,7 @@ impl Comm {
     }
 
     #[inline(always)]
-    fn shape(&self) -> Shape {
+    pub(super) fn shape(&self) -> Shape {
         Shape {
             rank: self.rank() as usize,
             size: self.size() as usize,

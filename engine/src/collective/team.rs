@@ -72,6 +72,15 @@ impl Team<'_> {
         self.call.tuning().choose(kind, case).algorithm
     }
 
+    /// Counts `algorithm` if statistics are kept, and gives it back.
+    #[inline(always)]
+    pub(super) fn note_run(self, kind: Kind, algorithm: Algorithm) -> Algorithm {
+        if let Some(stats) = &self.call.engine().diagnosis.stats {
+            stats.note_run(kind, algorithm);
+        }
+        algorithm
+    }
+
     #[inline]
     pub(super) fn start(self, way: Way, rank: usize, buffer: Buffer) -> Transfer {
         static SPOILT: [u8; 1] = [0];

@@ -5,6 +5,7 @@ mod conference;
 mod create;
 mod hardware;
 mod inter;
+mod label;
 mod notes;
 mod partitioned;
 mod persistent;
@@ -21,6 +22,7 @@ pub use buffered::SendBuffer;
 pub(crate) use conference::Conference;
 pub use hardware::Division;
 pub use inter::Bridge;
+pub(crate) use label::Label;
 pub use notes::Attribute;
 pub(crate) use notes::TypeKey;
 use once_cell::race::OnceBox;
@@ -114,6 +116,7 @@ impl Comm {
             neighbourhood: OnceBox::new(),
             pairings: OnceBox::new(),
         }))
+        .labelled()
     }
 
     /// Frees it, and waits for the receives that are still posted on it.

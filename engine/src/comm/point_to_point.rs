@@ -102,7 +102,8 @@ impl Comm {
 
     #[inline(never)]
     fn post_and_wait(&self, pattern: Pattern, buffer: Buffer) -> Outcome {
-        let slot = Slot::pending();
+        let mut slot = Slot::pending();
+        slot.origin = Origin::Receive { context: self.id(), pattern };
         // SAFETY: the slot stays here until it is done, since not even a panic leaves a wait.
         self.post(pattern, buffer, unsafe { Completer::new(NonNull::from(&slot)) });
         self.engine().wait_for(|| slot.is_done().then_some(()));

@@ -7,6 +7,7 @@ use crate::{
     Buffer, Result,
     protocol::{Context, Receive, Unexpected},
     request::{Request, Status},
+    runtime::{Mention, mentioning},
 };
 
 /// A message that a matched probe has taken, so that no other receive can. Dropping it discards it.
@@ -84,7 +85,8 @@ impl Comm {
         let Some(pattern) = self.check_pattern(source, tag)? else {
             return Ok((FROM_NO_PROCESS, None));
         };
-        self.engine().watch(&self.0.context, move |_, context| look(context, pattern, take)).await
+        let found = self.engine().watch(&self.0.context, move |_, it| look(it, pattern, take));
+        mentioning(std::pin::pin!(found), || Mention::Probe(self.id(), pattern)).await
     }
 }
 

@@ -1,5 +1,7 @@
 //! A type's signature: the sequence of its primitives, wherever they lie.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use super::{Constructor, Datatype, Kind, Primitive};
 
 /// A summary of a signature. No sum in it exceeds the type's size, so none overflows.
@@ -86,6 +88,35 @@ impl Datatype {
             rest -= part;
         }
         Some(total)
+    }
+
+    /// A hash of the signature of `bytes` packed bytes of this type. It is 0 if that holds raw or
+    /// packed bytes, which may stand for anything.
+    pub(crate) fn fingerprint(&self, bytes: usize) -> u64 {
+        let (mut hasher, mut run, mut is_raw) = (DefaultHasher::new(), (Primitive::Byte, 0), false);
+        let mut add = |primitive, count: usize| {
+            is_raw |= matches!(primitive, Primitive::Byte | Primitive::Packed);
+            // Rust has one name for what C has two for.
+            let primitive = match primitive {
+                Primitive::Long => Primitive::I64,
+                Primitive::ULong => Primitive::U64,
+                other => other,
+            };
+            if primitive != run.0 && count > 0 {
+                std::mem::replace(&mut run, (primitive, 0)).hash(&mut hasher);
+            }
+            run.1 += count;
+        };
+        self.for_each_primitive(self.count_in(bytes).unwrap_or(0), &mut |primitive, count| {
+            match primitive.pair() {
+                Some((value, index)) => {
+                    (0..count).for_each(|_| [value, index].into_iter().for_each(|it| add(it, 1)))
+                }
+                None => add(primitive, count),
+            }
+        });
+        run.hash(&mut hasher);
+        if is_raw { 0 } else { hasher.finish() | 1 }
     }
 
     /// Visits the signature of `count` items as runs of one primitive.

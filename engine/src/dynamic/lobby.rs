@@ -80,6 +80,15 @@ impl Lobby {
         self.state().has_use_for(peer)
     }
 
+    /// Whether a communicator reaches another world.
+    pub(crate) fn has_strangers(&self) -> bool {
+        !self.state().comms.is_empty()
+    }
+
+    pub(crate) fn has_open_ports(&self) -> bool {
+        !self.state().ports.is_empty()
+    }
+
     /// The processes that wait to be forgotten, if that is safe now.
     pub(crate) fn take_forgettable(&self) -> Vec<Address> {
         self.state().take_forgettable()

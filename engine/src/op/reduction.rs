@@ -104,6 +104,14 @@ impl Reduction {
         }
     }
 
+    /// The type of one unit.
+    pub(crate) fn datatype(&self) -> Datatype {
+        match &self.how {
+            How::Kernel(_, _, primitive) => (*primitive).into(),
+            How::User(user) => user.1.clone(),
+        }
+    }
+
     /// Sets the `len` packed bytes at `out` to `left op right`.
     ///
     /// # Safety

@@ -15,7 +15,7 @@ use crate::{
     Error, ErrorClass, Result,
     process::{Address, Roster},
     request::Request,
-    runtime::{Engine, until},
+    runtime::{Engine, Mention, mentioning, until},
 };
 
 /// What a letter is about.
@@ -120,7 +120,8 @@ impl Correspondent {
     }
 
     pub(crate) async fn read<T: Content>(&self, engine: &Engine) -> Result<T> {
-        until(|| self.try_read(engine)).await
+        let letter = std::pin::pin!(until(|| self.try_read(engine)));
+        mentioning(letter, || Mention::Letter(self.peer)).await
     }
 
     /// Writes `ours` and reads theirs. Either side's error is the result on both.

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, ErrorClass,
     process::Address,
-    runtime::{Engine, Router, Routes},
+    runtime::{Engine, Queue, Router, Routes},
 };
 
 impl Sink for Router<'_> {
@@ -55,12 +55,30 @@ fn arrive_in_order(
 impl Router<'_> {
     fn route(&mut self, header: &Header, message: Arrival<'_>) -> Flow {
         let (id, envelope) = (ContextId::from_words(header.context), wire::envelope(header));
+        if self.engine.diagnosis.stats.is_some() {
+            return self.route_and_measure(id, header, message);
+        }
         if let Some(context) = self.routes.find(id)
             && let Some(mut context) = context.enter(self.engine.sharing())
         {
             return context.arrive(self.engine, envelope, message);
         }
         self.hold(header, message);
+        Flow::Continue
+    }
+
+    /// Makes no context the recent one, so that every arrival comes this way.
+    #[cold]
+    fn route_and_measure(&mut self, id: ContextId, header: &Header, message: Arrival<'_>) -> Flow {
+        let engine = self.engine;
+        if let Some(mut context) =
+            self.routes.contexts.get(id).and_then(|it| it.enter(engine.sharing()))
+        {
+            engine.note_length(Queue::Posted, || context.queues.posted_len());
+            return context.arrive(engine, wire::envelope(header), message);
+        }
+        self.hold(header, message);
+        engine.note_length(Queue::Pending, || self.routes.contexts.pending().count());
         Flow::Continue
     }
 
@@ -87,6 +105,7 @@ impl Router<'_> {
         if self.routes.faults.any() && engine.processes.is_dead(from) {
             return Flow::Continue;
         }
+        self.routes.arrivals.others += 1;
         let message = Arrival { from, control: header.control, payload };
         match Verb::decode(header.control) {
             Some((Verb::Eager, 0) | (Verb::Synchronous, _)) => return self.route(&header, message),
@@ -97,6 +116,9 @@ impl Router<'_> {
             Some((Verb::Letter, more)) => engine.take_letter(from, payload, more != 0),
             Some((Verb::Errand, _)) => self.routes.windows.take(engine, from, &header, payload),
             Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id != 0, payload),
+            Some((Verb::Marker, id)) => {
+                self.routes.take_marker(engine, from, id, header.context[0])
+            }
             Some((Verb::Withdraw, id)) => self.routes.withdraw(engine, from, header, id),
             Some((verb @ (Verb::Taken | Verb::Accept | Verb::Credit | Verb::Withdrawn), id)) => {
                 engine.with_channel(from, move |engine, channel| {

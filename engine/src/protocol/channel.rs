@@ -18,7 +18,7 @@ use crate::{
     Error, ErrorClass, Result,
     process::Address,
     request::{Completer, Outcome},
-    runtime::{Account, Census, Engine},
+    runtime::{Account, Census, Engine, Queue},
 };
 
 /// A link, with what the protocols need to know about it.
@@ -115,6 +115,7 @@ impl Channel {
         let left = if self.backlog.is_empty() { self.transmit(engine, item) } else { Some(item) };
         if let Some(item) = left {
             self.backlog.push_back(item);
+            engine.note_length(Queue::Backlog, || self.backlog.len());
             self.schedule(engine);
             if self.backlog.len() == 1 {
                 // A thread that armed the transports before the link filled up must arm again.
@@ -304,6 +305,15 @@ impl Channel {
         !self.on_agenda && self.backlog.is_empty() && !self.carries_messages()
     }
 
+    /// Whether something is on its way that needs no receive to be posted.
+    pub(crate) fn is_under_way(&self) -> bool {
+        matches!(self.state, State::Connecting)
+            || self.on_agenda
+            || !self.backlog.is_empty()
+            || !self.fetches.is_empty()
+            || !self.errands.is_empty()
+    }
+
     fn carries_messages(&self) -> bool {
         !self.open_sends.is_empty()
             || !self.streams.is_empty()
@@ -368,7 +378,7 @@ impl Engine {
     }
 
     /// Sends a message that needs no credit and no match.
-    pub(super) fn send_control(&self, peer: Address, header: Header) {
+    pub(crate) fn send_control(&self, peer: Address, header: Header) {
         self.with_channel(peer, move |engine, it| it.submit(engine, Queued::Control(header)));
     }
 }

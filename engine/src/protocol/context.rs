@@ -9,9 +9,10 @@ use super::{
 };
 use crate::{
     Buffer, Error,
+    comm::Label,
     process::{Address, Group},
     request::{Completer, Outcome, Status},
-    runtime::Engine,
+    runtime::{Engine, Queue},
 };
 
 pub(crate) struct Context {
@@ -20,6 +21,7 @@ pub(crate) struct Context {
     /// The processes that can send here, by their rank in envelopes.
     senders: Group,
     life: Life,
+    pub(crate) label: Label,
     /// Absent until something goes wrong.
     troubles: Option<Box<Troubles>>,
 }
@@ -31,6 +33,8 @@ struct Troubles {
     failed: Vec<(u32, Error)>,
     /// Those of them that wildcard receives pass over.
     acknowledged: Vec<u32>,
+    /// The senders that a wait has found to have finalized.
+    departed: Vec<(u32, Error)>,
 }
 
 impl Troubles {
@@ -59,7 +63,22 @@ enum Life {
 
 impl Context {
     pub(crate) fn new(id: ContextId, senders: Group) -> Self {
-        Self { id, queues: Queues::default(), senders, life: Life::Open, troubles: None }
+        Self {
+            id,
+            queues: Queues::default(),
+            senders,
+            life: Life::Open,
+            label: Label::default(),
+            troubles: None,
+        }
+    }
+
+    pub(crate) fn id(&self) -> ContextId {
+        self.id
+    }
+
+    pub(crate) fn senders(&self) -> &Group {
+        &self.senders
     }
 
     /// Whether a receive would be the only one, and would have to wait for an arrival.
@@ -123,7 +142,22 @@ impl Context {
     pub(crate) fn failure_for(&self, pattern: Pattern) -> Option<Error> {
         let troubles = self.troubles.as_ref()?;
         let halt = troubles.halt_of(pattern.tag).map(Halt::error);
-        halt.or_else(|| troubles.failure_of(pattern.source)).cloned()
+        let failure = halt.or_else(|| troubles.failure_of(pattern.source));
+        failure.or_else(|| departure(&troubles.departed, &self.senders, pattern)).cloned()
+    }
+
+    /// Fails the receives that only `peer`, or others that have finalized too, could match.
+    pub(crate) fn part_from(&mut self, engine: &Engine, peer: Address, error: Error) {
+        let Some(rank) = self.senders.rank_of(peer) else { return };
+        let departed = &mut self.troubles.get_or_insert_default().departed;
+        if departed.iter().all(|it| it.0 != rank) {
+            departed.push((rank, error.clone()));
+        }
+        let is_hopeless = |pattern| departure(departed, &self.senders, pattern).is_some();
+        for receive in self.queues.drain_posted(is_hopeless) {
+            receive.completer.complete(error.clone());
+        }
+        self.retire_if_drained(engine);
     }
 
     /// The short path of [`Self::arrive`]: an eager message that fits the oldest receive. The
@@ -172,10 +206,13 @@ impl Context {
         if let Some(halt) = self.troubles.as_ref().and_then(|it| it.halt_of(envelope.tag)) {
             return engine.turn_back(&message.keep(), halt);
         }
-        match self.life {
-            Life::Open => self.queues.push_unexpected(envelope, message.keep()),
-            Life::Closing | Life::Retired => engine.discard(&message.keep()),
+        if self.life == Life::Open {
+            self.queues.push_unexpected(envelope, message.keep());
+            return engine.note_length(Queue::Unexpected, || self.queues.unexpected_len());
         }
+        let message = message.keep();
+        engine.note_unreceived(Some(self), envelope, &message);
+        engine.discard(&message);
     }
 
     /// Cancels the receive posted with `pattern` that is marked as unwanted.
@@ -240,6 +277,7 @@ impl Context {
     pub(crate) fn close(&mut self, engine: &Engine) {
         self.life = Life::Closing;
         if self.queues.unexpected_len() > 0 {
+            engine.note_all_unreceived(self);
             self.queues.drain_unexpected().iter().for_each(|message| engine.discard(message));
         }
         self.retire_if_drained(engine);
@@ -252,4 +290,18 @@ impl Context {
             engine.retire(self.id);
         }
     }
+}
+
+/// Why no other process will send for `pattern`, if all that could have `departed`.
+fn departure<'a>(
+    departed: &'a [(u32, Error)],
+    senders: &Group,
+    pattern: Pattern,
+) -> Option<&'a Error> {
+    let others = senders.size() as usize - usize::from(senders.rank().is_some());
+    let found = match pattern.source {
+        Pattern::ANY_SOURCE => departed.first().filter(|_| departed.len() == others),
+        source => departed.iter().find(|(rank, _)| *rank == source),
+    };
+    found.map(|(_, error)| error)
 }

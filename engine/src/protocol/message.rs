@@ -75,6 +75,10 @@ impl Unexpected {
         Arrival { from: self.from, control: self.control, payload: &self.payload }
     }
 
+    pub(crate) fn sender(&self) -> Address {
+        self.from
+    }
+
     /// The length of the whole message.
     pub(crate) fn len(&self) -> usize {
         self.view().offer().map_or(self.payload.len(), |offer| offer.len())

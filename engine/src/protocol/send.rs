@@ -1,6 +1,7 @@
 //! The sender's half of the protocols.
 
 use rustc_hash::FxHashSet;
+use twill_diagnosis::Hold;
 use twill_matching::ContextId;
 use twill_transport::{Access, Exposure, Header, Link, Sent};
 
@@ -14,7 +15,7 @@ use crate::{
     Buffer, Error, ErrorClass,
     process::Address,
     request::{Completer, Origin, Outcome, Request},
-    runtime::Engine,
+    runtime::{Engine, Queue},
 };
 
 /// A send that could not end at once.
@@ -29,6 +30,15 @@ pub(crate) struct Send {
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
     exposure: Option<Box<Exposure>>,
     completer: Completer,
+}
+
+/// What a report says of a [`Send`].
+pub(crate) struct HeldSend {
+    pub(crate) header: Header,
+    pub(crate) len: usize,
+    pub(crate) hold: Hold,
+    /// The address of its request's slot.
+    pub(crate) slot: usize,
 }
 
 /// An accepted or pushed send, going in pieces.
@@ -217,6 +227,7 @@ impl Channel {
         }
         if stays_open {
             self.open_sends.insert(send);
+            engine.note_length(Queue::OpenSends, || self.open_sends.len());
         } else {
             drop(send.exposure);
             self.finish_send(engine, sent, send.completer);
@@ -300,6 +311,29 @@ impl Channel {
             }
         }
         true
+    }
+
+    /// The sends that wait for the receiver or for the link.
+    pub(crate) fn held_sends(&self) -> impl Iterator<Item = HeldSend> {
+        let needs_only_credit = |send: &Send| match (&self.state, send.buffer.len()) {
+            (State::Up(connection), len) if !send.synchronous => {
+                len <= connection.limits.eager || len <= push::LONGEST && send.exposure.is_none()
+            }
+            _ => false,
+        };
+        let open = self.open_sends.iter().map(move |(_, send)| {
+            (send, if needs_only_credit(send) { Hold::Credit } else { Hold::Receive })
+        });
+        let queued = self.backlog.iter().filter_map(|item| match item {
+            Queued::Send(send) => Some((send, Hold::Link)),
+            _ => None,
+        });
+        open.chain(queued).map(|(send, hold)| HeldSend {
+            header: send.header,
+            len: send.buffer.len(),
+            hold,
+            slot: send.completer.address(),
+        })
     }
 
     /// Cancels the sends that are marked as unwanted and have not left, and asks the receiver

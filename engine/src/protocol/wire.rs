@@ -33,13 +33,15 @@ pub(crate) enum Verb {
     Errand,
     /// A part of the reply to errand `words[0]`. `id` is 1 if an access missed the window.
     Reply,
+    /// Shows that what was sent before it has arrived. `id` says what for.
+    Marker,
 }
 
 /// The most sends to one peer that can wait for an answer at once.
 pub(crate) const MAX_OPEN_SENDS: usize = 1 << 24;
 
 impl Verb {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 13] = [
         Self::Eager,
         Self::Synchronous,
         Self::Offer,
@@ -52,6 +54,7 @@ impl Verb {
         Self::Letter,
         Self::Errand,
         Self::Reply,
+        Self::Marker,
     ];
 
     /// The verb and the id in a header's control word.

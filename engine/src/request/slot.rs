@@ -13,7 +13,11 @@ use std::{
 use twill_matching::{ContextId, Pattern};
 
 use super::Outcome;
-use crate::{Error, ErrorClass, process::Address};
+use crate::{
+    Error, ErrorClass,
+    process::Address,
+    runtime::{Mention, mention},
+};
 
 /// Where an operation waits, so that a cancel can find it.
 #[derive(Clone, Copy)]
@@ -74,7 +78,15 @@ impl Slot {
     #[inline(always)]
     pub(crate) fn is_done(&self) -> bool {
         // Pairs with the release in `Completer::finish`.
-        self.done.load(Acquire)
+        let done = self.done.load(Acquire);
+        if !done {
+            mention(|| match self.origin {
+                Origin::Receive { context, pattern } => Some(Mention::Receive(context, pattern)),
+                Origin::Send { .. } => Some(Mention::Send(std::ptr::from_ref(self).addr())),
+                Origin::Other => None,
+            });
+        }
+        done
     }
 
     #[inline(always)]
@@ -122,6 +134,11 @@ impl Completer {
     #[inline(always)]
     pub(crate) fn complete(self, outcome: impl Into<Outcome>) {
         ManuallyDrop::new(self).finish(outcome.into());
+    }
+
+    /// Tells its slot from all others that are in use.
+    pub(crate) fn address(&self) -> usize {
+        self.0.addr().get()
     }
 
     pub(crate) fn is_unwanted(&self) -> bool {

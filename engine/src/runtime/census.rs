@@ -105,7 +105,7 @@ impl Engine {
         census
     }
 
-    pub(super) fn await_turn<'a, T>(&self, cell: &'a Handover<T>) -> Owner<'a, T> {
+    pub(crate) fn await_turn<'a, T>(&self, cell: &'a Handover<T>) -> Owner<'a, T> {
         loop {
             match cell.enter(self.sharing()) {
                 Some(owner) => return owner,

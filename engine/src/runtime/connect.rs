@@ -28,7 +28,11 @@ impl Engine {
     async fn link_up(&self, peer: Address) -> Result<()> {
         let card = self.card_of(peer).await?;
         let window = card.window;
-        let connection = self.query(&self.poller, move |_, poller| poller.connect(&card)).await?;
+        let mut connection =
+            self.query(&self.poller, move |_, poller| poller.connect(&card)).await?;
+        if let Some(stats) = &self.diagnosis.stats {
+            connection.link = stats.meter(connection.kind, connection.link);
+        }
         self.with_channel(peer, move |engine, it| it.connected(engine, connection, window));
         Ok(())
     }

@@ -18,7 +18,9 @@ use twill_transport::{
     settings::{self, Settings},
 };
 
-use super::{agenda::Agenda, poller::Poller, sleep::Sleep, task::Task, wait::Crowding};
+use super::{
+    agenda::Agenda, diagnosis::Diagnosis, poller::Poller, sleep::Sleep, task::Task, wait::Crowding,
+};
 use crate::{
     Error, ErrorClass, Result, collective,
     dynamic::Lobby,
@@ -79,6 +81,7 @@ pub struct Engine {
     pub(crate) collectives: collective::Resources,
     pub(crate) mailbox: Mailbox,
     pub(crate) lobby: Lobby,
+    pub(crate) diagnosis: Diagnosis,
     /// As in this process's card.
     pub(crate) kernel: u64,
     pub(crate) domains: Domains,
@@ -133,6 +136,7 @@ impl Engine {
             mailbox: Mailbox::default(),
             lobby: Lobby::default(),
             fault_tolerant,
+            diagnosis: Diagnosis::new(&settings),
             job,
             settings,
             world_taken: AtomicBool::new(false),
@@ -219,7 +223,7 @@ impl Engine {
         self.await_release(None).await;
         self.leave_other_worlds().await;
         // A peer enters the fence only after its receives have ended, so nothing is owed after it.
-        self.ask(Question::Fence).await?;
+        self.conclude(async { self.ask(Question::Fence).await }).await?;
         self.close();
         self.query(&self.poller, |_, poller| poller.bootstrap.finish()).await?;
         Ok(())
@@ -232,6 +236,7 @@ impl Engine {
             let error = error.clone();
             self.with(&peer.channel, move |_, channel| channel.fail(&error));
         }
+        self.close_door();
         self.with(&self.poller, Poller::close);
         // Nothing can reach their buffers now, and they may hold the engine alive.
         self.tasks.clear(self);
@@ -309,7 +314,7 @@ impl Engine {
     }
 }
 
-fn world_context(member: ProcessName) -> ContextId {
+pub(super) fn world_context(member: ProcessName) -> ContextId {
     let first = ProcessName::new(member.world(), 0);
     ContextId::root(first.bits(), WORLD_ROOT).expect("a small counter fits")
 }

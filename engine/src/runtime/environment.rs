@@ -11,7 +11,7 @@ use twill_transport::{
     settings::{self, Settings},
 };
 
-use super::{Clock, Engine, Parts, Threads, strangers::LateTransport};
+use super::{Clock, Engine, Parts, Threads, diagnosis::Hosts, strangers::LateTransport};
 use crate::{Result, process::Address};
 
 struct SystemClock(Instant);
@@ -29,12 +29,14 @@ impl Engine {
     /// As for [`Self::new`].
     pub unsafe fn from_environment(threads: Threads) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
-        let bootstrap = twill_bootstrap::join()?;
+        let mut bootstrap = twill_bootstrap::join()?;
+        let hosts = Hosts::begin(&mut *bootstrap);
         let transports = open_transports(bootstrap.job(), &settings)?;
         let late = late_verbs(bootstrap.job(), &settings, &transports);
         // SAFETY: the caller's promise.
         let engine = unsafe { Self::in_real_time(bootstrap, transports, settings, threads)? };
         engine.with(&engine.poller, |_, poller| poller.late_transport = late);
+        engine.open_door(hosts);
         if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
             engine.block_on(engine.show_transports())?;
         }

@@ -3,6 +3,7 @@
 mod agenda;
 mod census;
 mod connect;
+mod diagnosis;
 mod engine;
 mod environment;
 mod loopback;
@@ -18,6 +19,8 @@ mod wait;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use census::{Account, Census};
+pub use diagnosis::Call;
+pub(crate) use diagnosis::{Mention, Queue, mention, mentioning};
 pub use engine::{Clock, Engine, Parts, Threads};
 pub(crate) use reply::{Replier, channel as reply_channel};
 pub(crate) use routes::{Router, Routes, SharedContext};

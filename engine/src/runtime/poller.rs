@@ -153,6 +153,10 @@ impl Poller {
         heard || self.notices.len() > known
     }
 
+    pub(super) fn open_questions(&self) -> usize {
+        self.questions.len()
+    }
+
     /// Why the job cannot go on, if the launcher has died.
     pub(super) fn orphaned(&self) -> Option<&Error> {
         self.launcher_gone.as_ref().filter(|_| !self.fabrics.is_empty())

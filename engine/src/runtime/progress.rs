@@ -36,7 +36,9 @@ impl Engine {
             Some(mut poller) => {
                 poller.polls = poller.polls.wrapping_add(1);
                 let happened = poller.poll(self);
-                happened | (poller.polls == 0 && self.tend_if_due(&mut poller, BUSY_TENDING))
+                let is_due = poller.polls == 0;
+                drop(poller);
+                happened | (is_due && self.tend_while_busy())
             }
             None => {
                 self.sleep.stay_awake();
@@ -53,7 +55,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn work_agendas(&self) -> bool {
+    pub(super) fn work_agendas(&self) -> bool {
         let mut happened = false;
         if self.busy_channels.is_occupied() {
             self.busy_channels.work(self, |peer| {
@@ -84,7 +86,10 @@ impl Engine {
             self.sleep.stay_awake();
             return false;
         };
-        let happened = self.tend_if_due(&mut poller, interval);
+        let now = self.clock.now();
+        let happened = now.saturating_sub(poller.last_tended) >= interval && poller.tend(self, now);
+        drop(poller);
+        self.attend_if_due(now);
         if happened {
             self.rouse();
         }
@@ -92,8 +97,7 @@ impl Engine {
     }
 
     #[cold]
-    fn tend_if_due(&self, poller: &mut super::poller::Poller, interval: Duration) -> bool {
-        let now = self.clock.now();
-        now.saturating_sub(poller.last_tended) >= interval && poller.tend(self, now)
+    fn tend_while_busy(&self) -> bool {
+        self.tend_every(BUSY_TENDING)
     }
 }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use twill_matching::{ContextId, Directory, Handover};
 use twill_transport::WorldName;
 
-use super::Engine;
+use super::{Engine, diagnosis::Arrivals};
 use crate::{
     Error,
     fault::Faults,
@@ -24,6 +24,7 @@ pub(crate) struct Routes {
     pub(crate) worlds: FxHashMap<WorldName, u32>,
     pub(crate) windows: Servers,
     pub(crate) faults: Faults,
+    pub(crate) arrivals: Arrivals,
     /// The context of the last arrival. It is active in `contexts`, which keeps it alive.
     recent: Option<Recent>,
 }
@@ -56,6 +57,11 @@ impl Routes {
             self.recent = Some(Recent(id, NonNull::from(&***self.contexts.get(id)?)));
         }
         self.recent(id)
+    }
+
+    /// Makes the next arrival take the long path.
+    pub(crate) fn forget_recent(&mut self) {
+        self.recent = None;
     }
 
     /// The only way in which an active context leaves the directory.
@@ -118,7 +124,10 @@ impl Engine {
     }
 
     pub(crate) fn discard_all(&self, messages: Vec<Early>) {
-        messages.iter().for_each(|(_, message)| self.discard(message));
+        for (envelope, message) in &messages {
+            self.note_unreceived(None, *envelope, message);
+            self.discard(message);
+        }
     }
 
     pub(crate) fn lose(&self, peer: Address, error: Error) {

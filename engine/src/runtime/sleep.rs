@@ -5,7 +5,7 @@
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
-        Condvar, Mutex, PoisonError,
+        Condvar, Mutex,
         atomic::{
             AtomicBool, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
@@ -19,8 +19,16 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use smallvec::SmallVec;
 use twill_transport::Rest;
 
-use super::{Engine, lock, strangers::Stopwatch};
+use super::{
+    Engine,
+    diagnosis::{Repose, Vigil},
+    lock,
+    strangers::Stopwatch,
+};
 use crate::{Result, error::fail};
+
+const SETTLING_STEP: Duration = Duration::from_millis(2);
+const SETTLING_STEPS: usize = 50;
 
 pub(super) struct Sleep {
     /// Something changed after the watcher began its last look.
@@ -124,7 +132,7 @@ impl Engine {
     }
 
     /// Sleeps unless there is a reason not to. Says whether `done`, or whether anything happened.
-    pub(super) fn rest(&self, done: &mut dyn FnMut() -> bool) -> bool {
+    pub(super) fn rest(&self, vigil: &Vigil<'_>, done: &mut dyn FnMut() -> bool) -> bool {
         let Ok(alarm) = self.sleep.prepare() else { return false };
         let watches = lock(&self.sleep.watches);
         let (watch, follower) = (*watches, self.sleep.watched.swap(true, SeqCst));
@@ -132,14 +140,16 @@ impl Engine {
         fence(SeqCst);
         if !follower {
             let _watch = Watch(&self.sleep);
-            return self.watch_descriptors(alarm, done);
+            return self.watch_descriptors(Repose { watch, alarm: alarm.as_fd() }, vigil, done);
         }
         if done() {
             return true;
         }
-        let ended =
-            self.sleep.watch_ended.wait_while(lock(&self.sleep.watches), |now| *now == watch);
-        drop(ended.unwrap_or_else(PoisonError::into_inner));
+        let limit = vigil.longest_sleep().unwrap_or(Duration::MAX);
+        vigil.asleep_in(watch, || {
+            let watches = lock(&self.sleep.watches);
+            drop(self.sleep.watch_ended.wait_timeout_while(watches, limit, |now| *now == watch));
+        });
         false
     }
 
@@ -159,7 +169,12 @@ impl Engine {
         done() || self.advance() || self.check_launcher()
     }
 
-    fn watch_descriptors(&self, alarm: &OwnedFd, done: &mut dyn FnMut() -> bool) -> bool {
+    fn watch_descriptors(
+        &self,
+        repose: Repose<'_>,
+        vigil: &Vigil<'_>,
+        done: &mut dyn FnMut() -> bool,
+    ) -> bool {
         self.sleep.stirred.store(false, Relaxed);
         let began = self.now();
         let Some(mut rests) = self.poller.enter(self.sharing()).map(|mut poller| poller.arm())
@@ -168,15 +183,51 @@ impl Engine {
         };
         let happened = self.look(done);
         if !happened && !self.sleep.stirred.load(Relaxed) {
-            rests.push(Rest { descriptor: None, limit: self.longest_sleep() });
+            let limit = self.longest_sleep().into_iter().chain(vigil.longest_sleep()).min();
+            rests.push(Rest { descriptor: None, limit });
             self.sleep.note_cost(self.now() - began);
-            block(alarm, &rests);
+            vigil.asleep_in(repose.watch, || self.block(repose, &rests));
         }
         // Followers look again after this watch, so nothing that rang the alarm is missed.
-        let roused = rustix::io::read(alarm, &mut [0; 8]).is_ok();
+        let roused = rustix::io::read(repose.alarm, &mut [0; 8]).is_ok();
         self.with(&self.poller, |_, poller| poller.disarm());
         // Arming again at once beside a busy thread would make each of its messages a system call.
         happened || self.tend_every(Duration::ZERO) || roused
+    }
+
+    /// Sleeps until one of `rests` or the alarm ends that. Visitors are answered meanwhile.
+    fn block(&self, repose: Repose<'_>, rests: &[Rest]) {
+        // SAFETY: transports keep their descriptors open, and are closed only when no thread waits.
+        let borrow = |raw| unsafe { BorrowedFd::borrow_raw(raw) };
+        let (door, began) = (self.door(), self.now());
+        let descriptors = rests.iter().filter_map(|rest| rest.descriptor.map(borrow));
+        let descriptors = descriptors.chain([repose.alarm]).chain(door.as_deref().map(AsFd::as_fd));
+        let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
+        let mut watched: SmallVec<[_; 8]> = descriptors.map(readable).collect();
+        let limit = rests.iter().filter_map(|rest| rest.limit).min();
+        let mut ready = wait_on(&mut watched, limit);
+        let Some(door) = &door else { return };
+
+        let work = watched.len() - 1;
+        while ready == 1 && !watched[work].revents().is_empty() {
+            // Threads that the last watch woke get a moment to fall asleep again.
+            for _ in 0..SETTLING_STEPS {
+                if self.all_sleep_in(repose.watch)
+                    || wait_on(&mut watched[..work], Some(SETTLING_STEP)) > 0
+                {
+                    break;
+                }
+            }
+            let watched = match self.answer_visitor(door, Some(repose)) {
+                _ if self.sleep.stirred.load(Relaxed) => break,
+                true => &mut watched[..],
+                false => &mut watched[..work],
+            };
+            ready = wait_on(watched, limit.map(|it| it.saturating_sub(self.now() - began)));
+            ready *= usize::from(watched.len() > work);
+        }
+        let now = self.now();
+        self.note_waking(door, now - began, now);
     }
 
     /// Ends this process if its launcher has died, since nobody else would.
@@ -194,13 +245,7 @@ impl Engine {
     }
 }
 
-fn block(alarm: &OwnedFd, rests: &[Rest]) {
-    // SAFETY: transports keep their descriptors open, and are closed only when no thread waits.
-    let borrow = |raw| unsafe { BorrowedFd::borrow_raw(raw) };
-    let descriptors = rests.iter().filter_map(|rest| rest.descriptor.map(borrow));
-    let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
-    let mut watched: SmallVec<[_; 8]> = descriptors.chain([alarm.as_fd()]).map(readable).collect();
-    let limit = rests.iter().filter_map(|rest| rest.limit).min();
-    // A signal ends the sleep early, and the caller sleeps again.
-    let _ = poll(&mut watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref());
+/// How many of `watched` are ready. A signal ends the wait early, and the caller sleeps again.
+fn wait_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> usize {
+    poll(watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref()).unwrap_or(0)
 }

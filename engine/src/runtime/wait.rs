@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Engine, progress::BUSY_TENDING, task::without_unwinding};
+use super::{Engine, diagnosis::Vigil, progress::BUSY_TENDING, task::without_unwinding};
 use crate::request::{Outcome, Request};
 
 /// The idle rounds, some tens of microseconds' worth, before the first yield.
@@ -91,15 +91,26 @@ impl Engine {
     ///
     /// A panic meanwhile aborts the process: unwinding would free buffers that are still lent.
     #[inline(always)]
-    pub fn wait_for<T>(&self, check: impl FnMut() -> Option<T>) -> T {
-        without_unwinding(|| self.spin_until(check))
+    pub fn wait_for<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        without_unwinding(|| {
+            if let Some(found) = self.spin(&mut check) {
+                return found;
+            }
+            let mut found = None;
+            self.wait_slowly(&mut || {
+                found = found.take().or_else(&mut check);
+                found.is_some()
+            });
+            found.expect("a wait ends only when it has found something")
+        })
     }
 
+    /// Makes progress until `check` gives something, or nothing has happened for a while.
     #[inline(always)]
-    fn spin_until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+    fn spin<T>(&self, mut check: impl FnMut() -> Option<T>) -> Option<T> {
         let mut idle_rounds = 0;
         loop {
-            if let Some(found) = check() {
+            if let found @ Some(_) = check() {
                 return found;
             }
             if self.round() {
@@ -110,48 +121,61 @@ impl Engine {
                     std::hint::spin_loop();
                 }
             } else {
-                let mut found = None;
-                self.idle(&mut || {
-                    found = check();
-                    found.is_some()
-                });
-                if let Some(found) = found {
-                    return found;
-                }
-                idle_rounds = 0;
+                return None;
+            }
+        }
+    }
+
+    /// The rest of a wait that spinning has not ended. `done` stays true once it is.
+    #[inline(never)]
+    fn wait_slowly(&self, done: &mut dyn FnMut() -> bool) {
+        let mut vigil = Vigil::new(self);
+        loop {
+            self.idle(&mut vigil, done);
+            if self.spin(|| done().then_some(())).is_some() {
+                return;
             }
         }
     }
 
     /// Yields, then sleeps, until `done` or until something happens.
-    #[inline(never)]
-    fn idle(&self, done: &mut dyn FnMut() -> bool) {
+    fn idle(&self, vigil: &mut Vigil<'_>, done: &mut dyn FnMut() -> bool) {
         let began = self.clock.now();
-        if self.crowding.is_hogged(began) && self.wait_without_yielding(began, done) {
+        if self.crowding.is_hogged(began) && self.wait_without_yielding(began, vigil, done) {
             return;
         }
         let mut since = None;
         loop {
             let now = self.yield_core();
-            if done() || self.round() {
+            if vigil.look_at(now, done) || self.round() {
                 return;
             }
             let waited = now - *since.get_or_insert(now);
             let patience = self.sleep.patience();
-            if self.tend_every(patience / IDLE_TENDINGS) || waited > patience && self.rest(done) {
+            if self.tend_every(patience / IDLE_TENDINGS)
+                || waited > patience && self.rest(vigil, &mut || vigil.look(done))
+            {
                 return;
             }
         }
     }
 
     /// Spins for about as long as a sleep costs, and then sleeps. Says whether anything happened.
-    fn wait_without_yielding(&self, began: Duration, done: &mut dyn FnMut() -> bool) -> bool {
+    fn wait_without_yielding(
+        &self,
+        began: Duration,
+        vigil: &mut Vigil<'_>,
+        done: &mut dyn FnMut() -> bool,
+    ) -> bool {
         while self.clock.now() < began + HOGGED_SPIN {
             if done() || self.round() {
                 return true;
             }
         }
-        self.rest(done) || done() || self.round()
+        vigil.look_at(began, done)
+            || self.rest(vigil, &mut || vigil.look(done))
+            || done()
+            || self.round()
     }
 
     /// Gives the core to whoever wants it, and tells the time afterwards.

@@ -1,6 +1,9 @@
 //! The three forms of a collective, from one description of it.
 
-use twill::{Info, collective::Collective};
+use twill::{
+    Info,
+    collective::{Collective, Types},
+};
 
 use super::HandleCell;
 use crate::{
@@ -25,12 +28,25 @@ impl Form {
     /// Runs `collective` in this form.
     #[inline(always)]
     pub fn run(self, comm: &Communicator, collective: impl Collective) -> Result {
+        self.run_typed(comm, collective, Types::default)
+    }
+
+    /// The same, for a collective that only moves data. `types` is called only under the check.
+    #[inline(always)]
+    pub fn run_typed(
+        self,
+        comm: &Communicator,
+        collective: impl Collective,
+        types: impl FnOnce() -> Types,
+    ) -> Result {
         let (raw, owner) = (comm.raw()?, comm.handle);
         match self {
-            Self::Blocking => Ok(raw.run(&collective)?),
-            Self::Nonblocking(cell) => cell.set(Pending::quiet(owner, raw.start(collective)?)?),
+            Self::Blocking => Ok(raw.run_typed(&collective, types)?),
+            Self::Nonblocking(cell) => {
+                cell.set(Pending::quiet(owner, raw.start_typed(collective, types)?)?)
+            }
             Self::Persistent(cell) => {
-                cell.set(Pending::repeated(owner, raw.collective_init(collective)?)?)
+                cell.set(Pending::repeated(owner, raw.collective_init_typed(collective, types)?)?)
             }
         }
     }

@@ -4,14 +4,15 @@ use twill::{
     Buffer,
     collective::{
         Allgather, Allgatherv, Alltoall, Alltoallv, Barrier, Bcast, Gather, Gatherv, Root, Scatter,
-        Scatterv,
+        Scatterv, Types,
     },
 };
 
 use crate::{
+    abi::ABI,
     argument::{Address, Form, Handles, LaterCount, LaterType, Numbers},
     fault::Result,
-    objects::Communicator,
+    objects::{Communicator, Type},
 };
 
 /// The number of ranks that this one deals with.
@@ -43,6 +44,13 @@ fn at_root<T>(
     is_root(root, comm)?.then(|| blocks(peers(comm)?)).transpose()
 }
 
+/// The types for the check. One that this rank ignores may be no type at all.
+#[cold]
+fn types(send: LaterType, receive: LaterType) -> Types {
+    let known = |of: LaterType| vec![of.check::<&Type>().ok().map(|it| it.datatype.clone())];
+    Types { send: known(send), receive: known(receive) }
+}
+
 #[inline]
 pub fn barrier(comm: &Communicator, form: Form) -> Result {
     form.run(comm, Barrier)
@@ -58,7 +66,7 @@ pub fn bcast(
     form: Form,
 ) -> Result {
     let buffer = if root == Root::Elsewhere { Buffer::EMPTY } else { at.even(1, count, of)? };
-    form.run(comm, Bcast { buffer, root })
+    form.run_typed(comm, Bcast { buffer, root }, move || types(of, of))
 }
 
 pub fn gather(
@@ -74,7 +82,11 @@ pub fn gather(
 ) -> Result {
     let receive =
         at_root(root, comm, |peers| room.even(peers, count, of))?.unwrap_or(Buffer::EMPTY);
-    form.run(comm, Gather { send: own_block(root, data, send_count, send_type)?, receive, root })
+    form.run_typed(
+        comm,
+        Gather { send: own_block(root, data, send_count, send_type)?, receive, root },
+        || types(send_type, of),
+    )
 }
 
 pub fn gatherv(
@@ -91,7 +103,11 @@ pub fn gatherv(
 ) -> Result {
     let receive =
         at_root(root, comm, |peers| room.varied(peers, counts, places, of))?.unwrap_or_default();
-    form.run(comm, Gatherv { send: own_block(root, data, send_count, send_type)?, receive, root })
+    form.run_typed(
+        comm,
+        Gatherv { send: own_block(root, data, send_count, send_type)?, receive, root },
+        || types(send_type, of),
+    )
 }
 
 pub fn scatter(
@@ -107,7 +123,9 @@ pub fn scatter(
 ) -> Result {
     let send = at_root(root, comm, |peers| data.even(peers, send_count, send_type))?
         .unwrap_or(Buffer::EMPTY);
-    form.run(comm, Scatter { send, receive: own_block(root, room, count, of)?, root })
+    form.run_typed(comm, Scatter { send, receive: own_block(root, room, count, of)?, root }, || {
+        types(send_type, of)
+    })
 }
 
 pub fn scatterv(
@@ -124,7 +142,11 @@ pub fn scatterv(
 ) -> Result {
     let send = at_root(root, comm, |peers| data.varied(peers, counts, places, send_type))?
         .unwrap_or_default();
-    form.run(comm, Scatterv { send, receive: own_block(root, room, count, of)?, root })
+    form.run_typed(
+        comm,
+        Scatterv { send, receive: own_block(root, room, count, of)?, root },
+        || types(send_type, of),
+    )
 }
 
 pub fn allgather(
@@ -138,7 +160,9 @@ pub fn allgather(
     form: Form,
 ) -> Result {
     let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
-    form.run(comm, Allgather { send, receive: room.even(peers(comm)?, count, of)? })
+    form.run_typed(comm, Allgather { send, receive: room.even(peers(comm)?, count, of)? }, || {
+        types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
+    })
 }
 
 pub fn allgatherv(
@@ -153,7 +177,11 @@ pub fn allgatherv(
     form: Form,
 ) -> Result {
     let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
-    form.run(comm, Allgatherv { send, receive: room.varied(peers(comm)?, counts, places, of)? })
+    form.run_typed(
+        comm,
+        Allgatherv { send, receive: room.varied(peers(comm)?, counts, places, of)? },
+        || types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of),
+    )
 }
 
 pub fn alltoall(
@@ -168,7 +196,9 @@ pub fn alltoall(
 ) -> Result {
     let peers = peers(comm)?;
     let send = data.unless_in_place(|| data.even(peers, send_count, send_type))?;
-    form.run(comm, Alltoall { send, receive: room.even(peers, count, of)? })
+    form.run_typed(comm, Alltoall { send, receive: room.even(peers, count, of)? }, || {
+        types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
+    })
 }
 
 pub fn alltoallv(
@@ -185,7 +215,11 @@ pub fn alltoallv(
 ) -> Result {
     let peers = peers(comm)?;
     let send = data.unless_in_place(|| data.varied(peers, send_counts, send_places, send_type))?;
-    form.run(comm, Alltoallv { send, receive: room.varied(peers, counts, places, of)? })
+    form.run_typed(
+        comm,
+        Alltoallv { send, receive: room.varied(peers, counts, places, of)? },
+        || types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of),
+    )
 }
 
 pub fn alltoallw(
@@ -202,5 +236,17 @@ pub fn alltoallw(
 ) -> Result {
     let peers = peers(comm)?;
     let send = data.unless_in_place(|| data.mixed(peers, send_counts, send_places, send_types))?;
-    form.run(comm, Alltoallv { send, receive: room.mixed(peers, counts, places, types)? })
+    let each = |types: Handles| {
+        let cells = types.cells(peers).into_iter().flatten();
+        cells.map(|cell| cell.object::<Type>().ok().map(|it| it.datatype.clone())).collect()
+    };
+    let types_in_use = || Types {
+        send: each(if data.is(ABI.IN_PLACE) { types } else { send_types }),
+        receive: each(types),
+    };
+    form.run_typed(
+        comm,
+        Alltoallv { send, receive: room.mixed(peers, counts, places, types)? },
+        types_in_use,
+    )
 }

@@ -63,6 +63,9 @@ pub fn finalize() -> Result {
         Communicator::get(handle, "comm")?.attributes().clear(&handle)?;
     }
     buffered::PROCESS.detach()?;
+    // Under the check, messages that nobody receives stay where they can be named.
+    let world = Communicator::get(ABI.COMM_WORLD, "comm")?.raw()?;
+    let _world = process::checks().then(|| world.clone());
     Communicator::free_predefined()?;
     FINALIZED.store(true, SeqCst);
     process::close()

@@ -10,7 +10,9 @@ use crate::{
 };
 
 pub fn set<T: HasName>(object: &T, name: String) -> Result {
-    name.trim_end_matches(' ').clone_into(&mut lock(object.name()));
+    let name = name.trim_end_matches(' ');
+    name.clone_into(&mut lock(object.name()));
+    object.renamed(name);
     Ok(())
 }
 

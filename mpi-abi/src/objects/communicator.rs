@@ -224,6 +224,10 @@ impl HasName for Communicator {
     fn name(&self) -> &Mutex<String> {
         &self.name
     }
+
+    fn renamed(&self, name: &str) {
+        self.raw.get().inspect(|raw| raw.set_label(name));
+    }
 }
 
 impl HasAttributes for Communicator {

@@ -80,4 +80,7 @@ pub trait HasName: Object {
     const NULL_NAME: &str;
 
     fn name(&self) -> &Mutex<String>;
+
+    /// Follows a change of name.
+    fn renamed(&self, _name: &str) {}
 }

@@ -100,7 +100,8 @@ impl Pending {
     #[inline(always)]
     pub fn quiet(owner: Handle, request: Request) -> Result<Handle> {
         match request.outcome() {
-            Some(Outcome { error: None, .. }) => Ok(SUCCEEDED),
+            // Under the check it takes a slot, so that it is found if it leaks.
+            Some(Outcome { error: None, .. }) if !process::checks() => Ok(SUCCEEDED),
             _ => Self::plain(owner, request),
         }
     }
@@ -217,6 +218,16 @@ impl Pending {
             cell.set(Self::null())?;
         }
         reported.and(stays.map(drop))
+    }
+
+    /// Tells `engine` of the requests that the program still holds.
+    pub fn note_leaks(engine: &raw::Engine) {
+        for pending in REQUESTS.iter() {
+            engine.note_leak(match &pending.work {
+                Work::Plain(request) => Some(request),
+                Work::Special(_) => None,
+            });
+        }
     }
 
     pub fn start(cell: HandleCell) -> Result {

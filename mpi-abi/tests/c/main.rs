@@ -1,5 +1,6 @@
 //! The C library, installed and used as a program's author would use it.
 
+mod debugging;
 mod install;
 mod interface;
 mod programs;

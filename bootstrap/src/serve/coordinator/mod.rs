@@ -4,6 +4,7 @@ mod binding;
 mod ending;
 mod placement;
 mod requests;
+mod roster;
 mod survival;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,7 @@ use ending::Ending;
 pub(crate) use ending::abort_message;
 use placement::Cluster;
 use survival::Survival;
-use twill_transport::{JobKey, settings::Settings};
+use twill_transport::{JobKey, WorldName, settings::Settings};
 use world::{Phase, Rank, World};
 
 use super::{HostId, Input, MAX_PROCESSES, Order, Plan, ProcessId, Program, Report};
@@ -46,6 +47,10 @@ pub struct Coordinator {
     /// The worlds that have not ended.
     worlds: BTreeMap<u32, World>,
     next_world: u32,
+    /// The number and name of every world that it has had.
+    founded: Vec<(u32, WorldName)>,
+    /// How often a rank has said that it waits, or no longer does.
+    wait_changes: u64,
     /// The first world's rank 0, if it is the process that the coordinator runs in.
     adopted: Option<ProcessId>,
     names: Names,
@@ -67,6 +72,8 @@ impl Coordinator {
             key,
             worlds: BTreeMap::new(),
             next_world: 0,
+            founded: Vec::new(),
+            wait_changes: 0,
             adopted: None,
             names: Names::new(settings),
             publishers: HashMap::new(),
@@ -155,6 +162,7 @@ impl Coordinator {
         }
         let number = self.next_world;
         self.next_world += 1;
+        self.founded.push((number, charter.world));
         self.worlds.insert(number, World::chartered(programs, ranks, charter));
         Ok(number)
     }

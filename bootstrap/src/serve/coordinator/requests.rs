@@ -70,6 +70,11 @@ impl Coordinator {
                 let status = if code != 0 && code as u8 == 0 { 1 } else { code as u8 };
                 return self.blame(id, status, message, now);
             }
+            "twill_waiting" => {
+                rank.waits = field("long") == "true";
+                self.wait_changes += 1;
+                return;
+            }
             "twill_lost" => {
                 rank.bereft = true;
                 return;

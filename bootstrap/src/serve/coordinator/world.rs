@@ -37,6 +37,8 @@ pub struct Rank {
     pub seat: Option<Seat>,
     pub state: State,
     pub fenced: bool,
+    /// It says that a thread has waited long.
+    pub waits: bool,
     /// It says that its connection with a peer broke.
     pub bereft: bool,
     /// It is told of deaths.
@@ -53,6 +55,7 @@ impl Rank {
             seat: None,
             state: State::Silent,
             fenced: false,
+            waits: false,
             bereft: false,
             watches: false,
             condemned: false,

@@ -9,16 +9,16 @@ pub use moving::{
 };
 pub use reducing::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterBlock, Scan};
 
-use super::{inter::Sides, team::Team};
+use super::{inter::Sides, team::Team, terms::HasTerms};
 use crate::{Buffer, Result, datatype::Datatype, error::fail};
 
 /// One collective operation with its arguments.
 ///
 /// Where the data to send is an `Option`, `None` means in place. An argument that does not
 /// count at this rank is ignored, and may be [`Buffer::EMPTY`] or an empty list.
-pub trait Collective: Schedule + Send + Sync + 'static {}
+pub trait Collective: Schedule + HasTerms + Send + Sync + 'static {}
 
-impl<T: Schedule + Send + Sync + 'static> Collective for T {}
+impl<T: Schedule + HasTerms + Send + Sync + 'static> Collective for T {}
 
 /// What only this crate can implement or call.
 pub trait Schedule {
@@ -80,7 +80,7 @@ pub struct Shape {
 impl Shape {
     /// Whether this process is `root`.
     #[inline(always)]
-    fn is_root(self, root: Root) -> Result<bool> {
+    pub(super) fn is_root(self, root: Root) -> Result<bool> {
         match root {
             Root::Rank(rank) if rank as usize >= self.peers => {
                 fail!(Root, "root {rank} is not among the {} ranks of the group", self.peers)

@@ -4,7 +4,7 @@ use super::{Root, Schedule, Shape};
 use crate::{
     Buffer, Result,
     collective::{
-        dispatch,
+        Algorithm, Kind, dispatch,
         flat::{self, reduce::Vectors},
         inter::Sides,
         memory::{Blocks, Scratch, Span, cut, part},
@@ -252,6 +252,7 @@ macro_rules! scans {
             }
 
             async fn within<'a>(&'a self, team: Team<'a>) {
+                team.note_run(Kind::Scan, Algorithm::Doubling);
                 if $inclusive || team.rank() != 0 {
                     let packed = Packed::new(&self.send, &self.receive);
                     flat::reduce::scan(team, packed.vectors(&self.reduction), $inclusive).await;

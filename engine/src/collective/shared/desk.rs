@@ -96,7 +96,7 @@ impl<'a> Desk<'a> {
         let (comm, len) = (self.team.call.comm, own.len());
         let (step, needed) = self.track.next_step(len);
         if let Some(needed) = needed {
-            comm.drive_seldom(move || self.catch_up(needed, step - 1));
+            comm.drive_seldom(self.team.call, move || self.catch_up(needed, step - 1));
             if self.team.call.has_failed() {
                 return step;
             }
@@ -104,12 +104,12 @@ impl<'a> Desk<'a> {
         self.data(self.team.rank(), step, len).fill_from(own);
         let mark = Mark::new(step, len, true, false);
         if self.publish(step, mark) {
-            comm.drive_seldom(move || self.wake_sleepers());
+            comm.drive_seldom(self.team.call, move || self.wake_sleepers());
         }
         self.look_ahead(step, len);
         for rank in self.others() {
             if self.glance(rank, step, len) != Some(mark) {
-                comm.drive_seldom(move || self.read_all(step, len));
+                comm.drive_seldom(self.team.call, move || self.read_all(step, len));
                 break;
             }
             self.claim(rank, step, len);

@@ -1,0 +1,66 @@
+//! The user's jobs on this node.
+
+use anyhow::{Context, Result};
+use twill_diagnosis::{Acquaintance, Case, JobId, Question, acquaintances, ask_launcher, canvass};
+
+pub struct Job {
+    pub id: JobId,
+    /// Its launcher first, if that is here.
+    members: Vec<Acquaintance>,
+}
+
+pub fn jobs() -> Result<Vec<Job>> {
+    let all = acquaintances().context("cannot list this node's sockets in /proc")?;
+    let jobs = all.chunk_by(|one, other| one.sign.job == other.sign.job);
+    Ok(jobs.map(|members| Job { id: members[0].sign.job, members: members.into() }).collect())
+}
+
+/// A line for each job, under a heading. It is empty if there are none.
+pub fn table(jobs: &[Job]) -> String {
+    let line = |id: &str, pid: &str, ranks: &str, slurm: &str, program: &str| {
+        format!("{id:<10}{pid:<9}{ranks:<12}{slurm:<12}{}\n", program.escape_debug())
+    };
+    let row = |job: &Job| {
+        let Acquaintance { pid, notice, .. } = &job.members[0];
+        let ranks = job.members.iter().filter(|it| it.sign.rank.is_some()).count().to_string();
+        line(
+            &job.id.to_string(),
+            &pid.to_string(),
+            &ranks,
+            job.slurm().unwrap_or("-"),
+            &notice.program,
+        )
+    };
+    let heading = jobs.first().map(|_| line("JOB", "PID", "RANKS HERE", "SLURM", "PROGRAM"));
+    heading.into_iter().chain(jobs.iter().map(row)).collect()
+}
+
+impl Job {
+    pub fn slurm(&self) -> Option<&str> {
+        self.members.iter().find_map(|member| member.notice.slurm.as_deref())
+    }
+
+    pub fn is_in_slurm_job(&self, word: &str) -> bool {
+        self.slurm().is_some_and(|step| step == word || step.split('.').next() == Some(word))
+    }
+
+    pub fn is_called(&self, word: &str) -> bool {
+        let names = |it: &Acquaintance| it.notice.program == word || it.pid.to_string() == word;
+        self.id.to_string() == word || self.is_in_slurm_job(word) || self.members.iter().any(names)
+    }
+
+    /// What its launcher can find out, or else what its ranks on this node say.
+    pub fn ask(&self) -> Result<Case> {
+        if let Acquaintance { sign, pid, .. } = &self.members[0]
+            && sign.rank.is_none()
+        {
+            match ask_launcher(sign) {
+                Ok(case) => return Ok(case),
+                Err(error) => {
+                    eprintln!("twill: the launcher, process {pid}, does not answer: {error}")
+                }
+            }
+        }
+        canvass(self.id, Question::Look).context("cannot ask the ranks")
+    }
+}

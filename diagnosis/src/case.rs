@@ -1,0 +1,176 @@
+//! All that is known of a job at one moment.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{JobId, Statement, Who};
+
+/// All that is known of a job at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Case {
+    /// The job.
+    pub job: JobId,
+    /// The name of a program that it runs.
+    pub program: String,
+    /// Its worlds, in the order in which the report numbers them.
+    pub worlds: Vec<World>,
+    /// Its ranks, sorted.
+    pub ranks: Vec<Rank>,
+    /// Hosts on which more of its ranks may be.
+    pub hosts: BTreeSet<String>,
+}
+
+/// The processes that were launched together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct World {
+    /// Its name.
+    pub name: u64,
+    /// The number of its ranks, or 0 once it has ended.
+    pub size: u32,
+}
+
+/// One process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rank {
+    /// Its place in the job.
+    pub who: Who,
+    /// Its host, if that is known.
+    pub host: Option<String>,
+    /// Its process id there, if that is known.
+    pub pid: Option<u32>,
+    /// What it does.
+    pub state: State,
+}
+
+/// What is known of a process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It answered.
+    Answered(Box<Statement>),
+    /// It was found, and did not answer.
+    Silent(Silence),
+    /// Its launcher has not heard from it.
+    BeforeInit,
+    /// It waits for the rest of its world to start.
+    InInit,
+    /// It has finalized, and still runs.
+    Finalized,
+    /// It has ended.
+    Ended,
+    /// It was not found.
+    Unreached,
+}
+
+/// What can be seen of a rank from outside.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Silence {
+    /// What the kernel says of it.
+    pub process: Process,
+    /// The call in which it was waiting, if it was.
+    pub call: Option<String>,
+    /// The seconds since it last made progress, or if it was waiting, last woke.
+    pub unseen_seconds: Option<f64>,
+}
+
+/// What the kernel says of a process's first thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Process {
+    /// It computes.
+    Running,
+    /// It is blocked in a system call.
+    Sleeping,
+    /// It is blocked where no signal reaches it, as on a file system.
+    Uninterruptible,
+    /// A signal has stopped it.
+    Stopped,
+    /// A debugger has stopped it.
+    Traced,
+    /// It cannot be seen from here.
+    Unknown,
+}
+
+impl Process {
+    /// Whether it runs only if somebody lets it.
+    pub fn is_stopped(self) -> bool {
+        matches!(self, Self::Stopped | Self::Traced)
+    }
+}
+
+impl Rank {
+    /// What it said, if it answered.
+    pub fn statement(&self) -> Option<&Statement> {
+        match &self.state {
+            State::Answered(statement) => Some(statement),
+            _ => None,
+        }
+    }
+
+    fn worth(&self) -> u8 {
+        match self.state {
+            State::Answered(_) => 3,
+            State::Silent(_) => 2,
+            State::Unreached => 0,
+            _ => 1,
+        }
+    }
+}
+
+impl Case {
+    /// A case in which nothing is known yet.
+    pub fn new(job: JobId) -> Self {
+        let (program, hosts) = Default::default();
+        Self { job, program, worlds: Vec::new(), ranks: Vec::new(), hosts }
+    }
+
+    /// Adds what `other` knows of the same job.
+    pub fn merge(&mut self, other: Self) {
+        if self.program.is_empty() {
+            self.program = other.program;
+        }
+        other.worlds.into_iter().for_each(|world| self.add_world(world));
+        self.hosts.extend(other.hosts);
+        self.ranks.extend(other.ranks);
+        self.ranks.sort_by_key(|rank| (rank.who, std::cmp::Reverse(rank.worth())));
+        self.ranks.dedup_by_key(|rank| rank.who);
+    }
+
+    pub(crate) fn add_world(&mut self, world: World) {
+        if self.worlds.iter().all(|known| known.name != world.name) {
+            self.worlds.push(world);
+        }
+    }
+
+    /// Whether every rank of every world has been found.
+    pub fn is_whole(&self) -> bool {
+        let found = self.ranks.iter().filter(|rank| rank.worth() > 0).count();
+        found > 0 && found >= self.worlds.iter().map(|world| world.size as usize).sum()
+    }
+
+    /// Lists the ranks that have not been found as [`State::Unreached`].
+    pub fn add_unreached(&mut self) {
+        let mut rest = Self::new(self.job);
+        for &World { name: world, size } in &self.worlds {
+            let unreached = |who| Rank { who, host: None, pid: None, state: State::Unreached };
+            rest.ranks.extend((0..size).map(|rank| unreached(Who { world, rank })));
+        }
+        self.merge(rest);
+    }
+
+    /// The rank `who`, if it is of this job.
+    pub fn rank(&self, who: Who) -> Option<&Rank> {
+        self.ranks.binary_search_by_key(&who, |rank| rank.who).ok().map(|at| &self.ranks[at])
+    }
+
+    /// What `who` said, if it answered.
+    pub fn statement(&self, who: Who) -> Option<&Statement> {
+        self.rank(who)?.statement()
+    }
+
+    /// The ranks that answered.
+    pub fn statements(&self) -> impl Iterator<Item = (Who, &Statement)> {
+        self.ranks.iter().filter_map(|rank| Some((rank.who, rank.statement()?)))
+    }
+}

@@ -1,0 +1,306 @@
+//! What a rank is asked, and what it says about itself.
+
+use serde::{Deserialize, Serialize};
+use twill_transport::ProcessName;
+
+/// What a rank can be asked. It answers each with a [`Statement`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Question {
+    /// Nothing more.
+    Look,
+    /// Also to send a marker with this number, which rises from 1, behind all that it has sent.
+    Flush(u64),
+}
+
+/// A process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Who {
+    /// The name of its world.
+    pub world: u64,
+    /// Its rank there.
+    pub rank: u32,
+}
+
+impl From<ProcessName> for Who {
+    fn from(name: ProcessName) -> Self {
+        Self { world: name.world().bits(), rank: name.rank() }
+    }
+}
+
+/// What a rank says about itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Statement {
+    /// The waits that have become long, one for each thread that is in one.
+    pub waits: Vec<Wait>,
+    /// If there is none, the call in which it answered.
+    pub call: Option<Call>,
+    /// Its threads that are in no such wait, apart from Twill's own.
+    pub other_threads: u32,
+    /// Its nonblocking collectives that have not ended.
+    pub collectives: Vec<Collective>,
+    /// Its communicators: all that are named here, and some others.
+    pub comms: Vec<Comm>,
+    /// Receives that wait for a message.
+    pub posted: Sample<Route>,
+    /// Messages that wait for a receive.
+    pub unmatched: Sample<Message>,
+    /// Messages that wait for their communicator to be made.
+    pub pending: Sample<Message>,
+    /// Sends that have not ended.
+    pub sends: Sample<Send>,
+    /// How many of those wait for credit.
+    pub sends_without_credit: u64,
+    /// The other worlds that it shares a communicator or a link with.
+    pub other_worlds: Vec<u64>,
+    /// Why it might go on though no message comes.
+    pub hindrance: Option<Hindrance>,
+    /// What the last flush has shown.
+    pub markers: Markers,
+}
+
+impl Statement {
+    /// The communicator `id`, if it is listed.
+    pub fn comm(&self, id: &str) -> Option<&Comm> {
+        self.comms.iter().find(|comm| comm.id == id)
+    }
+
+    /// All that its threads wait for.
+    pub fn awaited(&self) -> impl Iterator<Item = &Awaited> {
+        self.waits.iter().flat_map(|wait| &wait.awaited)
+    }
+
+    /// Whether it waits for the rest of its world to finalize.
+    pub fn is_finalizing(&self) -> bool {
+        self.awaited().any(|it| *it == Awaited::Finalize)
+    }
+}
+
+/// A call of the C library.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    /// Such as `MPI_Recv`.
+    pub name: String,
+    /// Where it was made: a file, and an address that `addr2line` takes.
+    pub site: Option<String>,
+}
+
+/// One thread's long wait.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wait {
+    /// Tells it from the process's other waits, past and present.
+    pub number: u64,
+    /// The call, in a C program.
+    pub call: Option<Call>,
+    /// How long it has lasted.
+    pub seconds: f64,
+    /// What it last found unfinished.
+    pub awaited: Vec<Awaited>,
+}
+
+/// Something that a thread waits for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Awaited {
+    /// A message for its receive.
+    Receive(Route),
+    /// A message for its probe.
+    Probe(Route),
+    /// The end of a send.
+    Send(Send),
+    /// The end of a collective.
+    Collective(Collective),
+    /// This process's part in making a communicator.
+    Creation(Who),
+    /// The rest of its world, in finalizing.
+    Finalize,
+    /// The nonblocking collectives of a Rust scope that failed with this error.
+    FailedScope(String),
+}
+
+/// Where a message comes from or goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    /// The id of the communicator.
+    pub comm: String,
+    /// The other end, or any.
+    pub peer: Option<Who>,
+    /// The tag, or any. Twill's own messages have negative ones.
+    pub tag: Option<i32>,
+}
+
+impl Route {
+    /// Whether it belongs to a collective or a partitioned operation.
+    pub fn is_internal(&self) -> bool {
+        self.tag.is_some_and(|tag| tag < 0)
+    }
+
+    /// Whether this receive would take `message` but for its tag, or but for its communicator.
+    pub fn just_misses(&self, message: &Self) -> bool {
+        let same_tag = self.tag.is_none() || self.tag == message.tag;
+        !self.is_internal()
+            && !message.is_internal()
+            && (self.peer.is_none() || self.peer == message.peer)
+            && same_tag != (self.comm == message.comm)
+    }
+}
+
+/// A message that has arrived.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    /// Where it came from.
+    pub route: Route,
+    /// Its length.
+    pub bytes: u64,
+}
+
+/// A send that has not ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Send {
+    /// Where it goes.
+    pub route: Route,
+    /// Its length.
+    pub bytes: u64,
+    /// What it waits for.
+    pub hold: Hold,
+}
+
+/// What holds a send back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    /// It is synchronous or large, and has not been received.
+    Receive,
+    /// It would have gone at once, had the receiver's budget not been used up.
+    Credit,
+    /// The link is full, or not up yet.
+    Link,
+}
+
+/// One rank's call of a collective.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Collective {
+    /// The id of the communicator.
+    pub comm: String,
+    /// How many collectives came before it there. A persistent one has no place in that order.
+    pub number: Option<u32>,
+    /// Such as `allreduce`.
+    pub name: String,
+    /// The root's rank, on an intracommunicator.
+    pub root: Option<u32>,
+    /// The length that all members must agree on, if there is one.
+    pub bytes: Option<u64>,
+    /// The reduction.
+    pub operation: Option<String>,
+}
+
+/// A communicator, as one member has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Comm {
+    /// The same in every member.
+    pub id: String,
+    /// Its name, or a description.
+    pub name: String,
+    /// How many collectives this member has begun on it, unless it has freed it.
+    pub collectives: Option<u32>,
+    /// Its members, both groups of an intercommunicator, if a collective is under way on it.
+    pub members: Members,
+}
+
+/// A set of processes, as runs of a first, a step and a count.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members(Vec<(Who, u32, u32)>);
+
+impl Members {
+    /// Its processes, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Who> {
+        self.0.iter().flat_map(|&(first, step, count)| {
+            let rank = move |at: u32| first.rank.wrapping_add(at.wrapping_mul(step));
+            (0..count.min(ProcessName::MAX_WORLD_SIZE))
+                .map(move |at| Who { rank: rank(at), ..first })
+        })
+    }
+}
+
+impl FromIterator<Who> for Members {
+    fn from_iter<I: IntoIterator<Item = Who>>(members: I) -> Self {
+        let mut members = Vec::from_iter(members);
+        members.sort_unstable();
+        let mut runs: Vec<(Who, u32, u32)> = Vec::new();
+        for who in members {
+            match runs.last_mut().filter(|(first, ..)| first.world == who.world) {
+                Some((first, step, count @ 1)) => (*step, *count) = (who.rank - first.rank, 2),
+                Some((first, step, count)) if first.rank + *step * *count == who.rank => {
+                    *count += 1
+                }
+                _ => runs.push((who, 1, 1)),
+            }
+        }
+        Self(runs)
+    }
+}
+
+/// The first few of a list that may be long.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample<T> {
+    /// The length of the whole list.
+    pub count: u64,
+    /// At most [`Self::MOST`] of its items.
+    pub first: Vec<T>,
+}
+
+impl<T> Default for Sample<T> {
+    fn default() -> Self {
+        Self { count: 0, first: Vec::new() }
+    }
+}
+
+impl<T> Sample<T> {
+    /// The most items that are kept.
+    pub const MOST: usize = 16;
+
+    /// Counts an item, and makes it if there is room.
+    pub fn add(&mut self, item: impl FnOnce() -> T) {
+        self.count += 1;
+        self.first.extend((self.first.len() < Self::MOST).then(item));
+    }
+
+    /// Counts an item, and keeps it ahead of the others.
+    pub fn add_first(&mut self, item: T) {
+        self.count += 1;
+        self.first.insert(0, item);
+        self.first.truncate(Self::MOST);
+    }
+}
+
+/// Why a rank might go on though no message comes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hindrance {
+    /// One of its waiting threads was not asleep.
+    Awake,
+    /// It has a thread that is outside MPI, or whose wait is young.
+    OtherThread,
+    /// Data or a connection is on its way.
+    InFlight,
+    /// It has an open port, to which another job may connect.
+    OpenPort,
+    /// It waits for a time limit, a socket or a word of a window.
+    Timer,
+    /// It waits for an answer from its launcher.
+    Launcher,
+    /// A debugger is attached to it.
+    Debugger,
+}
+
+/// A rank's counts for proving that nothing is in flight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Markers {
+    /// The last flush in which it has sent markers.
+    pub flush: u64,
+    /// The markers that it has sent for it.
+    pub sent: u64,
+    /// Those that it has received.
+    pub received: u64,
+    /// Not 0 if anything but a marker has arrived since it sent its own.
+    pub arrivals: u64,
+}

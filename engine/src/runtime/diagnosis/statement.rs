@@ -1,0 +1,260 @@
+//! What this process says about itself.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    sync::atomic::Ordering::Relaxed,
+};
+
+use twill_diagnosis::{
+    Awaited, Comm, Hindrance, Hold, Message, Route, Sample, Send, Statement, Wait, Who,
+};
+use twill_matching::{ContextId, Envelope, Pattern};
+
+use super::{Mention, Repose, mention::listen, reception::is_readable};
+use crate::{
+    process::Address,
+    protocol::{Context, Unexpected},
+    runtime::{Engine, SharedContext, engine::world_context, lock},
+};
+
+/// The threads that Twill starts. They act only for a call or a peer of the process.
+const OWN_THREADS: [&[u8]; 2] = [b"twill-verbs\n", b"twill-spawn\n"];
+/// How many communicators are listed beyond those that the statement names.
+const MOST_IDLE_COMMS: usize = 64;
+
+/// A statement in the making.
+struct Draft<'a> {
+    engine: &'a Engine,
+    statement: Statement,
+    contexts: BTreeMap<ContextId, SharedContext>,
+    /// The contexts that it names, and whether a collective is under way on each.
+    named: BTreeMap<ContextId, bool>,
+    /// The sends that threads wait for, by the address of their slots.
+    awaited_sends: BTreeMap<usize, Option<Send>>,
+    worlds: BTreeSet<u32>,
+    in_flight: bool,
+}
+
+impl Engine {
+    /// It waits for the cells that other threads are using, so this thread must own none.
+    pub(super) fn statement(&self, repose: Option<Repose<'_>>) -> Statement {
+        // Threads are counted first: one that ends after this has rung the alarm for what it did.
+        let threads = program_threads();
+        let (moved, background) = listen(|| self.work_agendas());
+        if moved {
+            self.rouse();
+        }
+        let waiters = lock(&self.diagnosis.waiters).list.clone();
+        let mut draft = Draft::new(self);
+        for mention in waiters.iter().flat_map(|waiter| &waiter.mentions) {
+            if let Mention::Send(slot) = mention {
+                draft.awaited_sends.insert(*slot, None);
+            }
+        }
+        draft.add_sends();
+        for waiter in &waiters {
+            let awaited = waiter.mentions.iter().filter_map(|it| draft.awaited(it)).collect();
+            let seconds = self.now().saturating_sub(waiter.began).as_secs_f64();
+            let call = waiter.call.clone();
+            draft.statement.waits.push(Wait { number: waiter.number, call, seconds, awaited });
+        }
+        for mention in background.iter().filter(|it| matches!(it, Mention::Collective(..))) {
+            if let Some(Awaited::Collective(collective)) = draft.awaited(mention) {
+                draft.statement.collectives.push(collective);
+            }
+        }
+        draft.add_queues();
+        draft.add_comms();
+
+        let Draft { mut statement, in_flight, .. } = draft;
+        statement.call = waiters.is_empty().then(|| self.diagnosis.call()).flatten();
+        statement.other_threads = threads.unwrap_or(0).saturating_sub(waiters.len()) as u32;
+        let is_asleep = |it: Repose<'_>| {
+            waiters.iter().all(|waiter| waiter.asleep_in == Some(it.watch))
+                && !is_readable(it.alarm)
+        };
+        let questions = self.await_turn(&self.poller).open_questions();
+        let hindrances = [
+            (self.lobby.has_open_ports(), Hindrance::OpenPort),
+            (threads != Some(waiters.len()), Hindrance::OtherThread),
+            (is_traced(), Hindrance::Debugger),
+            (self.longest_sleep().is_some(), Hindrance::Timer),
+            (questions > self.diagnosis.fenced.load(Relaxed).into(), Hindrance::Launcher),
+            (in_flight || self.busy_channels.is_occupied(), Hindrance::InFlight),
+            (moved || !repose.is_some_and(is_asleep), Hindrance::Awake),
+        ];
+        statement.hindrance = hindrances.into_iter().find(|it| it.0).map(|it| it.1);
+        statement
+    }
+
+    /// What users call the communicator of `context`.
+    pub(crate) fn name_of_comm(&self, context: &Context) -> String {
+        let (senders, is_c) = (context.senders(), self.diagnosis.find_call.get().is_some());
+        match &context.label.name {
+            Some(name) => name.to_string(),
+            None if context.id() == world_context(self.job().identity.name) => {
+                if is_c { "MPI_COMM_WORLD" } else { "the world" }.into()
+            }
+            None if senders.rank().is_none() => "an unnamed intercommunicator".into(),
+            None if senders.size() == 1 => "a communicator of itself alone".into(),
+            None => format!("an unnamed communicator of {} ranks", senders.size()),
+        }
+    }
+}
+
+impl<'a> Draft<'a> {
+    fn new(engine: &'a Engine) -> Self {
+        let poller = engine.await_turn(&engine.poller);
+        let directory = &poller.routes.contexts;
+        let contexts = directory.ids().filter_map(|id| Some((id, directory.get(id)?.clone())));
+        Self {
+            engine,
+            statement: Statement::default(),
+            contexts: contexts.collect(),
+            named: BTreeMap::new(),
+            awaited_sends: BTreeMap::new(),
+            worlds: BTreeSet::new(),
+            in_flight: false,
+        }
+    }
+
+    fn awaited(&mut self, mention: &Mention) -> Option<Awaited> {
+        let engine = self.engine;
+        let mut wanted = |id, pattern| {
+            let context = engine.await_turn(self.contexts.get(id)?);
+            self.named.entry(*id).or_default();
+            Some(wanted(engine, &context, pattern))
+        };
+        Some(match mention {
+            Mention::Receive(id, pattern) => Awaited::Receive(wanted(id, *pattern)?),
+            Mention::Probe(id, pattern) => Awaited::Probe(wanted(id, *pattern)?),
+            Mention::Send(slot) => Awaited::Send(self.awaited_sends.get(slot)?.clone()?),
+            Mention::Collective(id, collective) => {
+                self.named.insert(*id, true);
+                Awaited::Collective(collective.clone())
+            }
+            Mention::Letter(peer) => Awaited::Creation(who(engine, *peer)),
+            Mention::Finalize => Awaited::Finalize,
+            Mention::FailedScope(error) => Awaited::FailedScope(error.clone()),
+        })
+    }
+
+    fn add_sends(&mut self) {
+        let Self { engine, statement, named, .. } = self;
+        for peer in engine.processes.peers() {
+            let channel = engine.await_turn(&peer.channel);
+            self.in_flight |= channel.is_under_way();
+            self.worlds.extend(channel.is_linked().then_some(channel.peer().world));
+            for held in channel.held_sends() {
+                let id = ContextId::from_words(held.header.context);
+                let mut send = || {
+                    named.entry(id).or_default();
+                    let route = route(id, Some(who(engine, channel.peer())), held.header.tag);
+                    Send { route, bytes: held.len as u64, hold: held.hold }
+                };
+                statement.sends_without_credit += u64::from(held.hold == Hold::Credit);
+                match self.awaited_sends.get_mut(&held.slot) {
+                    Some(awaited) => statement.sends.add_first(awaited.insert(send()).clone()),
+                    None => statement.sends.add(send),
+                }
+            }
+        }
+    }
+
+    fn add_queues(&mut self) {
+        let Self { engine, statement, named, .. } = self;
+        for (&id, context) in &self.contexts {
+            let context = engine.await_turn(context);
+            for (pattern, _) in context.queues.posted() {
+                statement.posted.add(|| {
+                    named.entry(id).or_default();
+                    wanted(engine, &context, pattern)
+                });
+            }
+        }
+        let awaited = statement.awaited().filter_map(|awaited| match awaited {
+            Awaited::Receive(route) | Awaited::Probe(route) => Some(route.clone()),
+            _ => None,
+        });
+        let wanted: Vec<Route> = awaited.collect();
+        let mut add = |list: &mut Sample<_>, id, envelope: Envelope, it: &Unexpected| {
+            let route = route(id, Some(who(engine, it.sender())), envelope.tag);
+            let message = Message { route, bytes: it.len() as u64 };
+            // However long the queue is, a message that explains the wait is shown.
+            match wanted.iter().any(|it| it.just_misses(&message.route)) {
+                true => list.add_first(message),
+                false if list.first.len() < Sample::<()>::MOST => list.add(|| message),
+                false => return list.count += 1,
+            }
+            named.entry(id).or_default();
+        };
+        for (&id, context) in &self.contexts {
+            for (envelope, message) in engine.await_turn(context).queues.unexpected() {
+                add(&mut statement.unmatched, id, envelope, message);
+            }
+        }
+        for (id, (envelope, message)) in engine.await_turn(&engine.poller).routes.contexts.pending()
+        {
+            add(&mut statement.pending, id, *envelope, message);
+        }
+    }
+
+    fn add_comms(&mut self) {
+        let (engine, mut idle) = (self.engine, 0);
+        for (id, context) in &self.contexts {
+            let context = engine.await_turn(context);
+            if context.senders().has_other_worlds() {
+                self.worlds.extend(context.senders().addresses().map(|peer| peer.world));
+            }
+            let gathers = self.named.get(id);
+            idle += usize::from(gathers.is_none());
+            if gathers.is_none() && idle > MOST_IDLE_COMMS {
+                continue;
+            }
+            let (name, comm) = (engine.name_of_comm(&context), context.label.comm());
+            drop(context);
+            let everybody =
+                comm.as_ref().filter(|_| gathers == Some(&true)).map(|it| it.everybody());
+            let members = everybody.iter().flat_map(|group| group.addresses());
+            self.statement.comms.push(Comm {
+                id: format!("{id:?}"),
+                name,
+                collectives: comm.map(|comm| comm.collectives_begun()),
+                members: members.map(|peer| who(engine, peer)).collect(),
+            });
+        }
+        let others = self.worlds.iter().filter(|&&world| world != 0);
+        self.statement.other_worlds =
+            others.map(|&world| who(engine, Address { world, rank: 0 }).world).collect();
+    }
+}
+
+fn who(engine: &Engine, peer: Address) -> Who {
+    engine.processes.name_of(peer).into()
+}
+
+fn route(id: ContextId, peer: Option<Who>, tag: i32) -> Route {
+    Route { comm: format!("{id:?}"), peer, tag: Some(tag).filter(|&tag| tag != Pattern::ANY_TAG) }
+}
+
+fn wanted(engine: &Engine, context: &Context, pattern: Pattern) -> Route {
+    let peer = context.senders().address(pattern.source).map(|peer| who(engine, peer));
+    route(context.id(), peer, pattern.tag)
+}
+
+/// The number of threads that are not Twill's own.
+fn program_threads() -> Option<usize> {
+    let mut count = 0;
+    for thread in fs::read_dir("/proc/self/task").ok()? {
+        let name = fs::read(thread.ok()?.path().join("comm")).unwrap_or_default();
+        count += usize::from(!OWN_THREADS.contains(&&name[..]));
+    }
+    Some(count)
+}
+
+fn is_traced() -> bool {
+    let status = fs::read("/proc/self/status").unwrap_or_default();
+    let mut lines = status.split(|&byte| byte == b'\n');
+    lines.any(|line| line.strip_prefix(b"TracerPid:").is_some_and(|it| it.trim_ascii() != b"0"))
+}

@@ -1,0 +1,170 @@
+/* Jobs that hang, and jobs that only seem to. The argument names the case. */
+#include <pthread.h>
+
+#include "check.h"
+
+/* Well past the time that a proof of deadlock takes. */
+#define SLOW_SECONDS 3
+
+static int rank, size, word, *large;
+static char *self;
+
+static void receive(int source, int tag, MPI_Comm comm) {
+    MPI_Recv(&word, 1, MPI_INT, source, tag, comm, MPI_STATUS_IGNORE);
+}
+
+static void send_to(int rank, int tag, MPI_Comm comm) {
+    MPI_Send(&word, 1, MPI_INT, rank, tag, comm);
+}
+
+static void *receive_from_the_other(void *tag) {
+    receive(1 - rank, (int)(size_t)tag, WORLD);
+    return NULL;
+}
+
+static void *send_late(void *unused) {
+    sleep(SLOW_SECONDS);
+    send_to(1 - rank, 0, WORLD);
+    return unused;
+}
+
+static MPI_Comm named(const char *name) {
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_set_name(comm, name);
+    return comm;
+}
+
+/* The intercommunicator with one spawned process, or with the parents. */
+static MPI_Comm family(char *mode) {
+    MPI_Comm other;
+    char *arguments[] = {mode, NULL};
+    MPI_Comm_get_parent(&other);
+    if (other == MPI_COMM_NULL)
+        MPI_Comm_spawn(self, arguments, 1, MPI_INFO_NULL, 0, WORLD, &other, MPI_ERRCODES_IGNORE);
+    return other;
+}
+
+static int is_child(void) {
+    MPI_Comm parent;
+    MPI_Comm_get_parent(&parent);
+    return parent != MPI_COMM_NULL;
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) if (!strcmp(argv[1], name))
+    int level, next;
+    pthread_t thread;
+    MPI_Request requests[2];
+    self = argv[0];
+    CASE("before-init") if (!strcmp(getenv("PMI_RANK"), "1")) pause();
+    MPI_Init_thread(&argc, &argv, strstr(argv[1], "thread") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
+    rank = rank_in(WORLD), size = size_of(WORLD), next = (rank + 1) % size;
+    large = calloc(1 << 20, sizeof *large);
+
+    CASE("ring") receive(next, 5, WORLD);
+    CASE("sends") MPI_Send(large, 1 << 20, MPI_INT, next, 5, WORLD);
+    CASE("credit") for (;;) send_to(next, 5, WORLD);
+    CASE("waitany") {
+        MPI_Irecv(&word, 1, MPI_INT, next, 1, WORLD, requests);
+        MPI_Issend(large, 1, MPI_INT, next, 2, named("halo"), requests + 1);
+        MPI_Waitany(2, requests, &word, MPI_STATUS_IGNORE);
+    }
+    CASE("tag") {
+        /* The message that explains it comes after many that do not. */
+        MPI_Comm noise = named("noise"), halo = named("halo");
+        for (int i = 0; rank == 1 && i < 50; i++) send_to(0, 1, noise);
+        if (rank == 1) send_to(0, 8, halo);
+        if (rank == 0) receive(1, 7, halo);
+    }
+    CASE("communicator") {
+        MPI_Comm halo = named("halo");
+        if (rank == 1) send_to(0, 7, halo);
+        if (rank == 0) MPI_Probe(MPI_ANY_SOURCE, 7, WORLD, MPI_STATUS_IGNORE);
+    }
+    CASE("absent") {
+        for (int i = 0; i < 20; i++) MPI_Barrier(WORLD);
+        if (rank == 2) receive(0, 0, WORLD);
+        check_sum_of_ranks(WORLD);
+    }
+    CASE("nonblocking") if (rank == 0) {
+        MPI_Ibarrier(WORLD, requests);
+        MPI_Wait(requests, MPI_STATUS_IGNORE);
+    }
+    CASE("different") {
+        if (rank == 1) MPI_Bcast(&word, 1, MPI_INT, 0, WORLD);
+        else MPI_Reduce(large, &word, 1, MPI_INT, MPI_SUM, 0, WORLD);
+        if (rank == 2) receive(0, 0, WORLD);
+    }
+    CASE("roots") MPI_Bcast(&word, 1, MPI_INT, next, WORLD);
+    CASE("counts") {
+        for (int i = 0; i < 100; i++) MPI_Barrier(WORLD);
+        MPI_Bcast(large, rank ? 1 : 1 << 20, MPI_INT, 0, WORLD);
+    }
+    CASE("split") if (rank == 0) {
+        MPI_Comm part;
+        MPI_Comm_split(WORLD, 0, 0, &part);
+    }
+    CASE("threads") {
+        pthread_create(&thread, NULL, receive_from_the_other, (void *)1);
+        receive_from_the_other((void *)2);
+    }
+    CASE("worlds") receive(0, 0, family("worlds"));
+
+    CASE("slow") {
+        if (rank == 0) sleep(SLOW_SECONDS);
+        MPI_Barrier(WORLD);
+    }
+    CASE("slow-turns") for (int turn = 0; turn < 4; turn++) {
+        if (turn % 2 == rank) usleep(800000);
+        MPI_Barrier(WORLD);
+    }
+    CASE("slow-thread") {
+        pthread_create(&thread, NULL, send_late, NULL);
+        receive_from_the_other(0);
+        pthread_join(thread, NULL);
+    }
+    CASE("slow-child") {
+        MPI_Comm other = family("slow-child");
+        if (is_child()) sleep(SLOW_SECONDS), send_to(0, 0, other);
+        else if (rank == 0) receive(0, 0, other);
+    }
+    CASE("server") {
+        char port[MPI_MAX_PORT_NAME];
+        MPI_Comm client;
+        if (rank == 0) MPI_Open_port(MPI_INFO_NULL, port), puts(port), fflush(stdout);
+        MPI_Comm_accept(port, MPI_INFO_NULL, 0, WORLD, &client);
+        if (rank == 0) MPI_Close_port(port);
+        receive(0, 0, client);
+        MPI_Comm_disconnect(&client);
+    }
+    CASE("client") {
+        MPI_Comm server;
+        sleep(SLOW_SECONDS);
+        MPI_Comm_connect(argv[2], MPI_INFO_NULL, 0, WORLD, &server);
+        sleep(SLOW_SECONDS);
+        send_to(0, 0, server), send_to(1, 0, server);
+        MPI_Comm_disconnect(&server);
+    }
+
+    CASE("before-init") CHECK(!"the world starts");
+    CASE("computing") {
+        while (rank == 1) *(volatile int *)&word = 0;
+        receive(1, 0, WORLD);
+    }
+    CASE("testing") {
+        send_to(next, 8, WORLD);
+        MPI_Irecv(large, 1, MPI_INT, next, 7, WORLD, requests);
+        for (;;) MPI_Test(requests, &word, MPI_STATUS_IGNORE);
+    }
+    CASE("finalized") {
+        /* Only the leaders have ever had a link. */
+        MPI_Comm other = family("finalized");
+        MPI_Comm_set_errhandler(other, MPI_ERRORS_RETURN);
+        if (!is_child()) {
+            CHECK(MPI_Recv(&word, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE) != MPI_SUCCESS);
+            CHECK(MPI_Probe(MPI_ANY_SOURCE, 0, other, MPI_STATUS_IGNORE) != MPI_SUCCESS);
+        }
+    }
+    MPI_Finalize();
+}
