@@ -42,3 +42,11 @@ across() {
     grep -q '1 passed' "$folder/log" || fail "$(<"$folder/log")"
     rm -r "$folder"
 }
+
+# perftest PROGRAM ARGUMENT...: prints the row of results.
+perftest() {
+    node-sh node1 "$@" >/dev/null &
+    until node-sh node1 ss -Hltn sport = 18515 | grep -q .; do sleep 0.1; done
+    "$@" node1 | grep -E '^ *[0-9]+ +[0-9]+ '
+    wait
+}

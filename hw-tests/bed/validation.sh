@@ -2,13 +2,13 @@
 # Shared by the scripts that run twill validate on node0 of the bed.
 source hw-tests/bed/lib.sh
 
-rsh=node-sh
+nodes=$RXE_NODES rsh=node-sh
 
-# validate STATUS ARGUMENT...: runs on all nodes, requires that status, and keeps the table in $said.
+# validate STATUS ARGUMENT...: runs on $nodes, requires that status, and keeps the table in $said.
 validate() {
     local expected=$1 status=0
     shift
-    said=$(timeout 280 twill validate --hosts "$RXE_NODES" --rsh "$rsh" "$@" </dev/null) || status=$?
+    said=$(timeout 280 twill validate --hosts "$nodes" --rsh "$rsh" "$@" </dev/null) || status=$?
     ((status == expected)) || fail "$said"$'\n'"the status is $status, and should be $expected"
     tail -n 1 <<<"$said"
 }
@@ -29,11 +29,3 @@ impaired() (
     trap 'node-sh "$host" tc qdisc del dev eth0 root' EXIT
     "${@:3}"
 )
-
-# perftest PROGRAM ARGUMENT...: prints the row of results.
-perftest() {
-    node-sh node1 "$@" >/dev/null &
-    until node-sh node1 ss -Hltn sport = 18515 | grep -q .; do sleep 0.1; done
-    "$@" node1 | grep -E '^ *[0-9]+ +[0-9]+ '
-    wait
-}

@@ -90,8 +90,10 @@ impl Fleet {
 
     /// Shows that a phase of this many steps begins.
     pub fn announce(&self, phase: String, steps: usize) {
-        self.bar.set_position(0);
-        self.bar.set_length(steps as u64);
+        self.bar.update(|state| {
+            state.set_pos(0);
+            state.set_len(steps as u64);
+        });
         self.bar.set_message(phase);
     }
 

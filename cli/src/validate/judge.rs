@@ -99,6 +99,11 @@ impl Standard {
         Ok(())
     }
 
+    /// Whether there is a baseline, and it has no figure with this name.
+    pub fn baseline_lacks(&self, name: &str) -> bool {
+        self.baseline.as_ref().is_some_and(|baseline| !baseline.medians.contains_key(name))
+    }
+
     /// Says what is wrong with a figure, given the [`best_quartile`] of its kind.
     pub fn complaint(&self, reading: &Reading<'_>, best: Option<f64>) -> Option<String> {
         let Reading { name, unit, value, .. } = *reading;

@@ -102,6 +102,7 @@ fn three_hosts_pass_and_then_miss_a_limit_and_a_better_baseline() {
     let is_over = |it: &&Check| it.detail.contains("over the limit of 1.00 ns; no pair passed");
     assert_eq!(named(&second, "ping-pong").into_iter().filter(is_over).count(), 3);
     assert_eq!(outcomes(&second, "stream"), [Outcome::Pass, Outcome::Fail, Outcome::Pass]);
+    assert_eq!(outcomes(&second, "ping-pong against the baseline"), [Outcome::Skipped]);
     let link = named(&second, "stream")[1];
     assert!(link.blamed == [0, 2] && link.detail.starts_with("from c, "), "{link:?}");
 }

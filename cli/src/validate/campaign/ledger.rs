@@ -25,6 +25,9 @@ pub enum Test {
 }
 
 impl Test {
+    pub const TIMINGS: [Self; 4] =
+        [Self::VerbsLatency, Self::VerbsBandwidth, Self::Latency, Self::Bandwidth];
+
     pub fn group(self) -> Group {
         match self {
             Self::VerbsLatency | Self::Latency => Group::Latency,
@@ -106,7 +109,7 @@ impl Ledger {
     /// What is wrong with each figure that misses the standard.
     fn complaints(&self, standard: &Standard, hosts: &[String]) -> BTreeMap<Key, String> {
         let mut complaints = BTreeMap::new();
-        for test in [Test::VerbsLatency, Test::VerbsBandwidth, Test::Latency, Test::Bandwidth] {
+        for test in Test::TIMINGS {
             let unit = test.unit().expect("these are timings");
             let best = judge::best_quartile(unit, self.values(test).map(|it| it.2));
             for (from, to, value) in self.values(test) {

@@ -275,6 +275,16 @@ impl Tournament<'_> {
             campaign.record(&test.group().name(), test.name(), &Vec::from_iter(nodes), finding);
         }
 
+        for test in Test::TIMINGS.into_iter().filter(|&test| ledger.values(test).next().is_some()) {
+            if campaign.plan.standard.baseline_lacks(test.name()) {
+                let (name, why) = (
+                    format!("{} against the baseline", test.name()),
+                    "the baseline has no such figure",
+                );
+                campaign.record(&test.group().name(), &name, &[], Finding::skipped(why));
+            }
+        }
+
         let rates: BTreeMap<_, _> =
             ledger.values(Test::Bandwidth).map(|(a, b, it)| ((a, b), it as u64)).collect();
         let mut sound = rounds.concat();
