@@ -45,7 +45,7 @@ across() {
 
 # perftest PROGRAM ARGUMENT...: prints the row of results.
 perftest() {
-    node-sh node1 "$@" >/dev/null &
+    node-sh node1 "$@" >/dev/null 2>&1 &
     until node-sh node1 ss -Hltn sport = 18515 | grep -q .; do sleep 0.1; done
     "$@" node1 | grep -E '^ *[0-9]+ +[0-9]+ '
     wait
