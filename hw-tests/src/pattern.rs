@@ -4,6 +4,7 @@ use std::fmt;
 
 /// The most bytes that a mismatch quotes.
 const QUOTED: usize = 8;
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// An endless stream of bytes. No part of one is like another part, or like another stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,12 +13,12 @@ pub struct Pattern(pub u64);
 impl Pattern {
     /// Another pattern for each `label`.
     pub fn child(self, label: u64) -> Self {
-        Self(mix(mix(self.0) ^ label))
+        // Without the addition, 0 would be its own child.
+        Self(mix(mix(self.0.wrapping_add(GOLDEN_RATIO)) ^ label))
     }
 
     /// Its first `len` bytes.
     pub fn bytes(self, len: usize) -> Vec<u8> {
-        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
         let (mut words, mut state) = (vec![0u64; len.div_ceil(8)], self.0);
         for word in &mut words {
             state = state.wrapping_add(GOLDEN_RATIO);
