@@ -3,14 +3,16 @@
 use twill::{
     Buffer,
     collective::{Allreduce, Exscan, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan},
-    op::{Predefined, Reduction},
+    datatype::Datatype,
+    op::{Op, Predefined, Reduction},
 };
 
 use super::collectives::is_root;
 use crate::{
     abi::ABI,
-    argument::{Address, Form, HandleCell, Numbers, Out, Width},
+    argument::{Address, Form, HandleCell, Later, LaterCount, LaterType, Numbers, Out, Width},
     fault::Result,
+    handle::Handle,
     objects::{Communicator, Operation, Type},
 };
 
@@ -27,13 +29,19 @@ fn operand(data: Address, count: usize, of: &Type) -> Result<Option<Buffer>> {
 pub fn reduce(
     data: Address,
     room: Address,
-    count: usize,
-    of: &Type,
-    op: Operation,
+    count: LaterCount,
+    of: LaterType,
+    op: Later<Handle>,
     root: Root,
     comm: &Communicator,
     form: Form,
 ) -> Result {
+    if root == Root::Elsewhere {
+        // A bystander's other arguments mean nothing, and any reduction serves for no data.
+        let reduction = Op::BOR.bind(&Datatype::of::<u8>())?;
+        return form.run(comm, Reduce { send: None, receive: Buffer::EMPTY, reduction, root });
+    }
+    let (count, of, op) = (count.check()?, of.check::<&Type>()?, op.check()?);
     let send =
         if let Root::Rank(_) = root { operand(data, count, of)? } else { Some(Buffer::EMPTY) };
     let receive = if is_root(root, comm)? { of.buffer(room, count)? } else { Buffer::EMPTY };

@@ -79,7 +79,8 @@ static void between_groups(void) {
     MPI_Intercomm_create_from_groups(is_low ? low : high, 0, is_low ? high : low, 0, "halves", MPI_INFO_NULL,
                                      MPI_ERRORS_ARE_FATAL, &inter);
     MPI_Gather(is_low ? NULL : &rank, 1, MPI_INT, root == MPI_ROOT ? gathered : NULL, 1, MPI_INT, root, inter);
-    MPI_Reduce(is_low ? NULL : &rank, root == MPI_ROOT ? &result : NULL, 1, MPI_INT, MPI_SUM, root, inter);
+    if (root == MPI_PROC_NULL) MPI_Reduce(NULL, NULL, -1, MPI_DATATYPE_NULL, MPI_OP_NULL, root, inter);
+    else MPI_Reduce(is_low ? NULL : &rank, root == MPI_ROOT ? &result : NULL, 1, MPI_INT, MPI_SUM, root, inter);
     CHECK(root != MPI_ROOT || (gathered[0] == 2 && gathered[1] == 3 && result == 5));
     MPI_Intercomm_merge(inter, is_low, &merged), is(merged, 1, MPI_SIMILAR);
     MPI_Comm_free(&inter);
