@@ -38,7 +38,6 @@ pub fn run(count: usize, slow: Option<usize>) -> Validation {
                 transport: "verbs".into(),
                 latency_ns: Some(latency + f64::from(random.u8(..100))),
                 bytes_per_second: Some(bandwidth - f64::from(random.u32(..200_000_000))),
-                ..Pair::default()
             });
             if is_slow && from < to {
                 let failure = check("pairs", "latency", &[from, to], Outcome::Fail, "over 2 µs");
