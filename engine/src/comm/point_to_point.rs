@@ -104,6 +104,7 @@ impl Comm {
     fn post_and_wait(&self, pattern: Pattern, buffer: Buffer) -> Outcome {
         let mut slot = Slot::pending();
         slot.origin = Origin::Receive { context: self.id(), pattern };
+        slot.is_blocking = true;
         // SAFETY: the slot stays here until it is done, since not even a panic leaves a wait.
         self.post(pattern, buffer, unsafe { Completer::new(NonNull::from(&slot)) });
         self.engine().wait_for(|| slot.is_done().then_some(()));

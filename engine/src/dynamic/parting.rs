@@ -52,6 +52,8 @@ impl Comm {
             return tree.share::<()>(Ok(Vec::new())).await.map(drop);
         }
         let all = tree.share(Ok(vec![ties(&tree).await])).await?;
+        let members = group.clone();
+        engine.with_routes(move |_, routes| routes.faults.part_from(&members));
         let me = group.rank().unwrap_or_default() as usize;
         let subject = Subject::Parting { context: context.to_words() };
         let mut partings = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashSet;
 use twill_matching::ContextId;
 
 use super::{
@@ -23,6 +24,9 @@ pub(super) struct Assemblies {
     open: BTreeMap<Key, Assembly>,
     /// Votes in agreements that this process has yet to enter.
     early: BTreeMap<Key, Vec<(Address, Note)>>,
+    /// Those of other worlds that have sent a note, and may wait for one that this process has
+    /// already forgotten about.
+    partners: FxHashSet<Address>,
 }
 
 struct Assembly {
@@ -76,6 +80,12 @@ impl Faults {
         if self.gone.contains(from) {
             return;
         }
+        if from.world != 0
+            && self.assemblies.partners.insert(from)
+            && self.failed.iter().any(|(peer, _)| *peer == from)
+        {
+            engine.accuse(from);
+        }
         let Some(assembly) = self.assemblies.open.get_mut(&key) else {
             return match note {
                 Note::Vote(_) => self.assemblies.early.entry(key).or_default().push((from, note)),
@@ -108,7 +118,13 @@ impl Faults {
 
     /// Whether an agreement needs `peer`, as one may after its communicator was freed.
     pub(super) fn agrees_with(&self, peer: Address) -> bool {
-        self.assemblies.open.values().any(|assembly| assembly.members.contains(peer))
+        let Assemblies { open, partners, .. } = &self.assemblies;
+        partners.contains(&peer) || open.values().any(|it| it.members.contains(peer))
+    }
+
+    /// Takes in that the agreements with `members` are over, as a disconnect shows.
+    pub(crate) fn part_from(&mut self, members: &Group) {
+        self.assemblies.partners.retain(|&peer| !members.contains(peer));
     }
 
     /// The agreements that are open or have votes waiting.

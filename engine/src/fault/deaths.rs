@@ -48,6 +48,9 @@ impl Faults {
     }
 
     fn regroup(&mut self, engine: &Engine) {
+        for (peer, error) in self.failed.iter().filter(|it| self.gone.contains(it.0)).cloned() {
+            engine.with_channel(peer, move |_, channel| channel.fail(&error));
+        }
         self.reconvene(engine);
         self.relay_past_the_gone(engine);
         engine.rouse();
@@ -94,15 +97,18 @@ impl Routes {
         engine.mailbox.lose(peer, &error);
         let contexts = self.contexts.active().map(|it| &**it).filter(|it| it.has_member(peer));
         tell(engine, contexts.collect::<Vec<_>>(), peer, &error);
-        engine.with_channel(peer, move |_, channel| channel.fail(&error));
+        // A link that was closed on parting may look like a death.
+        let is_needed =
+            peer.world == 0 || engine.lobby.has_use_for(peer) || self.faults.agrees_with(peer);
+        if engine.is_fault_tolerant() && is_needed && !self.faults.gone.contains(peer) {
+            engine.with_channel(peer, move |_, channel| channel.suspect(&error));
+            engine.accuse(peer);
+        } else {
+            engine.with_channel(peer, move |_, channel| channel.fail(&error));
+        }
         if !engine.is_fault_tolerant() {
             engine.with_bootstrap(|launcher| launcher.report_loss());
             self.faults.dismiss(engine, peer);
-        } else if !self.faults.gone.contains(peer)
-            // A link that was closed on parting may look like a death.
-            && (peer.world == 0 || engine.lobby.has_use_for(peer) || self.faults.agrees_with(peer))
-        {
-            engine.accuse(peer);
         }
         engine.rouse();
     }
@@ -148,7 +154,7 @@ impl Routes {
 
 impl Engine {
     /// Has the launcher settle whether `peer` or this process is to live.
-    fn accuse(&self, peer: Address) {
+    pub(super) fn accuse(&self, peer: Address) {
         let name = self.processes.name_of(peer);
         self.with_bootstrap(move |launcher| launcher.accuse(name));
     }

@@ -87,6 +87,8 @@ pub(crate) struct Channel {
     unflushed: Vec<Completer>,
     /// Likewise, receives whose answers it holds.
     receipts: Vec<Receipt>,
+    /// Failed sends whose buffers the peer can still read, if it lives.
+    exposed: Vec<Send>,
     /// Whether progress calls [`Self::advance`].
     on_agenda: bool,
 }
@@ -106,6 +108,7 @@ impl Channel {
             errands: Slab::new(),
             unflushed: Vec::new(),
             receipts: Vec::new(),
+            exposed: Vec::new(),
             on_agenda: false,
         }
     }
@@ -249,7 +252,7 @@ impl Channel {
                 }
                 Err(error) => {
                     let error = Error::from(error);
-                    self.fail(&error);
+                    self.suspect(&error);
                     engine.lose(self.peer, error);
                     moved = true;
                 }
@@ -344,6 +347,13 @@ impl Channel {
 
     /// Drops the link, and ends everything in flight with `error`.
     pub(crate) fn fail(&mut self, error: &Error) {
+        self.suspect(error);
+        self.exposed.drain(..).for_each(|send| send.fail(error));
+    }
+
+    /// As [`Self::fail`], which must follow, but for the sends that the peer could get wrong data
+    /// from if it lives and their buffers went back.
+    pub(crate) fn suspect(&mut self, error: &Error) {
         if let State::Failed(_) = self.state {
             return;
         }
@@ -357,7 +367,9 @@ impl Channel {
                 _ => {}
             }
         }
-        self.open_sends.drain().for_each(|send| send.fail(error));
+        for send in self.open_sends.drain() {
+            if send.is_exposed() { self.exposed.push(send) } else { send.fail(error) }
+        }
         self.fetches.drain().for_each(|fetch| fetch.fail(error));
         self.receipts.drain(..).for_each(Receipt::end);
         self.fail_inflows(error);

@@ -61,6 +61,10 @@ impl Send {
         self.end(error.clone());
     }
 
+    pub(super) fn is_exposed(&self) -> bool {
+        self.exposure.is_some()
+    }
+
     fn offer(&mut self, connection: &Connection) -> Offer {
         if self.exposure.is_none()
             && connection.link.favours_get(self.buffer.len())
@@ -352,12 +356,12 @@ impl Channel {
     }
 
     fn recall(&mut self, engine: &Engine, chosen: impl Fn(&Send) -> bool, error: Option<&Error>) {
-        for _ in 0..self.backlog.len() {
-            match self.backlog.pop_front() {
-                Some(Queued::Send(send)) if chosen(&send) => {
-                    send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
-                }
-                other => self.backlog.extend(other),
+        let (mut at, is_chosen) =
+            (0, |item: &Queued| matches!(item, Queued::Send(it) if chosen(it)));
+        while let Some(ahead) = self.backlog.range(at..).position(is_chosen) {
+            at += ahead;
+            if let Some(Queued::Send(send)) = self.backlog.remove(at) {
+                send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
             }
         }
         let mut ids = Vec::new();

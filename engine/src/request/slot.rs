@@ -34,6 +34,8 @@ pub(crate) struct Slot {
     unwanted: AtomicBool,
     /// It is a wildcard receive, and a process that could have sent to it has failed.
     stalled: AtomicBool,
+    /// It is of a blocking call, which cannot return while its operation goes on.
+    pub(crate) is_blocking: bool,
     /// Written by the completer before `done` is set, and read only after. Has no error until then.
     outcome: UnsafeCell<Outcome>,
     pub(crate) origin: Origin,
@@ -58,6 +60,7 @@ impl Slot {
             done: AtomicBool::new(done),
             unwanted: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
+            is_blocking: false,
             outcome: UnsafeCell::new(Outcome::SUCCESS),
             origin: Origin::Other,
             next_spare: ManuallyDrop::new(None),
@@ -149,7 +152,8 @@ impl Completer {
     /// Whether it is of a receive that has a request, which can be waited for more than once.
     pub(crate) fn can_stall(&self) -> bool {
         // SAFETY: the slot is alive until this completer finishes.
-        matches!(unsafe { self.0.as_ref() }.origin, Origin::Receive { .. })
+        let slot = unsafe { self.0.as_ref() };
+        matches!(slot.origin, Origin::Receive { .. }) && !slot.is_blocking
     }
 
     pub(crate) fn set_stalled(&self, stalled: bool) {

@@ -110,7 +110,8 @@ impl Poller {
         self.last_tended = now;
         let heard = engine.is_fault_tolerant() && self.hear_launcher();
         let happened = self.tend_transports(engine);
-        if self.notices.is_empty() {
+        // An engine that is closed has nobody left to tell, and would blame them for that.
+        if self.notices.is_empty() || self.fabrics.is_empty() {
             return heard | happened;
         }
         // What the dead sent whole, and is here by now, can still be received.

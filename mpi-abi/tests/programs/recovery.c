@@ -1,5 +1,7 @@
 /* Run with --fault-tolerant on 6 ranks, of which 5, 4 and 0 die in turn. */
 #include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "check.h"
 
@@ -98,7 +100,15 @@ static void revoking(MPI_Comm five, int rank) {
     FAILS(MPI_SUCCESS, MPI_Comm_free(&comm));
 }
 
-/* Rank 4 dies with the lock of rank 1. */
+static void crash_in_accumulate(MPI_Win window, int target) {
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    void *unreadable = mmap(NULL, sizeof(int), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MPI_Win_lock(MPI_LOCK_SHARED, target, 0, window);
+    MPI_Accumulate(unreadable, 1, MPI_INT, target, 0, 1, MPI_INT, MPI_SUM, window);
+    MPI_Win_unlock(target, window);
+}
+
+/* Rank 4 dies with the lock of rank 1, while it accumulates at rank 2. */
 static MPI_Comm windows(MPI_Comm five, int rank) {
     int *base, one = 1, flag = 1;
     MPI_Win window;
@@ -107,7 +117,7 @@ static MPI_Comm windows(MPI_Comm five, int rank) {
     MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
     if (rank == 4) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
     FAILS(MPI_SUCCESS, MPIX_Comm_agree(five, &flag));
-    if (rank == 4) MPI_Abort(MPI_COMM_SELF, 3);
+    if (rank == 4) crash_in_accumulate(window, 2);
     FAILS(MPIX_ERR_PROC_FAILED, MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, window));
     FAILS(MPI_SUCCESS, MPI_Win_lock(MPI_LOCK_SHARED, 2, 0, window));
     FAILS(MPI_SUCCESS, MPI_Accumulate(&one, 1, MPI_INT, 2, 0, 1, MPI_INT, MPI_SUM, window));
@@ -126,7 +136,7 @@ static void intercommunicator(MPI_Comm four, int rank) {
     MPI_Comm_split(four, rank % 2, 0, &half);
     MPI_Intercomm_create(half, 0, four, 1 - rank % 2, 0, &both);
     FAILS(MPI_SUCCESS, MPIX_Comm_agree(both, &flag));
-    if (rank == 0) exit(0);
+    if (rank == 0) MPI_Abort(MPI_COMM_SELF, 3);
     FAILS(MPIX_ERR_PROC_FAILED, MPI_Barrier(both));
     FAILS(MPIX_ERR_PROC_FAILED, MPI_Intercomm_merge(both, 0, &merged));
     flag = ~(1 << rank);

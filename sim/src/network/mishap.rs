@@ -52,7 +52,9 @@ impl Network {
             if self.wires[wire].from == pid && self.happens(losing) {
                 self.lose_tail(wire);
             }
-            if self.happens(noticing) {
+            // No launcher tells another job, so there the transport must notice in the end.
+            let key = |pid: Pid| self.hosts[pid].identity.key;
+            if key(pid) != key(self.other_end(wire, pid)) || self.happens(noticing) {
                 self.report_break(wire, pid);
             }
         }

@@ -1,9 +1,15 @@
 //! A quick set of the programs that `twill-sim kill` runs, and single cases.
 
-use std::{cell::Cell, time::Duration};
+use std::{
+    cell::{Cell, OnceCell},
+    time::Duration,
+};
 
-use twill::{Buffer, ErrorClass, raw::Mode};
-use twill_sim::{InFlight, Mishap, Ordeal, Simulation, Toll, receive, seeds};
+use twill::{
+    Buffer, ErrorClass, Info,
+    raw::{Comm, Mode},
+};
+use twill_sim::{InFlight, Mishap, Ordeal, Rank, Simulation, Toll, receive, seeds};
 
 #[test]
 fn survivors_of_deaths_at_any_step_go_on_and_agree() {
@@ -13,6 +19,13 @@ fn survivors_of_deaths_at_any_step_go_on_and_agree() {
     }
     for step in ["creation", "collective", "agree", "shrink", "intercommunicator", "spawn"] {
         assert!(toll.deaths.contains_key(step), "nobody died in {step}: {toll:?}");
+    }
+}
+
+#[test]
+fn cuts_strand_no_agreement_expose_no_buffer_and_cost_no_bystander() {
+    for seed in [1388, 29335, 31500, 48884, 71298] {
+        Ordeal { seed, ranks: None }.run().unwrap_or_else(|failure| panic!("{failure}"));
     }
 }
 
@@ -50,6 +63,37 @@ fn a_broken_connection_between_the_living_costs_one_of_them() {
             Ok(rank.world().shrink().await?.size())
         });
         assert_eq!((run.results, run.casualties.len()), (vec![4; 4], 1), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_death_in_another_job_is_noticed_by_members_that_never_spoke_to_it() {
+    async fn recover(inter: Comm) -> twill::Result<u32> {
+        assert_eq!(inter.barrier().await.unwrap_err().class(), ErrorClass::ProcFailed);
+        let merged = inter.shrink().await?.merge(false).await?;
+        merged.barrier().await.map(|()| merged.size())
+    }
+    for seed in seeds(0..30) {
+        let port = OnceCell::<String>::new();
+        let client = async |rank: Rank| {
+            rank.settle().await;
+            let inter = rank.world().connect(port.get().unwrap(), &Info::new(), 0).await?;
+            rank.settle().await;
+            if inter.rank() == 2 { rank.die().await } else { recover(inter).await.map(drop) }
+        };
+        let run =
+            Simulation::new(seed).ranks(3).fault_tolerant().job(3, client).run(async |rank| {
+                if rank.world().rank() == 0 {
+                    port.set(rank.engine().open_port().await).unwrap();
+                }
+                rank.settle().await;
+                let inter = rank.world().accept(port.get().unwrap(), 0).await?;
+                rank.settle().await;
+                let error = receive(&inter, 0, 2, 0)?.data().await.unwrap_err();
+                assert_eq!(error.class(), ErrorClass::ProcFailed);
+                recover(inter).await
+            });
+        assert_eq!(run.results, [5; 3]);
     }
 }
 

@@ -156,6 +156,7 @@ fn of_ranks_that_cannot_reach_each_other_only_the_most_accused_is_killed() {
     for (accuser, accused) in [(2, 0), (2, 1), (0, 2), (1, 2)] {
         accuse(&mut job, accuser, accused, now);
     }
+    assert!(job.is_judging());
     job.tick(job.deadline().unwrap());
     job.actions.retain(|action| !matches!(action, Action::Say(_)));
     assert_eq!(job.actions, [Action::Order(2, Order::Signal(rank(2), libc::SIGKILL))]);
