@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use super::wire::{Line, Lines};
-use crate::{Error, farewell::await_reader, join::number};
+use crate::{Error, Notice, farewell::await_reader, join::number};
 
 /// Takes the socket that `PMI_FD` names, if it is still there. A rank's own children inherit the
 /// variable without the socket, and may be using its number for something else.
@@ -81,14 +81,18 @@ impl Connection {
     }
 
     /// Sends a request and waits for the reply called `reply`, dropping those to older requests.
+    /// Notices, which are sent only once, are kept for [`Self::try_receive`].
     pub fn call(&mut self, request: &str, reply: &str) -> Result<Line, Error> {
         self.send(request)?;
-        loop {
+        let mut notices = Vec::new();
+        let reply = loop {
             match self.next(RecvFlags::empty())? {
-                Some(line) if line.command() == reply => return Ok(line),
-                _ => {}
+                Some(line) if line.command() == reply => break line,
+                line => notices.extend(line.filter(|line| Notice::from_line(line).is_some())),
             }
-        }
+        };
+        notices.into_iter().rev().for_each(|notice| self.received.push_front(notice));
+        Ok(reply)
     }
 
     /// Like [`Self::call`], with a refusal as an error.
@@ -116,4 +120,26 @@ impl Connection {
 
 fn lost(cause: impl std::fmt::Display) -> Error {
     Error(format!("lost the launcher: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn notices_that_come_before_a_reply_are_kept_in_order() {
+        let (socket, mut server) = UnixStream::pair().unwrap();
+        let lines = "cmd=twill_finalized name=1\ncmd=put_result\ncmd=twill_finalized name=2\n\
+                     cmd=get_result\ncmd=twill_finalized name=3\n";
+        server.write_all(lines.as_bytes()).unwrap();
+        let mut connection = Connection::new(socket).unwrap();
+        connection.call("cmd=get", "get_result").unwrap();
+        let kept = std::iter::from_fn(|| connection.try_receive().unwrap());
+        assert_eq!(
+            kept.map(|line| line.get("name").unwrap().to_owned()).collect::<String>(),
+            "123"
+        );
+    }
 }
