@@ -80,7 +80,7 @@ impl Engine {
             (threads != Some(waiters.len()), Hindrance::OtherThread),
             (is_traced(), Hindrance::Debugger),
             (self.longest_sleep().is_some(), Hindrance::Timer),
-            (questions > self.diagnosis.fenced.load(Relaxed).into(), Hindrance::Launcher),
+            (questions > usize::from(self.diagnosis.fenced.load(Relaxed)), Hindrance::Launcher),
             (in_flight || self.busy_channels.is_occupied(), Hindrance::InFlight),
             (moved || !repose.is_some_and(is_asleep), Hindrance::Awake),
         ];
