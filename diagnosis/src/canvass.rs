@@ -98,18 +98,18 @@ pub fn canvass(job: JobId, question: Question) -> io::Result<Case> {
     }
     collect(&mut inquiries, start + LONG_PATIENCE)?;
 
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut case = Case::new(job);
     for mut inquiry in inquiries {
         let Some((who, size)) = inquiry.sign.rank else { continue };
         case.add_world(World { name: who.world, size });
+        let mut host = crate::door::host_name();
         if let Some((notice, _)) = inquiry.sign.read_notice(inquiry.pid) {
-            case.program = notice.program;
+            (case.program, host) = (notice.program, notice.host);
             case.hosts.extend(notice.hosts);
         }
         let state = inquiry.state.take().unwrap_or_else(|| inquiry.silence());
         let pid = Some(inquiry.pid).filter(|&pid| pid != 0);
-        case.ranks.push(Rank { who, host: Some(host.clone()), pid, state });
+        case.ranks.push(Rank { who, host: Some(host), pid, state });
     }
     Ok(case)
 }

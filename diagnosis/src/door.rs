@@ -137,6 +137,8 @@ impl Sign {
 pub struct Notice {
     /// The name of its program.
     pub program: String,
+    /// Its host's name. A visitor from another container on the node may have another.
+    pub host: String,
     /// Its Slurm job, and after a dot its step.
     pub slurm: Option<String>,
     /// Some other hosts of its job. Following these leads to all.
@@ -151,10 +153,15 @@ impl Notice {
         let step = std::env::var("SLURM_STEP_ID").map(|step| format!(".{step}"));
         Self {
             program: program.file_name().unwrap_or_default().to_string_lossy().into(),
+            host: host_name(),
             slurm: std::env::var("SLURM_JOB_ID").ok().map(|job| job + &step.unwrap_or_default()),
             ..Self::default()
         }
     }
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The listening end. It is readable when somebody waits at it.
