@@ -10,7 +10,7 @@ as_root() {
 
 # Runs apt-get for one step at a time, without starting services.
 apt_get() {
-    flock .ci/lib.sh bash -c 'source .ci/lib.sh; as_root "$@"' bash \
+    flock --close .ci/lib.sh bash -c 'source .ci/lib.sh; as_root "$@"' bash \
         env DEBIAN_FRONTEND=noninteractive RUNLEVEL=1 apt-get -qq -o DPkg::Lock::Timeout=300 "$@"
 }
 
