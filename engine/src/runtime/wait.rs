@@ -1,7 +1,7 @@
 //! Waiting: spin briefly, then yield, then sleep.
 
 use std::{
-    sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -24,14 +24,15 @@ pub(super) struct Crowding {
     doubt: AtomicU8,
     /// Counts calls of [`Engine::progress`] that found nothing to do.
     idle_calls: AtomicU8,
-    /// Until this many nanoseconds on the clock, waits go from spinning straight to sleep.
-    hogged_until: AtomicU64,
+    /// The waits that are still to go from spinning straight to sleep.
+    naps: AtomicU8,
 }
 
 impl Crowding {
     /// A yield that takes longer than this ran somebody else.
     const SWITCH: Duration = Duration::from_nanos(1500);
     const MOST_DOUBT: u8 = 32;
+    const NAPS: u8 = 24;
 
     #[inline(always)]
     fn is_crowded(&self) -> bool {
@@ -39,15 +40,16 @@ impl Crowding {
     }
 
     /// A thread that computes keeps a core that is yielded to it for its whole time slice, but
-    /// loses it at once to one that wakes. So yields rest for many times what the last one cost.
-    fn record_hog(&self, now: Duration, yield_took: Duration) {
-        let until = now + (16 * yield_took).min(Duration::from_millis(250));
-        self.hogged_until.store(until.as_nanos() as u64, Relaxed);
+    /// loses it at once to one that wakes. So the next waits sleep instead: as many as cost about one
+    /// slice, since among ranks that only wait for each other a sleep is ten times dearer than a yield.
+    fn record_hog(&self, yield_took: Duration) {
+        self.naps.store(Self::NAPS, Relaxed);
         self.record(yield_took);
     }
 
-    fn is_hogged(&self, now: Duration) -> bool {
-        now < Duration::from_nanos(self.hogged_until.load(Relaxed))
+    fn take_nap(&self) -> bool {
+        let left = self.naps.load(Relaxed).checked_sub(1);
+        left.inspect(|&left| self.naps.store(left, Relaxed)).is_some()
     }
 
     fn record(&self, yield_took: Duration) {
@@ -140,8 +142,7 @@ impl Engine {
 
     /// Yields, then sleeps, until `done` or until something happens.
     fn idle(&self, vigil: &mut Vigil<'_>, done: &mut dyn FnMut() -> bool) {
-        let began = self.clock.now();
-        if self.crowding.is_hogged(began) && self.wait_without_yielding(began, vigil, done) {
+        if self.crowding.take_nap() && self.wait_without_yielding(self.clock.now(), vigil, done) {
             return;
         }
         let mut since = None;
@@ -184,7 +185,7 @@ impl Engine {
         std::thread::yield_now();
         let after = self.clock.now();
         match after - before {
-            took if took > self.sleep.patience() => self.crowding.record_hog(after, took),
+            took if took > self.sleep.patience() => self.crowding.record_hog(took),
             took => self.crowding.record(took),
         }
         after
