@@ -153,15 +153,11 @@ impl Notice {
         let step = std::env::var("SLURM_STEP_ID").map(|step| format!(".{step}"));
         Self {
             program: program.file_name().unwrap_or_default().to_string_lossy().into(),
-            host: host_name(),
+            host: twill_transport::host_name(),
             slurm: std::env::var("SLURM_JOB_ID").ok().map(|job| job + &step.unwrap_or_default()),
             ..Self::default()
         }
     }
-}
-
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The listening end. It is readable when somebody waits at it.

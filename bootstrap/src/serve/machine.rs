@@ -43,7 +43,7 @@ impl Machine {
 
     /// This machine's host name.
     pub fn name() -> String {
-        rustix::system::uname().nodename().to_string_lossy().into_owned()
+        twill_transport::host_name()
     }
 }
 

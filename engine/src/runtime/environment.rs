@@ -70,7 +70,7 @@ impl Engine {
             return Ok(());
         }
         seen.extend((0..me).map(|rank| nodes.node_of(rank)));
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = twill_transport::host_name();
         for rank in (me + 1..*size).filter(|&rank| seen.insert(nodes.node_of(rank))) {
             let (there, kind) = (nodes.node_of(rank), self.transport_to(Address::own(rank)).await?);
             eprintln!(
