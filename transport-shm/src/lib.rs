@@ -4,7 +4,7 @@
 //! socket then wakes a sleeping end and reports a dead one. Large transfers go by cross-memory
 //! attach, with both processes copying. There are no threads and no files.
 //!
-//! `docs/shared-memory.md` describes the design, its limits and its speed.
+//! The crate's `README.md` describes the design and its limits.
 
 mod attach;
 mod bell;
