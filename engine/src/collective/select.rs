@@ -53,7 +53,7 @@ named! {
 }
 
 named! {
-    /// The families of algorithms. `docs/collectives.md` describes each.
+    /// The families of algorithms. The crate's `README.md` describes each.
     Algorithm {
         Shared "shared",
         Levels "levels",

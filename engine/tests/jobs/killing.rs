@@ -111,7 +111,7 @@ fn survivors_of_random_kills_go_on_and_agree() {
 }
 
 #[test]
-#[ignore = "takes about a minute; docs/fault-tolerance.md gives the command"]
+#[ignore = "takes about a minute; engine/README.md gives the command"]
 fn survivors_of_200_random_kills_go_on_and_agree() {
     for run in 0..200 {
         check(run, job_of(run).ending(|| play(run)));
