@@ -80,6 +80,12 @@ fn spawned_worlds_share_the_node_and_leave_nothing_behind() {
                 return meet(parents, true);
             }
             let world = universe.world();
+            // One rank speaks first. If both dial at once, the connection that gives way may still
+            // be closing after the barrier, and would be counted.
+            match world.rank() {
+                0 => world.send(&[0u8], 1, 0)?,
+                _ => _ = world.recv(&mut [0u8], 0, 0)?,
+            }
             world.barrier()?;
             let before = holdings();
             for root in [0, 1, 0] {
@@ -159,6 +165,12 @@ fn separate_jobs_find_each_other_by_name_and_connect_again_and_again() {
         let server = job(2).set("TWILL_NAME_DIR", names.path().join("names").to_str().unwrap());
         server.set("TWILL_TRANSPORTS", transports).run_multiple(|universe| {
             let world = universe.world();
+            // One rank speaks first. If both dial at once, the connection that gives way may still
+            // be closing after the barrier, and would be counted.
+            match world.rank() {
+                0 => world.send(&[0u8], 1, 0)?,
+                _ => _ = world.recv(&mut [0u8], 0, 0)?,
+            }
             world.barrier()?;
             let before = holdings();
             if let Ok(service) = env::var(STRANGER) {
