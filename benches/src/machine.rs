@@ -6,18 +6,15 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use twill_transport::settings;
+use twill_transport::{host_name, kernel_name, settings};
 
 use crate::{Environment, Process};
 
 impl Process {
     pub(crate) fn current() -> Self {
-        let system = rustix::system::uname();
-        let [host, release, architecture] =
-            [system.nodename(), system.release(), system.machine()].map(|it| it.to_string_lossy());
         Self {
-            host: host.into(),
-            kernel: format!("{release} {architecture}"),
+            host: host_name(),
+            kernel: kernel_name(),
             // Arm gives only a part number.
             processor: field("/proc/cpuinfo", &["model name", "CPU part"]),
             cpus: field("/proc/self/status", &["Cpus_allowed_list"]),

@@ -126,6 +126,13 @@ impl NodeMap {
         counts.into_values().max().unwrap_or(0)
     }
 
+    /// The lowest rank on each node of a world of `size`, in order.
+    pub fn first_ranks(&self, size: u32) -> Vec<u32> {
+        let mut seen = std::collections::HashSet::new();
+        let places = (0..size).zip(&self.pattern);
+        places.filter(|&(_, node)| seen.insert(node)).map(|(rank, _)| rank).collect()
+    }
+
     /// Whether a world of `size` ranks has more than one node.
     pub fn spans_nodes(&self, size: u32) -> bool {
         self.pattern.iter().take(size as usize).any(|&node| node != self.pattern[0])

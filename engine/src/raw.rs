@@ -5,6 +5,7 @@
 //! [`Engine::spawn`] their nonblocking one. Once polled, such a future must be run to its end.
 
 pub use twill_matching::ContextId;
+pub use twill_transport::host_name;
 
 pub use crate::{
     comm::{

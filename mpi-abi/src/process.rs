@@ -156,7 +156,3 @@ pub fn die(status: i32, reason: &str) -> ! {
     eprintln!("twill: {reason}");
     std::process::exit(status)
 }
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}

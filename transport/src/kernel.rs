@@ -10,3 +10,9 @@ pub fn boot_id() -> Option<u128> {
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
+
+/// The kernel's release and the architecture, such as `6.12.0 x86_64`.
+pub fn kernel_name() -> String {
+    let system = rustix::system::uname();
+    format!("{} {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
+}

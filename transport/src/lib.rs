@@ -25,7 +25,7 @@ pub use commons::{Commons, Invitation, Mapping};
 pub use copy::copy_short;
 pub use error::Error;
 pub use header::Header;
-pub use kernel::{boot_id, host_name};
+pub use kernel::{boot_id, host_name, kernel_name};
 pub use link::{Activity, Limits, Link, Sent};
 pub use memory::{Access, Exposure, Operation, Region, Registry, RemoteKey, Ticket, Transfer};
 pub use name::{Contact, Identity, JobKey, Kind, ProcessName, WorldName};

@@ -38,12 +38,8 @@ impl Machine {
     }
 
     pub(crate) fn kernel() -> String {
-        twill_transport::boot_id().map_or_else(Self::name, |id| format!("{id:032x}"))
-    }
-
-    /// This machine's host name.
-    pub fn name() -> String {
-        twill_transport::host_name()
+        twill_transport::boot_id()
+            .map_or_else(twill_transport::host_name, |id| format!("{id:032x}"))
     }
 }
 

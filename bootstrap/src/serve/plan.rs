@@ -9,7 +9,7 @@ use std::{
 
 use rustix::fs::{Access, access};
 
-use super::{Launch, Machine};
+use super::Launch;
 use crate::Command;
 
 /// The most processes that one job of Twill's own launcher runs at a time.
@@ -87,12 +87,12 @@ impl Slots {
     /// This machine, with a slot for each CPU that its affinity mask and cgroup quota allow.
     pub fn local() -> Self {
         let count = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
-        Self { host: Machine::name(), count }
+        Self { host: twill_transport::host_name(), count }
     }
 
     /// Whether `host` names this machine.
     pub fn is_local(host: &str) -> bool {
-        let name = Machine::name();
+        let name = twill_transport::host_name();
         let short = name.split('.').next().unwrap_or_default();
         ["localhost", &name, short].iter().any(|local| local.eq_ignore_ascii_case(host))
     }

@@ -24,8 +24,8 @@ use std::{env, process::ExitCode};
 use anyhow::{Context, Result, ensure};
 pub use options::Options;
 use options::Role;
-use twill_bootstrap::serve::Machine;
 use twill_report::Verdict;
+use twill_transport::host_name;
 
 use self::{fleet::Fleet, slurm::Allocation};
 use crate::report;
@@ -56,7 +56,7 @@ fn coordinate(options: &Options) -> Result<ExitCode> {
     );
     let allocated = allocation.map(|allocation| allocation.hosts()).transpose()?;
     let hosts = match options.hosts.names()? {
-        named if named.is_empty() => allocated.clone().unwrap_or_else(|| vec![Machine::name()]),
+        named if named.is_empty() => allocated.clone().unwrap_or_else(|| vec![host_name()]),
         named => named,
     };
     ensure!(

@@ -1,6 +1,7 @@
 //! The engine of a real process: its launcher, the node's transports and the system's clock.
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -64,12 +65,12 @@ impl Engine {
     /// The first rank of each node prints how it reaches its own node and each later one.
     async fn show_transports(&self) -> Result<()> {
         let Job { identity, size, nodes, .. } = self.job();
-        let (me, mut seen) = (identity.name.rank(), std::collections::HashSet::new());
-        let here = nodes.node_of(me);
-        if (0..me).any(|rank| nodes.node_of(rank) == here) {
+        let me = identity.name.rank();
+        if !nodes.first_ranks(*size).contains(&me) {
             return Ok(());
         }
-        seen.extend((0..me).map(|rank| nodes.node_of(rank)));
+        let here = nodes.node_of(me);
+        let mut seen: HashSet<_> = (0..me).map(|rank| nodes.node_of(rank)).collect();
         let host = twill_transport::host_name();
         for rank in (me + 1..*size).filter(|&rank| seen.insert(nodes.node_of(rank))) {
             let (there, kind) = (nodes.node_of(rank), self.transport_to(Address::own(rank)).await?);
@@ -137,9 +138,7 @@ fn late_verbs(
 }
 
 fn warn_once_a_node(job: &Job, error: &TransportError, consequence: &str) {
-    let me = job.identity.name.rank();
-    if (0..me).all(|rank| job.nodes.node_of(rank) != job.nodes.node_of(me)) {
-        let host = rustix::system::uname();
-        eprintln!("twill: warning: {}: {error}; {consequence}", host.nodename().to_string_lossy());
+    if job.nodes.first_ranks(job.size).contains(&job.identity.name.rank()) {
+        eprintln!("twill: warning: {}: {error}; {consequence}", twill_transport::host_name());
     }
 }

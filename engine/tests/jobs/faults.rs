@@ -29,8 +29,7 @@ pub fn tolerant(ranks: u32) -> Job {
 
 /// How the launcher names a rank of this machine that got `kill -9`.
 pub fn killed(rank: u32) -> String {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    format!("rank {rank} on {host} was killed by signal 9 (SIGKILL)")
+    format!("rank {rank} on {} was killed by signal 9 (SIGKILL)", twill::raw::host_name())
 }
 
 pub fn die() -> ! {

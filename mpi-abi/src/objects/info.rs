@@ -92,7 +92,7 @@ impl Hints {
             ("argv", (words.len() > 1).then(|| words[1..].join(" "))),
             ("maxprocs", running.map(|process| process.world_size().to_string())),
             ("thread_level", running.map(|process| process.thread_level_name().to_owned())),
-            ("host", Some(process::host_name())),
+            ("host", Some(twill::raw::host_name())),
             ("arch", Some(env::consts::ARCH.to_owned())),
             ("wdir", env::current_dir().ok().map(|path| path.display().to_string())),
         ];

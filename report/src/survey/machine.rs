@@ -3,6 +3,7 @@
 use std::{env, os::unix::fs::PermissionsExt};
 
 use if_addrs::IfAddr;
+use twill_transport::{host_name, kernel_name};
 
 use super::{Sources, entries, read};
 use crate::Node;
@@ -11,9 +12,6 @@ const LAUNCHERS: [&str; 5] = ["srun", "mpiexec", "mpirun", "prterun", "ssh"];
 
 pub fn describe(sources: &Sources) -> Node {
     let file = |path: &str| read(sources.root.join(path));
-    let system = rustix::system::uname();
-    let [host, release, architecture] =
-        [system.nodename(), system.release(), system.machine()].map(|it| it.to_string_lossy());
     let memory = field(&file("proc/meminfo"), ':', &["MemTotal"]);
     let kibibytes = memory.trim_end_matches(" kB").parse::<u64>().unwrap_or(0);
     let numa =
@@ -24,10 +22,10 @@ pub fn describe(sources: &Sources) -> Node {
     let mut settings = sources.variables.clone();
     settings.retain(|name, _| name.starts_with("TWILL_"));
     Node {
-        host: host.into(),
+        host: host_name(),
         version: env!("CARGO_PKG_VERSION").into(),
         system: field(&file("etc/os-release"), '=', &["PRETTY_NAME"]).trim_matches('"').into(),
-        kernel: format!("{release} {architecture}"),
+        kernel: kernel_name(),
         // Arm gives only a part number.
         processor: field(&file("proc/cpuinfo"), ':', &["model name", "CPU part"]),
         cpus: cpu_list(&sources.cpus),

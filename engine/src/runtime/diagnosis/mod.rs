@@ -6,6 +6,7 @@
 
 mod departed;
 mod flush;
+mod hosts;
 mod leftovers;
 mod mention;
 mod reception;
@@ -19,8 +20,9 @@ use std::sync::{
 };
 
 pub(crate) use flush::Arrivals;
+pub(super) use hosts::Hosts;
 pub(crate) use mention::{Mention, mention, mentioning};
-pub(super) use reception::{Hosts, Repose};
+pub(super) use reception::Repose;
 pub(crate) use stats::Queue;
 pub use twill_diagnosis::Call;
 use twill_transport::settings::{CHECK, STATS, Settings};

@@ -1,7 +1,6 @@
 //! This process's door, and when it is answered.
 
 use std::{
-    collections::HashSet,
     os::fd::AsFd,
     sync::{
         Arc, Mutex,
@@ -11,10 +10,9 @@ use std::{
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use twill_bootstrap::Bootstrap;
 use twill_diagnosis::{Door, JobId, Notice, Question};
 
-use super::vigil::Waiter;
+use super::{Hosts, vigil::Waiter};
 use crate::runtime::{Engine, lock};
 
 /// How often a process that does not sleep looks at its door.
@@ -34,44 +32,6 @@ pub(crate) struct Repose<'a> {
     pub watch: u64,
     /// Rings if another thread has done something since.
     pub alarm: std::os::fd::BorrowedFd<'a>,
-}
-
-/// The names of some other hosts, which lead `twill stuck` from any node to all. Nodes form a
-/// tree, and each node's first rank learns of the root and of its own children.
-pub(crate) struct Hosts(Vec<u32>);
-
-impl Hosts {
-    const CHILDREN: usize = 16;
-
-    fn key(rank: u32) -> String {
-        format!("twill-host-{rank}")
-    }
-
-    /// Comes before the cards are published. Failing costs only the names.
-    pub(crate) fn begin(bootstrap: &mut dyn Bootstrap) -> Self {
-        let job = bootstrap.job();
-        if !job.nodes.spans_nodes(job.size) {
-            return Self(Vec::new());
-        }
-        let (me, mut seen) = (job.identity.name.rank(), HashSet::new());
-        let is_first = |rank: &u32| seen.insert(job.nodes.node_of(*rank));
-        if (0..me).any(|rank| job.nodes.node_of(rank) == job.nodes.node_of(me)) {
-            return Self(Vec::new());
-        }
-        let firsts: Vec<u32> = (0..job.size).filter(is_first).collect();
-        let place = firsts.partition_point(|&rank| rank < me);
-        if let Some(store) = bootstrap.store() {
-            let _ = store.put(&Self::key(me), rustix::system::uname().nodename().to_bytes());
-        }
-        let children = firsts.into_iter().skip(place * Self::CHILDREN + 1).take(Self::CHILDREN);
-        Self(children.chain((me != 0).then_some(0)).collect())
-    }
-
-    fn finish(self, bootstrap: &mut dyn Bootstrap) -> Vec<String> {
-        let name =
-            |rank| String::from_utf8(bootstrap.store()?.get(rank, &Self::key(rank)).ok()?).ok();
-        self.0.into_iter().filter_map(name).collect()
-    }
 }
 
 impl Engine {
