@@ -1,8 +1,11 @@
 //! The process's one engine, which the world model and all sessions share.
 
-use std::sync::{
-    Arc, Mutex, OnceLock,
-    atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+    },
+    thread::{self, ThreadId},
 };
 
 use twill::raw::{Engine, Threads};
@@ -24,6 +27,8 @@ pub struct Process {
     pub engine: Arc<Engine>,
     /// The highest thread level that was asked for.
     level: AtomicI32,
+    /// The thread that started the engine.
+    starter: ThreadId,
 }
 
 struct Users {
@@ -52,6 +57,25 @@ impl Process {
     pub fn thread_level_name(&self) -> &'static str {
         let level = self.level.load(Relaxed);
         thread_levels().iter().find(|(other, _)| *other == level).map_or("", |(_, name)| name)
+    }
+
+    /// Makes room for the first session of a process whose `MPI_Init` asked for a lower level.
+    fn allow_threads(&self) -> Result {
+        if self.level.load(Relaxed) < ABI.THREAD_SERIALIZED
+            && thread::current().id() != self.starter
+        {
+            fail!(
+                ERR_OTHER,
+                "MPI was initialized with {} by another thread, which may be inside MPI now; \
+                 begin the first session on that thread, or initialize with MPI_THREAD_MULTIPLE",
+                self.thread_level_name()
+            );
+        }
+        // SAFETY: no other thread may be in a call: this is the main thread, or the program
+        // serializes its calls.
+        unsafe { self.engine.allow_concurrent_threads() };
+        HAS_THREADS.store(true, Relaxed);
+        Ok(())
     }
 }
 
@@ -85,20 +109,23 @@ pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
     if CLOSED.load(Relaxed) {
         fail!(ERR_OTHER, "MPI_Finalize has left the job; begin the first session before it");
     }
+    // A thread level binds only its own session, so another may begin on any thread at any time.
+    let needs_threads = is_session || level == ABI.THREAD_MULTIPLE;
     if PROCESS.get().is_none() {
-        // SAFETY: the program keeps to its thread level, and the engine is told of the highest.
-        let engine = unsafe { Engine::from_environment(Threads::OneAtATime) }?;
+        let threads = if needs_threads { Threads::Concurrent } else { Threads::OneAtATime };
+        // SAFETY: the program keeps to its thread level.
+        let engine = unsafe { Engine::from_environment(threads) }?;
         engine.name_calls_with(crate::caller::find);
         CHECKS.store(engine.is_checked(), Relaxed);
-        PROCESS.get_or_init(|| Process { engine, level: level.into() });
+        HAS_THREADS.store(needs_threads, Relaxed);
+        let starter = thread::current().id();
+        PROCESS.get_or_init(|| Process { engine, level: level.into(), starter });
     }
     let process = running()?;
-    process.level.fetch_max(level, Relaxed);
-    // A thread level binds only its own session, so two of them may have a thread each.
-    if level == ABI.THREAD_MULTIPLE || users.open > 0 {
-        process.engine.allow_concurrent_threads();
-        HAS_THREADS.store(true, Relaxed);
+    if needs_threads && !has_threads() {
+        process.allow_threads()?;
     }
+    process.level.fetch_max(level, Relaxed);
     if is_session && users.lasts_until_exit.replace(std::process::id()).is_none() {
         // SAFETY: the library is never unloaded.
         unsafe { libc::atexit(leave_at_exit) };

@@ -147,7 +147,10 @@ impl Engine {
     }
 
     /// Moves the engine to [`Threads::Concurrent`] for good.
-    pub fn allow_concurrent_threads(&self) {
+    ///
+    /// # Safety
+    /// No other thread is using the engine, unless it is at that level already.
+    pub unsafe fn allow_concurrent_threads(&self) {
         self.concurrent.store(true, Relaxed);
     }
 

@@ -35,6 +35,7 @@ programs! {
     every_collective_works_in_every_form: "collectives",
     threads_create_communicators_at_once: "threads_create",
     a_session_needs_no_world: "groups_first",
+    a_session_begins_while_another_thread_communicates: "session_threads",
     intercommunicators_come_and_go_with_no_barrier: "intercomm_churn",
     every_rank_spawns_from_itself: "spawn_from_self",
     groups_and_communicators_are_made_in_every_way: "creation",
@@ -47,6 +48,11 @@ programs! {
     a_passive_target_need_not_call_mpi: "passive_target",
     windows_answer_queries_and_refuse_misuse: "windows",
     an_early_message_reaches_its_communicator: "early_message",
+}
+
+#[test]
+fn the_first_session_of_a_funneled_process_must_begin_on_its_main_thread() {
+    succeeds(Program::build("session_threads", Abi::Standard).on("2").arg("funneled"));
 }
 
 #[test]
