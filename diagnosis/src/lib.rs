@@ -20,6 +20,6 @@ pub use door::{Door, JobId, Notice, Sign, Visitor};
 pub use findings::{Finding, FindingKind, findings};
 pub use report::{Detail, report};
 pub use statement::{
-    Awaited, Call, Collective, Comm, Hindrance, Hold, Markers, Members, Message, Question, Route,
-    Sample, Send, Statement, Wait, Who,
+    Agreement, Awaited, Call, Collective, Comm, Hindrance, Hold, Markers, Members, Message,
+    Question, Route, Sample, Send, Statement, Wait, Who,
 };

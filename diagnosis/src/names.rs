@@ -121,6 +121,7 @@ impl Wait {
             (.., [Awaited::Probe(_)]) => "probe",
             (.., [Awaited::Send(_)]) => "send",
             (.., [Awaited::Creation(_)]) => "a communicator's creation",
+            (.., [Awaited::Agreement(agreement)]) => &agreement.name,
             (.., [Awaited::FailedScope(_)]) => "the end of a scope",
             _ => "a wait",
         }

@@ -111,6 +111,8 @@ pub enum Awaited {
     Collective(Collective),
     /// This process's part in making a communicator.
     Creation(Who),
+    /// The verdict of an agree or a shrink.
+    Agreement(Agreement),
     /// The rest of its world, in finalizing.
     Finalize,
     /// The nonblocking collectives of a Rust scope that failed with this error.
@@ -191,6 +193,17 @@ pub struct Collective {
     pub bytes: Option<u64>,
     /// The reduction.
     pub operation: Option<String>,
+}
+
+/// One rank's call of an agree or a shrink.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Agreement {
+    /// The id of the communicator.
+    pub comm: String,
+    /// How many of either came before it there.
+    pub number: u64,
+    /// `agree` or `shrink`.
+    pub name: String,
 }
 
 /// A communicator, as one member has it.

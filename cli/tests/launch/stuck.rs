@@ -55,6 +55,14 @@ pub fn play(case: &str) -> twill::Result<()> {
             }
             world.barrier()?;
         }
+        "agree" => {
+            let _ = world.agree(1);
+            match rank {
+                0 => _ = world.agree(1),
+                1 => _ = world.shrink()?,
+                _ => _ = world.recv::<u8>(&mut [], 0, 0)?,
+            }
+        }
         "types" if rank == 0 => world.bcast(&mut [0f32], 0)?,
         "types" => world.bcast(&mut [0i32], 0)?,
         "traffic" => {
@@ -150,6 +158,15 @@ fn a_failed_scope_that_cannot_leave_its_collective_shows_its_error() {
             "rank 0: a scope waits for its collectives after failing with: the mesh is torn",
         )
         .fails(124, "rank 1 has not entered the barrier of rank 0");
+}
+
+#[test]
+fn an_agree_and_a_shrink_are_shown_by_name() {
+    let outcome = run(twill("-n 3").args(playing("stuck:agree"))).fails(124, "twill: deadlock");
+    for call in ["in agree for ", "in shrink for "] {
+        let shows = |line: &str| line.contains(call) && line.ends_with("agreement 2 on the world");
+        assert!(outcome.stderr.lines().any(shows), "{}", outcome.stderr);
+    }
 }
 
 #[test]

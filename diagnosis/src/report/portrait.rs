@@ -139,6 +139,10 @@ impl Portrait {
                 Awaited::Send(send) => self.send(it, send),
                 Awaited::Collective(collective) => self.collective(it, collective),
                 Awaited::Creation(peer) => _ = self.say("needs ").value(Value::Peer(*peer)),
+                Awaited::Agreement(agreement) => {
+                    self.say("agreement ").number(agreement.number.saturating_add(1));
+                    self.say(" on ").say(it.comm_name(&agreement.comm));
+                }
                 Awaited::Finalize => _ = self.say("needs the rest of its world"),
                 Awaited::FailedScope(error) => _ = self.say("failed with: ").say(error),
             }

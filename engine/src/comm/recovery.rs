@@ -1,6 +1,6 @@
 //! What a program does about a failure: revoke, acknowledge, agree and shrink.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{pin::pin, sync::atomic::Ordering::Relaxed};
 
 use twill_matching::ContextId;
 
@@ -11,7 +11,7 @@ use crate::{
     fault::{Tally, Verdict},
     process::{Address, Group},
     protocol::Halt,
-    runtime::SharedContext,
+    runtime::{Mention, SharedContext, mentioning},
 };
 
 impl Comm {
@@ -77,7 +77,7 @@ impl Comm {
     /// Gives every member that survives it the same answer, whoever dies and though the communicator
     /// is revoked. Members call agreements and shrinks in one order, which the first poll fixes.
     pub async fn agree(&self, flag: u32) -> Consensus {
-        let (members, Verdict { tally, .. }) = self.deliberate(flag).await;
+        let (members, Verdict { tally, .. }) = self.deliberate("agree", flag).await;
         let unacknowledged = tally.dead.difference(&tally.acknowledged).next();
         let failure = unacknowledged.and_then(|&rank| members.address(rank)).map(|peer| {
             let name = self.engine().processes.name_of(peer);
@@ -92,7 +92,7 @@ impl Comm {
     pub async fn shrink(&self) -> Result<Self> {
         let engine = self.engine();
         let _minting = Minting::begin(engine);
-        let (members, Verdict { tally, root }) = self.deliberate(0).await;
+        let (members, Verdict { tally, root }) = self.deliberate("shrink", 0).await;
         let lives =
             |&peer: &Address| members.rank_of(peer).is_some_and(|it| !tally.dead.contains(&it));
         let living = |group: &Group| group.of(group.addresses().filter(lives));
@@ -111,15 +111,15 @@ impl Comm {
     }
 
     /// Runs the next agreement, and gives the group whose ranks its verdict uses.
-    async fn deliberate(&self, flag: u32) -> (Group, Verdict) {
+    async fn deliberate(&self, call: &'static str, flag: u32) -> (Group, Verdict) {
         let (number, members) = (self.0.agreements.fetch_add(1, Relaxed), self.everybody());
         let count = self.0.acknowledged.load(Relaxed) as usize;
         let acknowledged = self.failed_among(members.clone()).await.into_iter().take(count);
         let acknowledged = acknowledged.filter_map(|peer| members.rank_of(peer)).collect();
         let mut vote = Tally { flags: [u32::MAX; 2], dead: Default::default(), acknowledged };
         vote.flags[side_of(&members, self.group())] = flag;
-        let verdict = self.engine().assemble((self.id(), number), &members, vote).await;
-        (members, verdict)
+        let verdict = pin!(self.engine().assemble((self.id(), number), &members, vote));
+        (members.clone(), mentioning(verdict, || Mention::Agreement(self.id(), number, call)).await)
     }
 }
 

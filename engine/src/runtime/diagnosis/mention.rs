@@ -25,6 +25,8 @@ pub(crate) enum Mention {
     Send(usize),
     Collective(ContextId, Collective),
     Letter(Address),
+    /// With its number, and the name of its call.
+    Agreement(ContextId, u64, &'static str),
     Finalize,
     FailedScope(String),
 }

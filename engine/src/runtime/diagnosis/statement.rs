@@ -7,7 +7,7 @@ use std::{
 };
 
 use twill_diagnosis::{
-    Awaited, Comm, Hindrance, Hold, Message, Route, Sample, Send, Statement, Wait, Who,
+    Agreement, Awaited, Comm, Hindrance, Hold, Message, Route, Sample, Send, Statement, Wait, Who,
 };
 use twill_matching::{ContextId, Envelope, Pattern};
 
@@ -135,6 +135,10 @@ impl<'a> Draft<'a> {
                 Awaited::Collective(collective.clone())
             }
             Mention::Letter(peer) => Awaited::Creation(who(engine, *peer)),
+            &Mention::Agreement(id, number, name) => {
+                self.named.entry(id).or_default();
+                Awaited::Agreement(Agreement { comm: format!("{id:?}"), number, name: name.into() })
+            }
             Mention::Finalize => Awaited::Finalize,
             Mention::FailedScope(error) => Awaited::FailedScope(error.clone()),
         })
