@@ -6,6 +6,7 @@ use std::{
     fs::File,
     path::{Path, PathBuf},
     process::Command,
+    sync::Once,
 };
 
 use elf::{ElfStream, abi, endian::AnyEndian};
@@ -17,8 +18,7 @@ const OPEN_MPI: [&str; 3] = ["libmpi.so.1", "libmpi.so.20", "libmpi.so.40"];
 
 /// Sets the loader's variables in `command`, which runs `program` and has all its variables.
 pub fn use_twill(program: &Path, command: &mut Command) -> Result<(), String> {
-    let Some(folder) = installed_libraries() else { return Ok(()) };
-    let Links { needed, has_rpath } = Links::of(program).unwrap_or_default();
+    let Links { needed, has_rpath, folders } = Links::of(program).unwrap_or_default();
     let needs = |names: &[&str]| needed.iter().find(|name| names.contains(&name.as_str()));
     if let Some(library) = needs(&OPEN_MPI) {
         return Err(format!(
@@ -26,6 +26,13 @@ pub fn use_twill(program: &Path, command: &mut Command) -> Result<(), String> {
              rebuild it with Twill's mpicc"
         ));
     }
+    let Some(folder) = installed_libraries() else {
+        let is_astray = || is_twill_program() && !leads_to_twill(&folders, command);
+        if let Some(library) = needs(&SERVED).filter(|_| is_astray()) {
+            warn_of_other_library(program, library);
+        }
+        return Ok(());
+    };
     prepend(command, "LD_LIBRARY_PATH", &folder);
     // The path loses to an RPATH, and a script or interpreter may load anything.
     if has_rpath || needs(&SERVED).is_none() {
@@ -40,8 +47,36 @@ fn installed_libraries() -> Option<PathBuf> {
     folder.join(REDIRECTOR).exists().then_some(folder)
 }
 
+/// A user's program that spawns with no launcher comes here too, and has no installation round it.
+fn is_twill_program() -> bool {
+    env::current_exe().is_ok_and(|path| path.ends_with("twill"))
+}
+
+/// Whether the program's own `folders`, or its library path, hold some installation's libraries.
+fn leads_to_twill(folders: &[PathBuf], command: &Command) -> bool {
+    let path = env::split_paths(variable(command, "LD_LIBRARY_PATH").unwrap_or_default());
+    let is_twills =
+        |it: PathBuf| [it.join("mpich"), it].iter().any(|it| it.join(REDIRECTOR).exists());
+    path.chain(folders.iter().cloned()).any(is_twills)
+}
+
+/// The job may well run, on MPICH, and its user would take that for Twill.
+fn warn_of_other_library(program: &Path, library: &str) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        eprintln!(
+            "twill: {program:?} needs {library}, and gets the system's or none: this twill was \
+             installed without Twill's C library, which `cargo xtask install` and the archive have"
+        )
+    });
+}
+
+fn variable<'a>(command: &'a Command, name: &str) -> Option<&'a OsStr> {
+    command.get_envs().find(|(other, _)| *other == name).and_then(|(_, value)| value)
+}
+
 fn prepend(command: &mut Command, name: &str, first: &Path) {
-    let rest = command.get_envs().find(|(other, _)| *other == name).and_then(|(_, value)| value);
+    let rest = variable(command, name);
     let mut value = OsString::from(first);
     match rest.filter(|rest| !rest.is_empty()) {
         Some(rest) if env::split_paths(rest).next().is_some_and(|head| head == first) => return,
@@ -56,6 +91,8 @@ fn prepend(command: &mut Command, name: &str, first: &Path) {
 struct Links {
     needed: Vec<String>,
     has_rpath: bool,
+    /// Its RPATH and RUNPATH.
+    folders: Vec<PathBuf>,
 }
 
 impl Links {
@@ -64,9 +101,13 @@ impl Links {
         let entries: Vec<_> = file.dynamic().ok()??.iter().collect();
         let (_, strings) = file.dynamic_symbol_table().ok()??;
         let tagged = |tag| entries.iter().filter(move |entry| entry.d_tag == tag);
-        let names = tagged(abi::DT_NEEDED).filter_map(|e| strings.get(e.d_val() as usize).ok());
+        let texts = |tag| tagged(tag).filter_map(|entry| strings.get(entry.d_val() as usize).ok());
+        let origin = program.parent()?.to_string_lossy();
+        let paths = texts(abi::DT_RPATH).chain(texts(abi::DT_RUNPATH));
+        let expand = |it: &str| it.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin).into();
         Some(Self {
-            needed: names.map(str::to_owned).collect(),
+            needed: texts(abi::DT_NEEDED).map(str::to_owned).collect(),
+            folders: paths.flat_map(|path| path.split(':')).map(expand).collect(),
             has_rpath: tagged(abi::DT_RPATH).next().is_some(),
         })
     }

@@ -1,5 +1,6 @@
 //! Real jobs under `twill run`, under other launchers, and under none.
 
+mod alone;
 mod bench;
 mod contract;
 mod doctor;
