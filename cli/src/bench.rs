@@ -61,7 +61,7 @@ struct Launch {
     /// How to reach other hosts [default: ssh]
     #[arg(long, value_name = "COMMAND")]
     rsh: Option<OsString>,
-    /// core or none
+    /// core, l3cache, numa, socket or none [default: core, where there is room]
     #[arg(long, value_name = "WHAT")]
     bind_to: Option<OsString>,
 }

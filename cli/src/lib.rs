@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 pub mod hosts;
+mod manual;
 mod report;
 pub mod run;
 mod stuck;
@@ -10,13 +11,15 @@ mod validate;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
-/// Runs and measures message-passing programs.
+/// The names under which this program is only `twill run`.
+const LAUNCHER_NAMES: [&str; 2] = ["mpiexec", "mpirun"];
+
+/// Run, measure and debug MPI and other message-passing programs
 #[derive(Parser)]
 #[command(name = "twill", version)]
 enum Command {
-    /// Start a job (also under the names mpiexec and mpirun)
     Run,
     /// Ask a running job what it waits for, and why
     Stuck(stuck::Options),
@@ -28,6 +31,22 @@ enum Command {
     Report(report::Options),
     /// Check that the fabric works, and point at the node or link that does not
     Validate(Box<validate::Options>),
+    /// Print a script that completes commands in a shell
+    Completions(manual::Completions),
+    /// Write the manual pages
+    Manpages(manual::Pages),
+}
+
+fn definition() -> clap::Command {
+    Command::command().mut_subcommand("run", |run| run::usage::describe(run, "twill run"))
+}
+
+fn parse() -> Command {
+    Command::from_arg_matches(&definition().get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+fn status(outcome: anyhow::Result<()>) -> ExitCode {
+    ExitCode::from(u8::from(outcome.inspect_err(|error| eprintln!("twill: {error:#}")).is_err()))
 }
 
 /// Does what this process's command line says.
@@ -37,15 +56,17 @@ pub fn main() -> ExitCode {
     // The launcher's syntax is older than clap's, so it reads its own words.
     match words.get(1).and_then(|word| word.to_str()) {
         Some(run::AGENT_FLAG) => run::agent(),
-        _ if name == "mpiexec" || name == "mpirun" => run::main(&words[1..]),
+        _ if LAUNCHER_NAMES.iter().any(|it| name == *it) => run::main(&words[1..]),
         Some("run") => run::main(&words[2..]),
-        _ => match Command::parse() {
+        _ => match parse() {
             Command::Run => run::main(&[]),
             Command::Stuck(options) => stuck::main(&options),
             Command::Bench(options) => bench::main(&options),
             Command::Doctor(options) => doctor::main(&options),
             Command::Report(options) => report::main(&options),
             Command::Validate(options) => validate::main(&options),
+            Command::Completions(options) => status(manual::print_completions(&options)),
+            Command::Manpages(options) => status(manual::write_pages(&options)),
         },
     }
 }

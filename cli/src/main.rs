@@ -1,4 +1,4 @@
-//! The twill program: launcher and benchmarks.
+//! The twill program.
 
 fn main() -> std::process::ExitCode {
     twill_cli::main()

@@ -34,7 +34,7 @@ pub enum Flag {
 }
 
 /// One or two dashes may precede any name.
-const FLAGS: &[(Flag, &[&str])] = &[
+pub const FLAGS: &[(Flag, &[&str])] = &[
     (Flag::Count, &["np", "n", "c"]),
     (Flag::Export, &["x"]),
     (Flag::Env, &["env"]),
@@ -60,38 +60,6 @@ const FLAGS: &[(Flag, &[&str])] = &[
     (Flag::Needless, &["genvall", "envall", "quiet", "q"]),
     (Flag::Mca, &["mca", "gmca", "prtemca", "pmixmca"]),
 ];
-
-pub const HELP: &str = "\
-Start a job. Also called mpiexec and mpirun.
-
-Usage: twill run [OPTION...] PROGRAM [ARG...] [: [OPTION...] PROGRAM [ARG...]]...
-
-For the program that follows:
-  -n, -np N           run N ranks (default: one for each slot of the hosts, else 1)
-  -env NAME VALUE     set a variable
-  -wdir DIR           the working directory
-  -path DIRS          look for the program here before PATH
-  -host HOSTS         run on these hosts
-
-For the whole job:
-  -x NAME[=VALUE]     set a variable; also -genv NAME VALUE
-  --bind-to WHAT      core, l3cache, numa, socket or none (default: core, where there is room)
-  --map-by WHAT       deal ranks by core (the default), l3cache, numa, socket or node
-  --show-bindings     print each rank's host, CPUs and NUMA domain
-  --hosts HOSTS       the hosts and their slots, such as a,b:4
-  --hostfile FILE     the same from a file, with lines such as `b:4` or `b slots=4`
-  --ppn N             N slots on every host
-  --timeout SECONDS   then report what each rank waits for, and end with status 124
-  --check             compare the arguments of collectives, and list what is left at the end
-  --stats             end with the traffic, the longest queues and the algorithms used
-  --rsh COMMAND       how to reach other hosts (default: ssh)
-  --show-transports   print the transport that each pair of nodes uses
-  --fault-tolerant    go on when a rank dies, and tell the others
-  -h, --help          print this
-  -V, --version       print the version
-
-The exit status is that of the first rank to fail.
-";
 
 /// The flag that `word` names, and the value joined to it as in `--np=4` or `-n4`.
 pub fn recognise(word: &OsStr) -> Result<(Flag, Option<&OsStr>)> {

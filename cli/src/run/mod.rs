@@ -14,6 +14,7 @@ mod lease;
 pub(crate) mod options;
 mod remote;
 pub(crate) mod signals;
+pub(crate) mod usage;
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 

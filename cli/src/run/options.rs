@@ -19,7 +19,7 @@ use twill_transport::settings::Settings;
 
 use super::{
     flags::{self, Flag},
-    hostfile,
+    hostfile, usage,
 };
 
 pub enum Invocation {
@@ -153,7 +153,7 @@ impl Options {
             Flag::FaultTolerant => {
                 self.environment.push(("TWILL_FAULT_TOLERANT".into(), "1".into()))
             }
-            Flag::Help => return Ok(Some(flags::HELP.into())),
+            Flag::Help => return Ok(Some(usage::help())),
             Flag::Version => return Ok(Some(format!("twill {}\n", env!("CARGO_PKG_VERSION")))),
             Flag::Needless => {}
             Flag::Mca => {

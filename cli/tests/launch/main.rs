@@ -8,6 +8,7 @@ mod foreign;
 mod harness;
 mod local;
 mod locality;
+mod manual;
 mod rank;
 mod remote;
 mod stuck;
