@@ -1,12 +1,13 @@
 //! Builds what is installed, and finds where Cargo put it.
 
 use std::{
+    collections::BTreeSet,
     env,
-    path::PathBuf,
-    process::{Command, Stdio},
+    path::{Path, PathBuf},
+    process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 /// The products of a build.
@@ -17,28 +18,54 @@ pub struct Built {
     pub archive: PathBuf,
     /// The linker's flags for the system libraries that build scripts asked for.
     pub link_flags: Vec<String>,
+    /// The source folders of the crates from registries that took part.
+    pub foreign_crates: BTreeSet<PathBuf>,
+}
+
+/// How to build.
+#[derive(clap::Args)]
+#[group(id = "build")]
+pub struct Options {
+    /// Builds without optimization: quick to compile and slow to run.
+    #[arg(long)]
+    pub debug: bool,
+    /// Cargo features to turn on, such as hwloc.
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub features: Vec<String>,
+    /// Turns on the features that the tests do, so that their build serves.
+    #[arg(long, hide = true)]
+    as_tested: bool,
+}
+
+fn cargo(subcommand: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(crate::workspace()).arg(subcommand);
+    cargo
+}
+
+/// The folder that Cargo builds in.
+pub fn target_folder() -> Result<PathBuf> {
+    let metadata = crate::output(cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
+    let metadata: Value = serde_json::from_slice(&metadata)?;
+    Ok(metadata["target_directory"].as_str().context("cargo named no target folder")?.into())
 }
 
 /// Builds the program and the library.
-pub fn build(debug: bool, as_tested: bool, features: &[String]) -> Result<Built> {
+pub fn build(options: &Options) -> Result<Built> {
     // Features are unified over what is selected, and selecting a test adds its dependencies' too.
-    let selection: &[&str] = match as_tested {
+    let selection: &[&str] = match options.as_tested {
         true => &["--workspace", "--lib", "--bin", "twill", "--test", "c"],
         false => &["--package", "twill-cli", "--package", "twill-mpi-abi"],
     };
-    let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
-        .current_dir(crate::workspace())
-        .arg("build")
-        .args(selection)
-        .args(["--profile", if debug { "dev" } else { "release" }])
-        .args(features.iter().flat_map(|feature| ["--features", feature]))
-        .arg("--message-format=json-render-diagnostics")
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run cargo")?;
-    ensure!(output.status.success(), "the build failed");
+    let output = crate::output(
+        cargo("build")
+            .args(selection)
+            .args(["--profile", if options.debug { "dev" } else { "release" }])
+            .args(options.features.iter().flat_map(|feature| ["--features", feature]))
+            .arg("--message-format=json-render-diagnostics"),
+    )?;
 
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let messages = serde_json::Deserializer::from_slice(&output).into_iter();
     let messages: Vec<Value> = messages.collect::<Result<_, _>>()?;
     let all = |field: &'static str| {
         messages.iter().filter_map(move |m| m[field].as_array()).flatten().filter_map(Value::as_str)
@@ -51,9 +78,13 @@ pub fn build(debug: bool, as_tested: bool, features: &[String]) -> Result<Built>
     let folders = all("linked_paths").map(|path| format!("-L{}", without_kind(path)));
     let libraries = all("linked_libs").filter(|library| !library.starts_with("static"));
     let libraries = libraries.map(|library| format!("-l{}", without_kind(library)));
+    let is_foreign =
+        |m: &&Value| m["package_id"].as_str().is_some_and(|id| !id.starts_with("path+"));
+    let manifests = messages.iter().filter(is_foreign).filter_map(|m| m["manifest_path"].as_str());
     Ok(Built {
         program: product("twill")?,
         archive: product("libtwill_mpi_abi.a")?,
         link_flags: folders.chain(libraries).collect(),
+        foreign_crates: manifests.filter_map(|it| Some(Path::new(it).parent()?.into())).collect(),
     })
 }

@@ -1,23 +1,25 @@
 //! `cargo xtask install`. No installed file names the prefix, so the tree may be moved.
 
 use std::{
-    env,
-    fs::{self, Permissions},
-    os::unix::fs::{PermissionsExt, symlink},
+    env, fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
     thread,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use twill_mpi_table::{Abi, header, linker_script};
 
-use crate::cargo::{self, Built};
+use crate::{
+    cargo::{self, Built},
+    prefix::{EXECUTABLE, Prefix, READABLE},
+};
 
 const LIBRARIES: [(Abi, &str, &str); 2] =
     [(Abi::Standard, "lib", "libmpi_abi.so.1"), (Abi::Mpich, "lib/mpich", "libmpi.so.12")];
 
-const LINKS: [(&str, &str); 11] = [
+const LINKS: [(&str, &str); 13] = [
     ("bin/mpiexec", "twill"),
     ("bin/mpirun", "twill"),
     ("bin/mpicxx", "mpicc"),
@@ -30,26 +32,18 @@ const LINKS: [(&str, &str); 11] = [
     ("lib/pkgconfig/mpi.pc", "twill.pc"),
     ("lib/pkgconfig/mpi-c.pc", "twill.pc"),
     ("lib/pkgconfig/mpi-cxx.pc", "twill.pc"),
+    ("share/man/man1/mpicxx.1", "mpicc.1"),
+    ("share/man/man1/mpic++.1", "mpicc.1"),
 ];
-
-const EXECUTABLE: u32 = 0o755;
-const READABLE: u32 = 0o644;
 
 /// What to install, and where.
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where bin, include and lib go.
+    /// Where bin, include, lib and share go.
     #[arg(long, value_name = "DIR")]
     prefix: PathBuf,
-    /// Builds without optimization: quick to compile and slow to run.
-    #[arg(long)]
-    debug: bool,
-    /// Cargo features to turn on.
-    #[arg(long, value_name = "LIST")]
-    features: Vec<String>,
-    /// Turns on the features that the tests do, so that their build serves.
-    #[arg(long, hide = true)]
-    as_tested: bool,
+    #[command(flatten)]
+    build: cargo::Options,
     /// Leaves hwloc out, which an optimized build otherwise uses where it is installed.
     #[arg(long)]
     no_hwloc: bool,
@@ -67,16 +61,20 @@ fn has_hwloc() -> bool {
 }
 
 /// Builds and installs.
-pub fn install(options: &Options) -> Result<()> {
+pub fn install(Options { prefix, mut build, no_hwloc }: Options) -> Result<()> {
     // Before the build, so that a wrong prefix is refused at once.
-    let prefix = Prefix::new(&options.prefix)?;
-    let mut features = options.features.clone();
-    if !options.debug && !options.no_hwloc && has_hwloc() {
+    let prefix = Prefix::new(&prefix)?;
+    if !build.debug && !no_hwloc && has_hwloc() {
         eprintln!("Using hwloc, so every node needs its library; --no-hwloc leaves it out");
-        features.push("hwloc".into());
+        build.features.push("hwloc".into());
     }
-    let built = cargo::build(options.debug, options.as_tested, &features)?;
+    lay_out(&cargo::build(&build)?, &prefix)?;
+    eprintln!("Installed Twill in {}", prefix.root().display());
+    Ok(())
+}
 
+/// Puts every file of an installation in its place.
+pub fn lay_out(built: &Built, prefix: &Prefix) -> Result<()> {
     let package = include_str!("../files/twill.pc").replace("@VERSION@", env!("CARGO_PKG_VERSION"));
     prefix.write("bin/twill", &fs::read(&built.program)?, EXECUTABLE)?;
     prefix.write("bin/mpicc", include_bytes!("../files/mpicc"), EXECUTABLE)?;
@@ -84,7 +82,6 @@ pub fn install(options: &Options) -> Result<()> {
     prefix.write("include/mpi-ext.h", include_bytes!("../files/mpi-ext.h"), READABLE)?;
     prefix.write("lib/pkgconfig/twill.pc", package.as_bytes(), READABLE)?;
     thread::scope(|scope| {
-        let (prefix, built) = (&prefix, &built);
         let links = LIBRARIES.map(|(abi, folder, soname)| {
             scope.spawn(move || {
                 prefix.place(&format!("{folder}/{soname}"), |path| link(built, abi, soname, path))
@@ -99,7 +96,26 @@ pub fn install(options: &Options) -> Result<()> {
     for (path, target) in LINKS {
         prefix.place(path, |path| Ok(symlink(target, path)?))?;
     }
-    eprintln!("Installed Twill in {}", prefix.0.display());
+    lay_out_help(&built.program, prefix)
+}
+
+/// Manual pages and completions, where `man` and the shells look for them.
+fn lay_out_help(program: &Path, prefix: &Prefix) -> Result<()> {
+    let pages = tempfile::tempdir()?;
+    crate::run(Command::new(program).arg("manpages").arg(pages.path()))?;
+    let written = fs::read_dir(&pages)?.map(|page| Ok(page?.path()));
+    prefix.copy_into("share/man/man1", &written.collect::<Result<Vec<_>>>()?)?;
+    prefix.write("share/man/man1/mpicc.1", include_bytes!("../files/mpicc.1"), READABLE)?;
+    for name in ["twill", "mpiexec", "mpirun"] {
+        for (shell, path) in [
+            ("bash", format!("share/bash-completion/completions/{name}")),
+            ("fish", format!("share/fish/vendor_completions.d/{name}.fish")),
+            ("zsh", format!("share/zsh/site-functions/_{name}")),
+        ] {
+            let script = crate::output(Command::new(program).args(["completions", shell, name]))?;
+            prefix.write(&path, &script, READABLE)?;
+        }
+    }
     Ok(())
 }
 
@@ -121,38 +137,4 @@ fn link(built: &Built, abi: Abi, soname: &str, library: &Path) -> Result<()> {
             .args(&built.link_flags)
             .args(["-pthread", "-ldl", "-lm", "-lrt", "-lutil"]),
     )
-}
-
-struct Prefix(PathBuf);
-
-impl Prefix {
-    fn new(root: &Path) -> Result<Self> {
-        for folder in ["bin", "include", "lib/mpich", "lib/pkgconfig"].map(|name| root.join(name)) {
-            fs::create_dir_all(&folder)
-                .and_then(|()| tempfile::tempfile_in(&folder))
-                .with_context(|| {
-                    format!("cannot write in {}; choose another --prefix", folder.display())
-                })?;
-        }
-        Ok(Self(root.canonicalize()?))
-    }
-
-    fn write(&self, path: &str, contents: &[u8], mode: u32) -> Result<()> {
-        self.place(path, |path| {
-            fs::write(path, contents)?;
-            Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
-        })
-    }
-
-    /// Makes a file aside and renames it into place, so that a job running the old one goes on.
-    fn place(&self, path: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let path = self.0.join(path);
-        let attempt = || {
-            let aside = tempfile::tempdir_in(path.parent().unwrap_or(&self.0))?;
-            let made = aside.path().join("new");
-            make(&made)?;
-            anyhow::Ok(fs::rename(made, &path)?)
-        };
-        attempt().with_context(|| format!("cannot install {}", path.display()))
-    }
 }
