@@ -9,8 +9,8 @@ use std::{
 };
 
 use twill::{
-    ANY_SOURCE, ErrorClass, Info, Intercommunicator, Multiple, Program, Result, TransportKind,
-    Universe,
+    ANY_SOURCE, Communicator, ErrorClass, Info, Intercommunicator, Multiple, Program, Result,
+    TransportKind, Universe,
 };
 
 use crate::{
@@ -52,6 +52,19 @@ fn holdings() -> (usize, usize) {
     (fs::read_dir("/proc/self/fd").unwrap().count(), inodes.len())
 }
 
+/// The [`holdings`] of a member of a world of one or two, with its link to the other.
+fn holdings_once_linked(world: &Communicator<Multiple>) -> Result<(usize, usize)> {
+    // One rank speaks first. If both dial at once, the connection that gives way may still be
+    // closing after the barrier, and would be counted.
+    match (world.rank(), world.size()) {
+        (_, 1) => {}
+        (0, _) => world.send(&[0u8], 1, 0)?,
+        _ => _ = world.recv(&mut [0u8], 0, 0)?,
+    }
+    world.barrier()?;
+    Ok(holdings())
+}
+
 /// Has every pair across `inter` exchange a small and a large message.
 fn converse(inter: &Intercommunicator<Multiple>, kind: TransportKind) -> Result<()> {
     for (len, peer) in (0..inter.remote_size()).flat_map(|peer| [(8, peer), (300_000, peer)]) {
@@ -80,14 +93,7 @@ fn spawned_worlds_share_the_node_and_leave_nothing_behind() {
                 return meet(parents, true);
             }
             let world = universe.world();
-            // One rank speaks first. If both dial at once, the connection that gives way may still
-            // be closing after the barrier, and would be counted.
-            match world.rank() {
-                0 => world.send(&[0u8], 1, 0)?,
-                _ => _ = world.recv(&mut [0u8], 0, 0)?,
-            }
-            world.barrier()?;
-            let before = holdings();
+            let before = holdings_once_linked(&world)?;
             for root in [0, 1, 0] {
                 meet(world.spawn(&[children(1, || ()), children(2, || ())], root)?, false)?;
                 assert_eq!(holdings(), before);
@@ -165,14 +171,7 @@ fn separate_jobs_find_each_other_by_name_and_connect_again_and_again() {
         let server = job(2).set("TWILL_NAME_DIR", names.path().join("names").to_str().unwrap());
         server.set("TWILL_TRANSPORTS", transports).run_multiple(|universe| {
             let world = universe.world();
-            // One rank speaks first. If both dial at once, the connection that gives way may still
-            // be closing after the barrier, and would be counted.
-            match world.rank() {
-                0 => world.send(&[0u8], 1, 0)?,
-                _ => _ = world.recv(&mut [0u8], 0, 0)?,
-            }
-            world.barrier()?;
-            let before = holdings();
+            let before = holdings_once_linked(&world)?;
             if let Ok(service) = env::var(STRANGER) {
                 let port = universe.lookup_name(&service)?;
                 for _ in 0..VISITS {
