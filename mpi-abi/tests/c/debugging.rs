@@ -152,6 +152,12 @@ fn a_wait_for_a_finalized_process_of_another_world_is_an_error() {
 }
 
 #[test]
+fn a_wait_that_something_else_can_end_outlasts_a_finalized_process_of_another_world() {
+    let cases: &[Case] = &[("2", "outlived-by-many", &[]), ("2", "outlived-by-barrier", &[])];
+    all_end(Abi::Standard, 0, "", cases);
+}
+
+#[test]
 fn the_check_refuses_mismatched_collectives_and_lists_what_is_left() {
     let program = Program::build("mismatches", Abi::Standard);
     let Output { status, stdout, stderr } = command(&program, "3 --check").output().unwrap();

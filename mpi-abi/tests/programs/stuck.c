@@ -5,6 +5,8 @@
 
 /* Well past the time that a proof of deadlock takes. */
 #define SLOW_SECONDS 3
+/* More requests than a report shows of one wait. */
+#define MANY 100
 
 static int rank, size, word, *large;
 static char *self;
@@ -49,6 +51,26 @@ static int is_child(void) {
     MPI_Comm parent;
     MPI_Comm_get_parent(&parent);
     return parent != MPI_COMM_NULL;
+}
+
+/* Rank 0 waits for any of `count` receives from a child that has finalized, or for slow rank 1. */
+static void outlive(char *mode, int count, int by_barrier) {
+    MPI_Comm other = family(mode);
+    MPI_Request requests[MANY + 1];
+    int index, words[MANY];
+    if (is_child()) return;
+    if (rank == 1) sleep(SLOW_SECONDS);
+    if (by_barrier) MPI_Ibarrier(WORLD, requests + count);
+    else if (rank == 0) MPI_Irecv(&word, 1, MPI_INT, 1, 0, WORLD, requests + count);
+    else MPI_Isend(&word, 1, MPI_INT, 0, 0, WORLD, requests + count);
+    if (rank == 1) return (void)MPI_Wait(requests + count, MPI_STATUS_IGNORE);
+
+    MPI_Comm_set_errhandler(other, MPI_ERRORS_RETURN);
+    for (int at = 0; at < count; at++) MPI_Irecv(words + at, 1, MPI_INT, 0, 0, other, requests + at);
+    CHECK(MPI_Waitany(count + 1, requests, &index, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    CHECK(index == count);
+    for (int at = 0; at < count; at++)
+        CHECK(MPI_Waitany(count, requests, &index, MPI_STATUS_IGNORE) != MPI_SUCCESS);
 }
 
 int main(int argc, char **argv) {
@@ -166,5 +188,7 @@ int main(int argc, char **argv) {
             CHECK(MPI_Probe(MPI_ANY_SOURCE, 0, other, MPI_STATUS_IGNORE) != MPI_SUCCESS);
         }
     }
+    CASE("outlived-by-many") outlive("outlived-by-many", MANY, 0);
+    CASE("outlived-by-barrier") outlive("outlived-by-barrier", 1, 1);
     MPI_Finalize();
 }

@@ -3,6 +3,8 @@
 //! Their leaving is no failure, so it ends no receive by itself: a program may yet cancel that, or
 //! get its message from somebody else. Only a wait that nothing else can end is an error.
 
+use std::collections::BTreeSet;
+
 use twill_matching::Pattern;
 
 use super::Mention;
@@ -12,7 +14,7 @@ use crate::{
 };
 
 impl Engine {
-    /// Looks after a long wait that has made these `mentions`.
+    /// Looks after a long wait that has made these `mentions`, and no others.
     pub(super) fn look_after_strangers(&self, mentions: &[Mention]) {
         let Some(senders) = self.only_strangers(mentions) else { return };
         let state = |peer: Address| self.await_turn(&self.processes.peer(peer).channel).transport();
@@ -37,17 +39,21 @@ impl Engine {
 
     /// The processes that could end the wait, each with its context, if all are of other worlds.
     fn only_strangers(&self, mentions: &[Mention]) -> Option<Vec<(SharedContext, Address)>> {
-        let (me, mut all) = (self.world_group().me(), Vec::new());
+        let mut sources = BTreeSet::new();
         for mention in mentions {
-            let (Mention::Receive(id, pattern) | Mention::Probe(id, pattern)) = mention else {
-                match mention {
-                    Mention::Collective(..) => continue,
-                    _ => return None,
+            match mention {
+                Mention::Receive(id, pattern) | Mention::Probe(id, pattern) => {
+                    sources.insert((*id, pattern.source));
                 }
-            };
-            let context = self.await_turn(&self.poller).routes.contexts.get(*id)?.clone();
+                Mention::Collective(..) => {}
+                _ => return None,
+            }
+        }
+        let (me, mut all) = (self.world_group().me(), Vec::new());
+        for (id, source) in sources {
+            let context = self.await_turn(&self.poller).routes.contexts.get(id)?.clone();
             let group = self.await_turn(&context).senders().clone();
-            let ranks = match pattern.source {
+            let ranks = match source {
                 Pattern::ANY_SOURCE => 0..group.size(),
                 source => source..source + 1,
             };

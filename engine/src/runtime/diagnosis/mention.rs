@@ -29,12 +29,37 @@ pub(crate) enum Mention {
     Agreement(ContextId, u64, &'static str),
     Finalize,
     FailedScope(String),
+    /// A request that is no send or receive.
+    Other,
 }
+
+impl Mention {
+    /// The length of a brief list up to which this is still added. What is not a single request
+    /// stands for many, and has more room.
+    fn room(&self) -> usize {
+        match self {
+            Self::Other => 0,
+            Self::Receive(..) | Self::Send(..) => MOST,
+            _ => 4 * MOST,
+        }
+    }
+}
+
+/// How much a listener keeps.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Recall {
+    /// Enough for a report.
+    Brief,
+    /// Everything, for deciding whether a wait can end.
+    Whole,
+}
+
+type Heard = (Vec<Mention>, Recall);
 
 /// The threads that are listening. It spares the others a look at their thread's storage.
 static LISTENERS: AtomicUsize = AtomicUsize::new(0);
 
-thread_local!(static HEARD: RefCell<Option<Vec<Mention>>> = const { RefCell::new(None) });
+thread_local!(static HEARD: RefCell<Option<Heard>> = const { RefCell::new(None) });
 
 /// Says what is unfinished, if this thread is listening.
 #[inline(always)]
@@ -43,13 +68,11 @@ pub(crate) fn mention<M: Into<Option<Mention>>>(what: impl FnOnce() -> M) {
     #[inline(never)]
     fn record<M: Into<Option<Mention>>>(what: impl FnOnce() -> M) {
         let _ = HEARD.try_with(|heard| {
-            if let Some(heard) = heard.borrow_mut().as_mut() {
-                // What is not a single transfer stands for many, and always has room.
-                let is_transfer =
-                    |it: &Mention| matches!(it, Mention::Receive(..) | Mention::Send(..));
-                let most = |it: &Mention| if is_transfer(it) { MOST } else { 4 * MOST };
-                let len = heard.len();
-                heard.extend(what().into().filter(|it| len < most(it)));
+            if let Some((heard, recall)) = heard.borrow_mut().as_mut() {
+                let mention = what().into().unwrap_or(Mention::Other);
+                if *recall == Recall::Whole || heard.len() < mention.room() {
+                    heard.push(mention);
+                }
             }
         });
     }
@@ -75,12 +98,12 @@ pub(crate) fn mentioning<F: Future>(
 }
 
 /// Runs `body`, and gives what it mentions.
-pub(super) fn listen<T>(body: impl FnOnce() -> T) -> (T, Vec<Mention>) {
+pub(super) fn listen<T>(recall: Recall, body: impl FnOnce() -> T) -> (T, Vec<Mention>) {
     // A thread that is ending may have lost its storage, and then hears nothing.
     let swap = |list| HEARD.try_with(|heard| heard.replace(list)).ok().flatten();
-    let outer = swap(Some(Vec::new()));
+    let outer = swap(Some((Vec::new(), recall)));
     LISTENERS.fetch_add(1, Relaxed);
     let value = body();
     LISTENERS.fetch_sub(1, Relaxed);
-    (value, swap(outer).unwrap_or_default())
+    (value, swap(outer).map(|(heard, _)| heard).unwrap_or_default())
 }

@@ -11,7 +11,11 @@ use twill_diagnosis::{
 };
 use twill_matching::{ContextId, Envelope, Pattern};
 
-use super::{Mention, Repose, mention::listen, reception::is_readable};
+use super::{
+    Mention, Repose,
+    mention::{Recall, listen},
+    reception::is_readable,
+};
 use crate::{
     process::Address,
     protocol::{Context, Unexpected},
@@ -41,7 +45,7 @@ impl Engine {
     pub(super) fn statement(&self, repose: Option<Repose<'_>>) -> Statement {
         // Threads are counted first: one that ends after this has rung the alarm for what it did.
         let threads = program_threads();
-        let (moved, background) = listen(|| self.work_agendas());
+        let (moved, background) = listen(Recall::Brief, || self.work_agendas());
         if moved {
             self.rouse();
         }
@@ -141,6 +145,7 @@ impl<'a> Draft<'a> {
             }
             Mention::Finalize => Awaited::Finalize,
             Mention::FailedScope(error) => Awaited::FailedScope(error.clone()),
+            Mention::Other => return None,
         })
     }
 

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Call, Mention, mention::listen};
+use super::{
+    Call, Mention,
+    mention::{Recall, listen},
+};
 use crate::runtime::{Engine, lock};
 
 /// When a wait counts as long. It is also how often one looks after processes of other worlds.
@@ -53,21 +56,25 @@ impl<'a> Vigil<'a> {
         if self.number.is_none() {
             return done();
         }
-        let (done, mentions) = listen(done);
+        let (done, mentions) = listen(Recall::Brief, done);
         self.update(|waiter| waiter.mentions = mentions);
         done
     }
 
     #[cold]
     fn look_closely(&mut self, now: Duration, done: &mut dyn FnMut() -> bool) -> bool {
-        let (done, mentions) = listen(done);
-        if done {
-            return true;
-        }
         self.due = Duration::MAX;
         if self.engine.lobby.has_strangers() {
+            let (is_done, mentions) = listen(Recall::Whole, &mut *done);
+            if is_done {
+                return true;
+            }
             self.engine.look_after_strangers(&mentions);
             self.due = now + LONG;
+        }
+        let (is_done, mentions) = listen(Recall::Brief, done);
+        if is_done {
+            return true;
         }
         if self.number.is_none() {
             self.enlist(self.began.unwrap_or(now), mentions);
