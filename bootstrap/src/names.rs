@@ -92,7 +92,11 @@ impl Names {
         for entry in fs::read_dir(&self.directory)? {
             let other = entry?.path();
             if is_entry(&other) && matches!(read_live(&other), Ok(None)) {
-                fs::remove_file(other)?;
+                match fs::remove_file(other) {
+                    // Its publisher has withdrawn it just now.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    removed => removed?,
+                }
             }
         }
         if path.exists() {
@@ -171,6 +175,23 @@ mod tests {
         assert!(names.lookup("ocean").is_err());
         names.publish("ocean", "fresh").unwrap();
         assert_eq!(names.lookup("ocean").unwrap(), "fresh");
+    }
+
+    #[test]
+    fn a_name_is_published_while_another_job_withdraws_its_own() {
+        let scratch = tempfile::tempdir().unwrap();
+        let churn = |service| {
+            let mut names = names(&scratch);
+            for _ in 0..1000 {
+                names.publish(service, "port").unwrap();
+                names.unpublish(service).unwrap();
+            }
+        };
+        std::thread::scope(|scope| {
+            for service in ["ocean", "ice", "land"] {
+                scope.spawn(move || churn(service));
+            }
+        });
     }
 
     #[test]
