@@ -22,6 +22,8 @@ use crate::{
 
 /// The longest that closing waits for the peer's kernel to acknowledge the last messages.
 const LINGER: Duration = Duration::from_secs(2);
+/// Enough reads to empty a socket, and few enough to leave a peer that never stops.
+const LAST_READS: usize = 512;
 
 pub struct Connection {
     pub socket: OwnedFd,
@@ -32,6 +34,8 @@ pub struct Connection {
     /// Why a write failed. The kernel tells only one caller, and the reader has to report it.
     write_error: OnceLock<String>,
     has_had_writer: AtomicBool,
+    /// When closing stops waiting, once it has begun.
+    closes_by: OnceLock<Instant>,
 }
 
 pub struct Ending {
@@ -42,8 +46,8 @@ pub struct Ending {
 
 impl Connection {
     pub fn new(socket: OwnedFd, peer: ProcessName, remote: SocketAddr) -> Arc<Self> {
-        let (ending, write_error, has_had_writer) = Default::default();
-        Arc::new(Self { socket, peer, remote, ending, write_error, has_had_writer })
+        let (ending, write_error, has_had_writer, closes_by) = Default::default();
+        Arc::new(Self { socket, peer, remote, ending, write_error, has_had_writer, closes_by })
     }
 
     /// The right to send, which is given once.
@@ -73,6 +77,24 @@ impl Connection {
         _ = shutdown(&self.socket, Shutdown::Both);
     }
 
+    /// Discards input, and says whether closing would lose nothing or has waited long enough. A
+    /// closed socket answers input with a reset, which discards what it has yet to deliver.
+    pub fn is_ready_to_close(&self) -> bool {
+        if self.ending.get().is_some() || self.write_error().is_some() {
+            return true;
+        }
+        let now = Instant::now();
+        let is_late = now >= *self.closes_by.get_or_init(|| now + LINGER);
+        for _ in 0..LAST_READS {
+            match socket::receive(&self.socket, &mut [0; 16 << 10]) {
+                Ok(0) => return is_late || !self.has_data_in_flight(),
+                Ok(_) => {}
+                Err(_) => return true,
+            }
+        }
+        is_late
+    }
+
     fn has_data_in_flight(&self) -> bool {
         // Loopback loses nothing, so there is no need to wait for a delayed acknowledgement.
         let measure = if self.is_local() { socket::unsent } else { socket::unacknowledged };
@@ -81,16 +103,9 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// A closed socket answers input with a reset, which discards what it has yet to deliver.
     fn drop(&mut self) {
-        let is_open = self.ending.get().is_none() && self.write_error().is_none();
-        let deadline = Instant::now() + LINGER;
-        while is_open && Instant::now() < deadline {
-            match socket::receive(&self.socket, &mut [0; 16 << 10]) {
-                Ok(0) if self.has_data_in_flight() => thread::sleep(Duration::from_millis(1)),
-                Ok(0) | Err(_) => break,
-                Ok(_) => {}
-            }
+        while !self.is_ready_to_close() {
+            thread::sleep(Duration::from_millis(1));
         }
         // A forked child may hold the descriptor too.
         _ = shutdown(&self.socket, Shutdown::Both);

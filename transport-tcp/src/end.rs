@@ -151,6 +151,7 @@ impl End {
         }
         self.last_tick = now;
         self.door.dismiss_loiterers(now);
+        self.readers.finish_closing();
         self.dials.retain(|_, dial| dial.is_wanted());
         let dials: Vec<_> = self.dials.iter().map(|(key, _)| key).collect();
         let ended = dials.into_iter().filter(|&key| self.step_dial(key)).count();

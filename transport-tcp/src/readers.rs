@@ -33,11 +33,13 @@ pub struct Readers {
     spare: Vec<Box<[u8]>>,
     /// The reader whose buffer may hold whole messages, because the sink asked for a pause.
     paused: Option<usize>,
+    /// Connections that are no longer read, and stay open until their last messages have arrived.
+    closing: Vec<Connection>,
 }
 
 impl Readers {
     pub fn new(events: Arc<Events>) -> Self {
-        Self { events, all: Slab::new(), spare: Vec::new(), paused: None }
+        Self { events, all: Slab::new(), spare: Vec::new(), paused: None, closing: Vec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -167,8 +169,22 @@ impl Readers {
 
     pub fn forget(&mut self, peer: ProcessName) {
         for key in self.keys_of(peer) {
-            drop(self.remove(key).connection.writer());
+            let reader = self.remove(key);
+            self.close(reader.connection);
         }
+    }
+
+    /// Says farewell where no link has, and waits for nothing.
+    fn close(&mut self, connection: Arc<Connection>) {
+        drop(connection.writer());
+        if let Some(connection) = Arc::into_inner(connection).filter(|it| !it.is_ready_to_close()) {
+            _ = shutdown(&connection.socket, Shutdown::Write);
+            self.closing.push(connection);
+        }
+    }
+
+    pub fn finish_closing(&mut self) {
+        self.closing.retain(|connection| !connection.is_ready_to_close());
     }
 
     fn keys_of(&self, peer: ProcessName) -> Vec<usize> {
@@ -185,9 +201,9 @@ impl Readers {
 }
 
 impl Drop for Readers {
-    /// Says farewell where no link has.
+    /// All begin to close before any is waited for, so that their waits do not add up.
     fn drop(&mut self) {
-        self.all.iter().for_each(|(_, reader)| drop(reader.connection.writer()));
+        std::mem::take(&mut self.all).drain().for_each(|reader| self.close(reader.connection));
     }
 }
 

@@ -5,10 +5,11 @@ use std::{
     io::{BufRead, BufReader, Write},
     net::Shutdown,
     process::{Child, Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Resource, Rlimit, setrlimit};
-use twill_transport::Header;
+use twill_transport::{Header, Sent};
 
 use crate::{
     relay::relayed_pair,
@@ -93,6 +94,43 @@ fn a_sender_that_leaves_with_input_unread_still_has_all_its_messages_delivered()
         b.log.payloads.len() == sent
     });
     assert!(b.log.losses.is_empty(), "{:?}", b.log.losses);
+}
+
+/// Sends until the kernel holds bytes for which `reader` has no room, and says how many messages.
+fn outrun(sender: &mut Rank, reader: &mut Rank) -> usize {
+    sender.connect(reader);
+    sender.tell(reader, b"hello", || ());
+    // Several times what a peer that does not read takes, and far less than a sender's kernel does.
+    let (link, count) = (sender.link.as_mut().unwrap(), 400);
+    (0..count).for_each(|_| assert_eq!(link.send(&Header::default(), &[7; 1000]), Sent::Gone));
+    assert!(link.advance(&mut |_, _| ()).unwrap().unfinished);
+    sender.link = None;
+    count + 1
+}
+
+#[test]
+fn a_peer_that_is_forgotten_before_it_has_read_gets_everything_and_holds_nobody_up() {
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    let sent = outrun(&mut a, &mut b);
+    a.transport.forget(b.identity.name);
+    b.connect(&a);
+    assert!(b.offer(b"a closed socket would answer this with a reset"));
+    until("all arrive, and the connection is closed", || {
+        a.step();
+        b.step();
+        b.log.payloads.len() == sent && !b.offer(b"anyone there?")
+    });
+    assert!(a.log.payloads.is_empty() && b.log.losses.is_empty(), "{:?}", b.log.losses);
+}
+
+#[test]
+fn closing_waits_for_all_peers_that_do_not_read_at_once() {
+    let (mut root, mut peers) = (Rank::new(0), Vec::from_iter((1..=20).map(Rank::new)));
+    peers.iter_mut().for_each(|peer| _ = outrun(&mut root, peer));
+    let start = Instant::now();
+    drop(root);
+    // One after another would take 40 s.
+    assert!(start.elapsed() < Duration::from_secs(20), "{:?}", start.elapsed());
 }
 
 /// Rank 1 in a process of its own, which is this program again.
