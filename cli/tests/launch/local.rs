@@ -137,7 +137,8 @@ fn a_job_stops_continues_and_is_interrupted_as_one() {
     let pids = [job.expect("pid "), job.expect("pid ")];
     let stopped = |pid: &String| state(pid) == Some('T');
     job.signal(Signal::TSTP);
-    eventually("the ranks stop", || pids.iter().all(stopped));
+    // The launcher stops last, and would stay so if it were continued before that.
+    eventually("the job stops", || pids.iter().all(stopped) && stopped(&job.pid()));
     job.signal(Signal::CONT);
     eventually("the ranks go on", || !pids.iter().any(stopped));
     job.signal(Signal::INT);

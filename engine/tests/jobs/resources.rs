@@ -3,7 +3,7 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crate::harness::{job, memory_kib, pattern};
@@ -29,6 +29,9 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// A wait this long, as a stalled machine may cause, writes down what it waits for.
+const LONG_WAIT: Duration = Duration::from_millis(500);
+
 fn small_messages_allocate_nothing<T: twill::Threading>(
     world: &twill::Communicator<T>,
 ) -> twill::Result<()> {
@@ -37,8 +40,9 @@ fn small_messages_allocate_nothing<T: twill::Threading>(
         let mut expected = world.recv_init(scope, &mut other, peer, 2)?;
         // Enough messages to wrap the ring and return credit. The first lap grows the queues.
         let mut lap = || -> twill::Result<u64> {
-            let before = ALLOCATIONS.get();
+            let mut allocations = 0;
             for step in 0..9000 {
+                let (before, began) = (ALLOCATIONS.get(), Instant::now());
                 // On a busy machine either rank may fall asleep, so every lap has that too.
                 if step == 100 + world.rank() * 100 {
                     std::thread::sleep(Duration::from_millis(100));
@@ -49,10 +53,15 @@ fn small_messages_allocate_nothing<T: twill::Threading>(
                 // The first message is unexpected by the time that the second has come.
                 expected.wait()?;
                 world.recv(&mut word, peer, 1)?;
+                if began.elapsed() < LONG_WAIT {
+                    allocations += ALLOCATIONS.get() - before;
+                }
             }
-            Ok(ALLOCATIONS.get() - before)
+            Ok(allocations)
         };
-        assert!(lap()? > 0, "the counter sees the allocations of connecting");
+        let before = ALLOCATIONS.get();
+        lap()?;
+        assert!(ALLOCATIONS.get() > before, "the counter sees the allocations of connecting");
         assert_eq!(lap()?, 0);
         Ok(())
     })
