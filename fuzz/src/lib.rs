@@ -26,6 +26,8 @@ pub use fastrand::Rng;
 
 /// The seconds after which a case counts as hung, of those in which the process was running.
 const PATIENCE: u32 = 120;
+/// Those after which it is named, since somebody with less patience may end the process.
+const SLOW: u32 = 10;
 
 thread_local!(static SEED: Cell<Option<u64>> = const { Cell::new(None) });
 
@@ -72,6 +74,9 @@ fn watch(name: &str, current: &AtomicU64, ended: mpsc::Receiver<()>) {
     while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
         let before = std::mem::replace(&mut seed, current.load(Relaxed));
         waited = if seed == before { waited + 1 } else { 0 };
+        if waited == SLOW {
+            say(format_args!("{name} has spent {SLOW} s on FUZZ_SEED={seed}"));
+        }
         if waited == PATIENCE {
             say(format_args!("{name} hangs with FUZZ_SEED={seed}"));
             process::abort();
