@@ -16,7 +16,7 @@
 //! ```
 
 mod api;
-pub mod attribute;
+mod attribute;
 mod buffer;
 pub mod collective;
 mod comm;

@@ -3,10 +3,20 @@
 //! Memory comes as a [`Buffer`](crate::Buffer), whose constructors carry the safety terms.
 //! Operations of several steps are futures: [`Engine::block_on`] gives their blocking form and
 //! [`Engine::spawn`] their nonblocking one. Once polled, such a future must be run to its end.
+//!
+//! What is hidden from this reference serves Twill's own programs, and may change in any release.
+//! So may a method whose signature has a type that this crate does not export.
 
+#[doc(hidden)]
 pub use twill_matching::ContextId;
+#[doc(hidden)]
 pub use twill_transport::host_name;
 
+#[doc(hidden)]
+pub use crate::{
+    attribute::{Attributes, Keyval},
+    runtime::{Account, Call, Census, Clock, Parts},
+};
 pub use crate::{
     comm::{
         ANY_SOURCE, ANY_TAG, Bridge, Comm, Division, MAX_PARTITIONS, MAX_TAG, Message, Mode,
@@ -15,7 +25,7 @@ pub use crate::{
     dynamic::{MAX_PORT_NAME, Program},
     process::{Address, Group, Likeness, RankRange},
     request::{Completer, Outcome, Request, Status},
-    runtime::{Account, Call, Census, Clock, Engine, Parts, Threads},
+    runtime::{Engine, Threads},
     session::PROCESS_SETS,
     window::{Access, Flavor, Lock, Part, Source, Target, Window},
 };

@@ -3,7 +3,7 @@
 use crate::{Result, error::fail, process::Group, runtime::Engine};
 
 /// The names of the process sets: the world, this process, and the world's processes on this node.
-pub const PROCESS_SETS: [&str; 3] = ["mpi://WORLD", "mpi://SELF", "mpix://SHARED"];
+pub const PROCESS_SETS: &[&str] = &["mpi://WORLD", "mpi://SELF", "mpix://SHARED"];
 
 impl Engine {
     /// The members of one of the [`PROCESS_SETS`]. Case does not matter in `name`.

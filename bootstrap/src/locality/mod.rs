@@ -63,6 +63,7 @@ pub struct Locality {
 
 impl Locality {
     /// That of the calling thread as it is bound now, or what `settings` fake for `rank`.
+    #[doc(hidden)]
     pub fn find(rank: u32, settings: &Settings) -> Self {
         let cpus = Cpus::allowed();
         match fake::parts(rank, settings) {
@@ -81,7 +82,7 @@ impl Locality {
                 Some(cpus.is_within(&part.cpus).then_some(part.number))
             }
         };
-        let parts = Resource::ALL.into_iter().filter_map(|it| Some((it, instance(it)?))).collect();
+        let parts = Resource::ALL.iter().filter_map(|&it| Some((it, instance(it)?))).collect();
         Self { cpus, parts }
     }
 

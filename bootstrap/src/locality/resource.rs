@@ -2,6 +2,7 @@
 
 /// A kind of hardware that a process may be confined to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Resource {
     /// A running kernel, whose processes can share memory.
     Node,
@@ -23,7 +24,7 @@ pub enum Resource {
 
 impl Resource {
     /// All of them, in the usual order from the outside in.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: &[Self] = &[
         Self::Node,
         Self::Package,
         Self::Numa,
@@ -46,7 +47,7 @@ impl Resource {
     pub fn named(name: &str) -> Option<Self> {
         let name = name.strip_prefix("hwloc://").unwrap_or(name);
         let is_it = |known: &&str| known.eq_ignore_ascii_case(name);
-        Self::ALL.into_iter().find(|resource| resource.names().iter().any(is_it))
+        Self::ALL.iter().copied().find(|resource| resource.names().iter().any(is_it))
     }
 
     fn names(self) -> &'static [&'static str] {

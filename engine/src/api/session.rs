@@ -20,7 +20,7 @@ impl<T: Threading> Universe<T> {
 impl<'u, T: Threading> Session<'u, T> {
     /// The names of the process sets.
     pub fn process_sets(&self) -> &'static [&'static str] {
-        &PROCESS_SETS
+        PROCESS_SETS
     }
 
     /// The members of the process set called `name`.

@@ -67,6 +67,7 @@ pub fn init_multiple() -> Result<Universe<Multiple>> {
 }
 
 /// As [`init`], for a program that is its own launcher and has opened its own transports.
+#[doc(hidden)]
 pub fn init_with(
     bootstrap: Box<dyn Bootstrap>,
     transports: Vec<Box<dyn Transport>>,

@@ -1,5 +1,7 @@
 //! Splitting a communicator by the hardware that its members share.
 
+use std::array;
+
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashSet;
 use twill_bootstrap::locality::Resource;
@@ -9,6 +11,7 @@ use crate::Result;
 
 /// What the members of each new communicator have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Division {
     /// One instance of the resource. A member that spans several is left out.
     By(Resource),
@@ -79,7 +82,8 @@ impl Comm {
             Some(Division::By(Resource::Node)) => ballot.parts[Resource::Node as usize] = 0,
             Some(_) => {
                 let locality = self.engine().locality();
-                ballot.parts = Resource::ALL.map(|it| locality.within(it).unwrap_or(NONE));
+                ballot.parts =
+                    array::from_fn(|at| locality.within(Resource::ALL[at]).unwrap_or(NONE));
             }
         }
         ballot
@@ -96,7 +100,7 @@ fn coarsest(
         let places = (0..size).filter(takes_part).map(|rank| place(resource, rank));
         (places.collect::<FxHashSet<_>>().len(), resource)
     };
-    let cuts = Resource::ALL.map(parts).into_iter().filter(|&(parts, _)| parts > 1);
+    let cuts = Resource::ALL.iter().copied().map(parts).filter(|&(parts, _)| parts > 1);
     // Nodes come first even if a resource that most members span gives fewer parts.
     cuts.min_by_key(|&(parts, it)| (it != Resource::Node, parts, it)).map(|(_, resource)| resource)
 }

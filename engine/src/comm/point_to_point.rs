@@ -30,6 +30,7 @@ pub(super) const FROM_NO_PROCESS: Status = Status { source: NO_PROCESS, ..Status
 
 /// When a send may complete. MPI's ready mode is served by the standard one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mode {
     /// Once its buffer is free, which may or may not be before it is received.
     Standard,

@@ -12,6 +12,7 @@ use crate::error::fail;
 /// except in `Struct` and the variants whose names begin with `H`, where they count bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the fields are the standard's arguments")]
+#[non_exhaustive]
 pub enum Constructor {
     /// The same type under a new identity.
     Dup { item: Datatype },

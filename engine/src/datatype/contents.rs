@@ -5,6 +5,7 @@ use super::{Constructor, Datatype, Distribution, Order};
 /// Which constructor made a type. Each stands for the `MPI_COMBINER_` constant of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "each is a variant of `Constructor`")]
+#[non_exhaustive]
 pub enum Combiner {
     Dup,
     Contiguous,

@@ -8,6 +8,7 @@ macro_rules! primitives {
         /// A predefined type, as it lies in memory on 64-bit Linux.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u8)]
+        #[non_exhaustive]
         pub enum Primitive {
             $(#[doc = concat!("`", $text, "`")] $name,)*
         }

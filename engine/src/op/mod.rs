@@ -25,6 +25,7 @@ use crate::datatype::{Datatype, Element};
 /// The operations that the standard defines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Predefined {
     /// The greater.
     Max,

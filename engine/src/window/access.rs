@@ -38,6 +38,7 @@ pub struct Target<'a> {
 }
 
 /// What to do at a [`Target`]. The buffers are lent until the access is complete here.
+#[non_exhaustive]
 pub enum Access {
     /// Stores these bytes.
     Put(Buffer),

@@ -18,6 +18,7 @@ use crate::{Result, comm::Comm, error::fail, protocol::errand::Keys, request::Re
 
 /// Where a new window's memory comes from. All members choose the same variant.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub enum Source {
     /// The program's own.
     Lent {

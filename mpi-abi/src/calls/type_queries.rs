@@ -140,6 +140,7 @@ fn combiner_constant(combiner: Combiner) -> i32 {
         Combiner::Subarray => ABI.COMBINER_SUBARRAY,
         Combiner::Darray => ABI.COMBINER_DARRAY,
         Combiner::Resized => ABI.COMBINER_RESIZED,
+        other => unreachable!("no call of the C library makes a type by {other:?}"),
     }
 }
 

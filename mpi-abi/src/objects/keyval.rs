@@ -1,6 +1,6 @@
 //! Attribute keys, with the program's callbacks.
 
-use twill::attribute::{self, Keyval};
+use twill::raw::{self, Keyval};
 
 use super::{
     Object,
@@ -16,7 +16,7 @@ use crate::{
 static KEYS: Table<Counted<Callbacks>> = Table::new();
 
 /// The attributes of one object.
-pub type Attributes = attribute::Attributes<Key>;
+pub type Attributes = raw::Attributes<Key>;
 
 /// An object that takes attributes.
 pub trait HasAttributes: Object {
