@@ -80,10 +80,8 @@ fn output(options: &Options) -> Result<String> {
     if cases.is_empty() {
         let job = wanted
             .map_or("no job of yours".into(), |word| format!("no job of yours called {word:?}"));
-        bail!(
-            "{job} was found; run this on one of its nodes, or give its Slurm id or --hosts\n{}",
-            everything.trim_end()
-        );
+        let advice = "run this on one of its nodes, or give its Slurm id or --hosts";
+        bail!("{}", format!("{job} was found; {advice}\n{everything}").trim_end());
     }
     let show = |mut case: Case| {
         case.add_unreached();
