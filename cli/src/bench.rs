@@ -15,6 +15,8 @@ use twill::Communicator;
 use twill_benches::{Benchmark, Plan, Progress, Sizes, table};
 use twill_report::{Destinations, Format, Stored};
 
+use crate::run::{self, Unread};
+
 /// Marks the copies of this command that it starts itself.
 const RANK_FLAG: &str = "as-rank";
 
@@ -104,14 +106,14 @@ pub fn main(options: &Options) -> ExitCode {
     let launched =
         ["PMI_FD", "PMI_PORT", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
     let is_rank = options.is_rank || launched && options.launch.words().is_empty();
-    let outcome = if is_rank { take_part(options) } else { start_ranks(&options.launch) };
+    let outcome = if is_rank { take_part(options) } else { start_ranks(options) };
     outcome.unwrap_or_else(|error| {
         eprintln!("twill: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn start_ranks(launch: &Launch) -> Result<ExitCode> {
+fn start_ranks(Options { launch, json, html, csv, .. }: &Options) -> Result<ExitCode> {
     let mut words = launch.words();
     if !launch.sets_count() {
         words.extend(["-n", "2"].map(OsString::from));
@@ -119,7 +121,8 @@ fn start_ranks(launch: &Launch) -> Result<ExitCode> {
     let program = env::current_exe().context("cannot find this program's own file")?;
     words.extend(["--".into(), program.into(), "bench".into(), format!("--{RANK_FLAG}").into()]);
     words.extend(env::args_os().skip(2));
-    Ok(crate::run::main(&words))
+    let writes_file = [json, html, csv].into_iter().flatten().any(|path| path.as_os_str() != "-");
+    Ok(run::launch(&words, if writes_file { Unread::GoesOn } else { Unread::Ends }))
 }
 
 fn take_part(options: &Options) -> Result<ExitCode> {
@@ -136,7 +139,7 @@ fn measure(world: &Communicator, options: &Options) -> Result<()> {
     let named = [(Format::Json, json), (Format::Html, html), (Format::Csv, csv)];
     let files = Destinations::new(if world.rank() == 0 { &named } else { &[] }, &[])?;
     if cfg!(debug_assertions) && world.rank() == 0 {
-        eprintln!("twill: this is a debug build; measure with cargo run --release");
+        eprintln!("twill: this is a debug build, and many times slower than an optimized one");
     }
     // The table is also the display of progress, so it moves aside for a report.
     let mut screen: Box<dyn Write> =

@@ -31,6 +31,13 @@ enum Link {
     Remote(Remote),
 }
 
+/// What becomes of a job whose output's reader has left.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unread {
+    Ends,
+    GoesOn,
+}
+
 struct Launcher {
     coordinator: Coordinator,
     links: BTreeMap<HostId, Link>,
@@ -42,12 +49,13 @@ struct Launcher {
     inquest: Inquest,
     signals: Signals,
     output: Output,
+    unread: Unread,
     throttled: bool,
     interrupted: bool,
 }
 
 /// Runs a job to its end, and gives its status.
-pub fn run(job: Job) -> Result<u8> {
+pub fn run(job: Job, unread: Unread) -> Result<u8> {
     signals::keep_statuses();
     let key = JobKey::random().context("cannot draw a random job key")?;
     let inquest = Inquest::new(&job, twill_diagnosis::JobId::of(key));
@@ -73,6 +81,7 @@ pub fn run(job: Job) -> Result<u8> {
         } else {
             Output::Relayed
         },
+        unread,
         throttled: false,
         interrupted: false,
     };
@@ -221,6 +230,7 @@ impl Launcher {
         let now = Instant::now();
         if let Err(error) = self.console.advance(now) {
             match error.kind() {
+                io::ErrorKind::BrokenPipe if self.unread == Unread::GoesOn => {}
                 // As in any pipeline, a reader that has had enough ends the writer quietly.
                 io::ErrorKind::BrokenPipe => {
                     self.coordinator.end(128 + libc::SIGPIPE as u8, None, now)

@@ -19,6 +19,7 @@ pub(crate) mod usage;
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
 pub(crate) use agent::{AGENT_FLAG, agent};
+pub(crate) use launcher::Unread;
 use options::Invocation;
 
 /// The status for a command line or setting that cannot be used.
@@ -28,12 +29,18 @@ const USAGE: u8 = 2;
 ///
 /// It takes over the process's signals and standard streams, so call it before starting threads.
 pub fn main(words: &[OsString]) -> ExitCode {
+    launch(words, Unread::Ends)
+}
+
+pub(crate) fn launch(words: &[OsString], unread: Unread) -> ExitCode {
     let complain = |status, error: anyhow::Error| {
         eprintln!("twill: {error:#}");
         status
     };
     ExitCode::from(match options::parse(words) {
-        Ok(Invocation::Run(job)) => launcher::run(*job).unwrap_or_else(|error| complain(1, error)),
+        Ok(Invocation::Run(job)) => {
+            launcher::run(*job, unread).unwrap_or_else(|error| complain(1, error))
+        }
         Ok(Invocation::Print(text)) => std::io::stdout().write_all(text.as_bytes()).is_err().into(),
         Err(error) => complain(USAGE, error),
     })

@@ -30,6 +30,20 @@ fn with_no_launcher_it_starts_two_ranks_and_prints_a_row_for_each_size() {
 }
 
 #[test]
+fn a_reader_that_leaves_ends_the_run_unless_a_report_is_to_be_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let status_without_reader = |options: &str| {
+        // The pipe's only reader has ended before the benchmark starts.
+        let script = format!("exec > >(:); wait $!; exec \"$0\" bench pingpong {QUICK} {options}");
+        run(Command::new("bash").args(["-c", &script, TWILL]).current_dir(&folder)).status
+    };
+    assert_eq!(status_without_reader(""), Some(141));
+    assert_eq!(status_without_reader("--json run.json"), Some(0));
+    let stored = fs::read_to_string(folder.path().join("run.json")).unwrap();
+    assert_eq!(Report::from_json(&stored).unwrap().benchmarks[0].rows.len(), 3);
+}
+
+#[test]
 fn every_benchmark_runs_on_an_odd_number_of_ranks_and_names_its_transport() {
     for transport in ["shm", "tcp"] {
         let mut command = bench(&format!("{EVERYTHING} -n 5 {QUICK} --json"));
