@@ -7,7 +7,7 @@ use super::{Comm, create::Minting};
 use crate::{
     Result,
     error::fail,
-    post::{Content, Correspondent, Tree},
+    post::{Content, Correspondent, Nothing, Tree},
     process::{Card, Roster},
 };
 
@@ -87,7 +87,7 @@ impl Conference<'_> {
         let cards = self.round(Ok(vec![engine.outward_card().await.encode()])).await?;
         let admit = |card: &Vec<u8>| engine.admit(Card::decode(card)?).map(drop);
         let admitted = cards.ours.iter().chain(&cards.theirs).try_for_each(admit);
-        self.round::<()>(admitted.map(|()| Vec::new())).await?;
+        self.round::<Nothing>(admitted.map(|()| Vec::new())).await?;
         Ok(cards.theirs.len())
     }
 }

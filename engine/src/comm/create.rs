@@ -10,7 +10,7 @@ use super::Comm;
 use crate::{
     Result,
     error::fail,
-    post::{Subject, Tree},
+    post::{Nothing, Subject, Tree},
     process::{Group, Likeness, Roster},
     runtime::Engine,
 };
@@ -232,7 +232,7 @@ impl Comm {
 }
 
 async fn agree_on_root(tree: Tree<'_>) -> Result<ContextId> {
-    let entered = tree.gather::<()>(Ok(Vec::new())).await;
+    let entered = tree.gather::<Nothing>(Ok(Vec::new())).await;
     let root = entered.map(|entered| entered.map(|_| tree.engine.mint().to_words()));
     tree.broadcast(root).await.map(ContextId::from_words)
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Result,
     error::fail,
-    post::{Correspondent, Subject, Tree},
+    post::{Correspondent, Nothing, Subject, Tree},
     process::{Address, Group, Roster},
     runtime::Engine,
 };
@@ -113,7 +113,7 @@ impl Comm {
             return Ok(Self::inter(self.engine(), [local, id], group, remote));
         }
         let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
-        let accord = Box::pin(conference.round::<()>(Ok(Vec::new()))).await?;
+        let accord = Box::pin(conference.round::<Nothing>(Ok(Vec::new()))).await?;
         Self::inter_from_root(self.engine(), accord.root(), group, remote)
     }
 

@@ -5,7 +5,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use crate::{
     Error, ErrorClass, Result,
     comm::Comm,
-    post::{Content, Correspondent, Subject, Tree},
+    post::{Content, Correspondent, Nothing, Subject, Tree},
     process::Address,
     protocol::Channel,
     request::Request,
@@ -49,7 +49,7 @@ impl Comm {
 
         let tree = Tree { engine: &engine, group: &group, leader: 0, subject };
         if !group.has_other_worlds() {
-            return tree.share::<()>(Ok(Vec::new())).await.map(drop);
+            return tree.share::<Nothing>(Ok(Vec::new())).await.map(drop);
         }
         let all = tree.share(Ok(vec![ties(&tree).await])).await?;
         let members = group.clone();

@@ -67,6 +67,9 @@ pub(crate) trait Content: Serialize + DeserializeOwned + Send + Sync {}
 
 impl<T: Serialize + DeserializeOwned + Send + Sync> Content for T {}
 
+/// The item of a list that is always empty. Unlike `()`, it takes room in a letter.
+pub(crate) type Nothing = u8;
+
 /// An error's place in [`CLASSES`], and its text.
 type Complaint = (usize, String);
 

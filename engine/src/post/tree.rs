@@ -60,6 +60,8 @@ impl Tree<'_> {
     /// Gives the leader every member's items, in rank order from its own, or any member's error.
     /// The others get `None`. A [`Self::broadcast`] must follow.
     pub(crate) async fn gather<T: Content>(&self, mine: Result<Vec<T>>) -> Option<Result<Vec<T>>> {
+        // Only the bytes that its items take bound the work of reading a list with a damaged length.
+        const { assert!(size_of::<T>() > 0, "for no items, give an empty list of `Nothing`") };
         let mut all = self.check().and(mine);
         for child in self.children() {
             let theirs = self.with(child).read::<Vec<T>>(self.engine).await;
