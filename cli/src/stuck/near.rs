@@ -51,9 +51,8 @@ impl Job {
 
     /// What its launcher can find out, or else what its ranks on this node say.
     pub fn ask(&self) -> Result<Case> {
-        if let Acquaintance { sign, pid, .. } = &self.members[0]
-            && sign.rank.is_none()
-        {
+        let Acquaintance { sign, pid, .. } = &self.members[0];
+        if sign.rank.is_none() {
             match ask_launcher(sign) {
                 Ok(case) => return Ok(case),
                 Err(error) => {
