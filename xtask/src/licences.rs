@@ -23,13 +23,14 @@ pub fn lay_out(foreign_crates: &BTreeSet<PathBuf>, prefix: &Prefix) -> Result<()
     prefix.copy_into(&format!("{DOCUMENTS}/third-party/rust"), &standard_library_files()?)?;
     let mut list = String::from(PREFACE);
     for source in foreign_crates {
-        let name = source.file_name().unwrap_or_default().display();
-        let (licence, mut files) = (declared_licence(source)?, licence_files(source)?);
+        let name = source.file_name().unwrap_or_default().to_string_lossy();
+        let (licence, files) = (declared_licence(source)?, licence_files(source)?);
+        let folder = format!("{DOCUMENTS}/third-party/{name}");
+        prefix.copy_into(&folder, &files)?;
         if files.is_empty() {
-            ensure!(offers_apache(&licence), "{name} comes without the text of {licence}");
-            files.push(apache_text());
+            let text = usual_text(&name, &licence)?;
+            prefix.write(&format!("{folder}/LICENSE"), text.as_bytes(), READABLE)?;
         }
-        prefix.copy_into(&format!("{DOCUMENTS}/third-party/{name}"), &files)?;
         list += &format!("{name}: {licence}\n");
     }
     prefix.write(&format!("{DOCUMENTS}/THIRD-PARTY"), list.as_bytes(), READABLE)
@@ -61,9 +62,18 @@ fn apache_text() -> PathBuf {
     crate::workspace().join("LICENSE-APACHE")
 }
 
-fn offers_apache(licence: &str) -> bool {
-    !licence.contains(" AND ")
-        && licence.replace('/', " OR ").split(" OR ").any(|it| it == "Apache-2.0")
+/// For a crate that names its licence and comes with no copy of it.
+fn usual_text(name: &str, licence: &str) -> Result<String> {
+    let choices = licence.replace('/', " OR ");
+    let offers =
+        |wanted| !choices.contains(" AND ") && choices.split(" OR ").any(|it| it == wanted);
+    if offers("Apache-2.0") {
+        return Ok(fs::read_to_string(apache_text())?);
+    }
+    ensure!(offers("MIT"), "{name} comes without the text of its licence, {licence}");
+    let twills = fs::read_to_string(crate::workspace().join("LICENSE-MIT"))?;
+    let terms = twills.find("Permission is").context("LICENSE-MIT has lost its terms")?;
+    Ok(format!("Copyright (c) the authors of {name}\n\n{}", &twills[terms..]))
 }
 
 /// Cargo rewrites a manifest as it publishes it, so the field always has this form.
@@ -72,4 +82,19 @@ fn declared_licence(source: &Path) -> Result<String> {
     let field = manifest.lines().find_map(|line| line.strip_prefix("license = "));
     let field = field.with_context(|| format!("{} declares no licence", source.display()))?;
     Ok(field.trim_matches('"').into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_text_is_supplied_only_where_one_licence_is_enough() {
+        assert!(usual_text("a", "MIT/Apache-2.0").unwrap().contains("Apache License"));
+        let mit = usual_text("a", "MIT").unwrap();
+        assert!(mit.starts_with("Copyright (c) the authors of a\n") && !mit.contains("Twill"));
+        for licence in ["ISC", "Apache-2.0 OR MIT AND BSD-3-Clause"] {
+            assert!(usual_text("a", licence).is_err(), "{licence}");
+        }
+    }
 }
