@@ -155,8 +155,7 @@ impl Inquest {
         if coordinator.is_ending() {
             (self.limit, self.proves) = (None, false);
         }
-        let standstill =
-            coordinator.standstill().filter(|_| self.proves && !coordinator.is_judging());
+        let standstill = coordinator.standstill().filter(|_| self.proves);
         if standstill != self.attempt.as_ref().map(|attempt| attempt.standstill) {
             let (step, due, pause) = (Step::Look, now + FIRST_PAUSE, FIRST_PAUSE);
             self.attempt = standstill.map(|standstill| Attempt { standstill, step, due, pause });

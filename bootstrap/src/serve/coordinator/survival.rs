@@ -133,14 +133,6 @@ impl Coordinator {
         }
     }
 
-    /// Whether a rank may be about to be killed, which would end the waits of others.
-    pub fn is_judging(&self) -> bool {
-        self.survival.as_ref().is_some_and(|survival| {
-            let mut living = self.worlds.values().flat_map(|world| world.living());
-            survival.hearing.is_some() || living.any(|rank| rank.condemned)
-        })
-    }
-
     fn is_running(&self, id: ProcessId) -> bool {
         self.rank(id).is_some_and(|rank| rank.state == State::Initialized && !rank.condemned)
             && !self.worlds[&id.world].has_finalized

@@ -153,11 +153,15 @@ fn a_death_before_the_ranks_have_met_ends_even_a_tolerant_job() {
 fn of_ranks_that_cannot_reach_each_other_only_the_most_accused_is_killed() {
     let now = Instant::now();
     let mut job = tolerant_job(true, now);
+    (0..3).for_each(|from| request(&mut job, from, "cmd=twill_waiting long=true", now));
+    assert!(job.standstill().is_some());
     for (accuser, accused) in [(2, 0), (2, 1), (0, 2), (1, 2)] {
         accuse(&mut job, accuser, accused, now);
     }
-    assert!(job.is_judging());
+    // The kill will end the others' waits, so they are no deadlock.
+    assert_eq!(job.standstill(), None);
     job.tick(job.deadline().unwrap());
+    assert_eq!(job.standstill(), None);
     job.actions.retain(|action| !matches!(action, Action::Say(_)));
     assert_eq!(job.actions, [Action::Order(2, Order::Signal(rank(2), libc::SIGKILL))]);
 }
