@@ -9,13 +9,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use twill::Communicator;
 use twill_benches::{Benchmark, Plan, Progress, Sizes, table};
 use twill_report::{Destinations, Format, Stored};
 
-use crate::run::{self, Unread};
+use crate::{
+    process::own_file,
+    run::{self, Unread},
+    units,
+};
 
 /// Marks the copies of this command that it starts itself.
 const RANK_FLAG: &str = "as-rank";
@@ -29,7 +33,7 @@ pub struct Options {
     #[arg(long, alias = "size", value_name = "LIST")]
     sizes: Option<Sizes>,
     /// About how long to measure each size, such as 20ms or 2s
-    #[arg(long, default_value = "100ms", value_parser = time)]
+    #[arg(long, default_value = "100ms", value_parser = units::span("1ms", "60min"))]
     time: Duration,
     /// Write a report as JSON to FILE, or to standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
@@ -93,15 +97,6 @@ fn benchmark_names() -> impl TypedValueParser<Value = Benchmark> {
     PossibleValuesParser::new(Benchmark::ALL.map(Benchmark::name)).try_map(|name| name.parse())
 }
 
-fn time(text: &str) -> Result<Duration, &'static str> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let units = [("", 1.0), ("s", 1.0), ("ms", 1e-3), ("min", 60.0)];
-    let unit = units.into_iter().find(|(name, _)| *name == unit.trim()).map(|(_, unit)| unit);
-    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
-    let seconds = seconds.filter(|seconds| (1e-3..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected from 1ms to 60min, such as 20ms or 2s")
-}
-
 pub fn main(options: &Options) -> ExitCode {
     let launched =
         ["PMI_FD", "PMI_PORT", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
@@ -118,7 +113,7 @@ fn start_ranks(Options { launch, json, html, csv, .. }: &Options) -> Result<Exit
     if !launch.sets_count() {
         words.extend(["-n", "2"].map(OsString::from));
     }
-    let program = env::current_exe().context("cannot find this program's own file")?;
+    let program = own_file()?;
     words.extend(["--".into(), program.into(), "bench".into(), format!("--{RANK_FLAG}").into()]);
     words.extend(env::args_os().skip(2));
     let writes_file = [json, html, csv].into_iter().flatten().any(|path| path.as_os_str() != "-");

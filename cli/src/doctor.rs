@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use twill_report::{Destinations, Diagnosis, Format, Node, Stored};
 
-use crate::{hosts::Hosts, report};
+use crate::{hosts::Hosts, report, units};
 
 /// Marks the copies of this command that it starts itself.
 const SURVEY_FLAG: &str = "survey";
@@ -28,8 +28,8 @@ pub struct Options {
     #[command(flatten)]
     hosts: Hosts,
     /// How long to wait for each host
-    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::span("1s", "30d"))]
+    timeout: Duration,
     /// Write everything about every node as JSON to FILE, or to standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     json: Option<PathBuf>,
@@ -62,8 +62,7 @@ fn examine(options: &Options) -> Result<ExitCode> {
 }
 
 fn ask_all(names: &[String], options: &Options) -> Result<Vec<Node>> {
-    let (flag, patience) =
-        (format!("--{SURVEY_FLAG}"), Duration::from_secs(options.timeout.into()));
+    let flag = format!("--{SURVEY_FLAG}");
     let commands = names.iter().map(|name| options.hosts.command(name, &["doctor", &flag]));
     let commands = commands.collect::<Result<Vec<_>>>()?;
     let mut nodes = vec![Node::default(); names.len()];
@@ -73,7 +72,7 @@ fn ask_all(names: &[String], options: &Options) -> Result<Vec<Node>> {
         for _ in 0..names.len().min(AT_ONCE) {
             scope.spawn(|| {
                 while let Some(((name, command), node)) = next() {
-                    *node = match ask(command, patience) {
+                    *node = match ask(command, options.timeout) {
                         Ok(found) => Node { host: name.clone(), ..found },
                         Err(error) => Node::unreachable(name, &format!("{error:#}")),
                     };

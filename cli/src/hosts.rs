@@ -1,17 +1,14 @@
 //! Running this program once on each of several hosts, outside any job.
 
-use std::{
-    env,
-    ffi::OsString,
-    os::unix::ffi::{OsStrExt, OsStringExt},
-    path::PathBuf,
-    process::Command,
-};
+use std::{env, ffi::OsString, os::unix::ffi::OsStrExt, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, anyhow};
 use twill_bootstrap::serve::Slots;
 
-use crate::run::{hostfile, launcher::is_local, options::command_words};
+use crate::{
+    process::{on_host, own_file},
+    run::{hostfile, launcher::is_local, options::command_words},
+};
 
 /// The options that name hosts. Their slots are ignored.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -43,7 +40,7 @@ impl Hosts {
     /// What runs this program on `host`, with the settings and libraries that it has here.
     /// Login scripts may print before it does.
     pub fn command(&self, host: &str, arguments: &[&str]) -> Result<Command> {
-        let program = env::current_exe().context("cannot find this program's own file")?;
+        let program = own_file()?;
         let rsh = self.rsh.as_deref().map(command_words).transpose();
         let rsh = rsh.map_err(|why| anyhow!("--rsh: {why}"))?;
         if is_local(host, &rsh) {
@@ -52,16 +49,10 @@ impl Hosts {
             return Ok(command);
         }
         let rsh = rsh.unwrap_or_else(|| vec!["ssh".into()]);
-        let mut command = Command::new(&rsh[0]);
-        command.args(&rsh[1..]).arg(host);
         let carried = env::vars_os()
             .filter(|(name, _)| name.as_bytes().starts_with(b"TWILL_") || name == "LD_LIBRARY_PATH")
             .map(|(name, value)| [name, value].join("=".as_ref()));
         let words = ["env".into()].into_iter().chain(carried).chain([program.into()]);
-        // The far end gives its words to a shell.
-        for word in words.chain(arguments.iter().map(OsString::from)) {
-            command.arg(OsString::from_vec(shlex::bytes::try_quote(word.as_bytes())?.into_owned()));
-        }
-        Ok(command)
+        on_host(&rsh, host, words.chain(arguments.iter().map(OsString::from)))
     }
 }

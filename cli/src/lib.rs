@@ -2,11 +2,13 @@
 
 mod bench;
 mod doctor;
-pub mod hosts;
+mod hosts;
 mod manual;
+mod process;
 mod report;
 pub mod run;
 mod stuck;
+mod units;
 mod validate;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};

@@ -3,22 +3,18 @@
 use std::{
     env,
     ffi::OsString,
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        process::CommandExt,
-    },
-    process::{Child, Command, ExitStatus, Stdio},
-    thread,
+    process::{Child, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use twill_bootstrap::serve::{Order, Output, Poller, Report, die_with_parent, unblock_signals};
+use twill_bootstrap::serve::{Order, Output, Poller, Report};
 
 use super::{
     agent::{AGENT_FLAG, GREETING, VERSION},
     frames::Channel,
 };
+use crate::process::{on_host, own_file, spawn_tied, wait_until};
 
 /// How long a login may take, a typed password included.
 const CONNECT_TIME: Duration = Duration::from_secs(60);
@@ -62,28 +58,14 @@ impl Remote {
         output: Output,
         term: Option<Duration>,
     ) -> Result<Self> {
-        let program = env::current_exe().context("cannot find this program's own file")?;
-        // The far end gives its words to a shell.
-        let program = shlex::bytes::try_quote(program.as_os_str().as_bytes())?.into_owned();
-        let mut command = Command::new(&rsh[0]);
-        command.args(&rsh[1..]).arg(host).arg(OsString::from_vec(program)).arg(AGENT_FLAG);
+        let mut command = on_host(rsh, host, [own_file()?.as_os_str(), AGENT_FLAG.as_ref()])?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        let parent = rustix::process::getpid();
-        // It stays in the terminal's foreground, to ask for a password, but has to outlast Ctrl-C
-        // and Ctrl-Z in order to carry them to the ranks.
-        // SAFETY: the closure only makes system calls, and installs no handler.
-        unsafe {
-            command.pre_exec(move || {
-                unblock_signals();
-                for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP] {
-                    libc::signal(signal, libc::SIG_IGN);
-                }
-                die_with_parent(parent)
-            });
-        }
         let name = rsh[0].clone();
         let cannot = || format!("cannot run the remote shell {name:?} (--rsh chooses another)");
-        let mut child = command.spawn().with_context(cannot)?;
+        // It stays in the terminal's foreground, to ask for a password, but has to outlast Ctrl-C
+        // and Ctrl-Z in order to carry them to the ranks.
+        let ignored = &[libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP];
+        let mut child = spawn_tied(&mut command, ignored).with_context(cannot)?;
         let (source, sink) = child.stdout.take().zip(child.stdin.take()).expect("both are piped");
         let shell = Shell { name, child };
         let channel = Channel::new(source.into(), sink.into())?;
@@ -179,12 +161,7 @@ fn travels(name: &OsString) -> bool {
 
 impl Shell {
     pub fn wait_until(&mut self, deadline: Instant) -> Option<ExitStatus> {
-        loop {
-            match self.child.try_wait() {
-                Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(1)),
-                status => return status.ok().flatten(),
-            }
-        }
+        wait_until(&mut self.child, deadline)
     }
 }
 

@@ -7,7 +7,6 @@ use std::{
     fs::File,
     io::{Read, Seek},
     process::{Child, Command, Stdio},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -18,7 +17,10 @@ use twill_bootstrap::serve::Slots;
 use twill_diagnosis::Case;
 use twill_transport::WorldName;
 
-use crate::hosts::Hosts;
+use crate::{
+    hosts::Hosts,
+    process::{own_file, wait_until},
+};
 
 /// Starts each line of an answer. Login scripts may print others.
 const MARK: &str = concat!("twill-", env!("CARGO_PKG_VERSION"), "-case");
@@ -64,9 +66,7 @@ pub fn complete(mut case: Case, slurm: Option<&str>, hosts: &Hosts) -> Result<Ca
         let found = case.ranks.iter().filter(|rank| rank.pid.is_some());
         asked.extend(found.filter_map(|rank| rank.host.clone()));
         // The names come from the job, and must not pass for options.
-        let is_new = |host: &&String| {
-            !asked.contains(*host) && Slots::parse_list(host).is_ok() && !host.starts_with('-')
-        };
+        let is_new = |host: &&String| !asked.contains(*host) && Slots::parse(host).is_ok();
         let next: Vec<String> = case.hosts.iter().filter(is_new).cloned().collect();
         if next.is_empty() {
             break;
@@ -137,7 +137,7 @@ fn ask_slurm(step: &str, job: &str) -> Vec<Case> {
         let mut srun = slurm("srun");
         srun.args(["--jobid", allocation, "--nodes", nodes, "--ntasks", nodes]);
         srun.args(["--ntasks-per-node=1", "--overlap", "--mpi=none", "--job-name=twill-stuck"]);
-        srun.arg(env::current_exe()?).args(agent_arguments(Some(job)));
+        srun.arg(own_file()?).args(agent_arguments(Some(job)));
         Errand::start(srun)?.finish()
     };
     let output =
@@ -164,12 +164,7 @@ impl Errand {
 
     /// What it printed. If it printed anything, that stands though it then failed or hung.
     fn finish(mut self) -> Result<String> {
-        let status = loop {
-            match self.child.try_wait()? {
-                None if Instant::now() < self.deadline => thread::sleep(Duration::from_millis(10)),
-                status => break status,
-            }
-        };
+        let status = wait_until(&mut self.child, self.deadline);
         let _ = self.child.kill().and_then(|()| self.child.wait());
         let mut bytes = Vec::new();
         self.output.rewind()?;

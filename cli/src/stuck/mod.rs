@@ -9,11 +9,10 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use twill_diagnosis::{Case, Detail, Finding, findings, report};
 
-use crate::hosts::Hosts;
+use crate::{hosts::Hosts, process::raise_descriptor_limit};
 
 /// The options of `twill stuck`.
 #[derive(clap::Args)]
@@ -39,9 +38,7 @@ pub struct Options {
 }
 
 pub fn main(options: &Options) -> ExitCode {
-    // Each rank of the node takes a descriptor. With too few, some are out of reach.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    raise_descriptor_limit();
     match output(options).and_then(|text| Ok(io::stdout().write_all(text.as_bytes())?)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

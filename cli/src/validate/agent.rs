@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    env,
     path::Path,
     process::{Child, Command},
     time::{Duration, Instant},
@@ -16,7 +15,7 @@ use super::{
     message::{Assignment, Notice, Order, VERSION, WorkerId},
     wire::{Process, Wire},
 };
-use crate::run::signals;
+use crate::{process::own_file, run::signals};
 
 /// How often to look for the status of a worker whose output has ended.
 const REAPING: Duration = Duration::from_millis(1);
@@ -95,7 +94,7 @@ impl Agent {
 }
 
 fn start(assignment: &Assignment) -> Result<Process> {
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = Command::new(own_file()?);
     command.args(["validate", "--as", "worker"]);
     let mut worker = Process::start(command)?;
     worker.wire.send(assignment);

@@ -4,12 +4,11 @@ use std::{
     collections::BTreeMap,
     io,
     process::{Child, Command},
-    thread,
     time::{Duration, Instant},
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
+use rustix::process::{Signal, getpid, kill_process};
 use twill_bootstrap::serve::Poller;
 use twill_transport::{JobKey, WorldName};
 
@@ -18,7 +17,10 @@ use super::{
     message::{Assignment, Counters, Finding, Method, Notice, Order, VERSION, WorkerId},
     wire::Process,
 };
-use crate::run::signals::{self, Signals};
+use crate::{
+    process::{raise_descriptor_limit, wait_until},
+    run::signals::{self, Signals},
+};
 
 /// How often deadlines are looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -61,9 +63,7 @@ impl Fleet {
     ) -> io::Result<Self> {
         signals::keep_statuses();
         let signals = Signals::take_over()?;
-        let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-        // If this is refused, the nodes that lack a descriptor say so.
-        _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        raise_descriptor_limit();
         let start = |command| Agent {
             process: Process::start(command).map_err(|error| format!("{error:#}")),
             is_ready: false,
@@ -303,9 +303,7 @@ impl Drop for Fleet {
         (0..self.agents.len()).for_each(|node| self.dismiss(node, ""));
         let deadline = Instant::now() + PARTING;
         for child in &mut self.departed {
-            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
-                thread::sleep(Duration::from_millis(1));
-            }
+            wait_until(child, deadline);
             _ = child.kill();
         }
     }

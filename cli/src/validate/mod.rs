@@ -15,7 +15,6 @@ mod message;
 mod options;
 mod rounds;
 mod slurm;
-mod units;
 mod wire;
 mod worker;
 

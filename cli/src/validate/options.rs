@@ -13,8 +13,8 @@ use twill_transport::{
     settings::{self, Settings},
 };
 
-use super::{judge::Standard, message::Fabric, units};
-use crate::{hosts::Hosts, report};
+use super::{judge::Standard, message::Fabric};
+use crate::{hosts::Hosts, report, units};
 
 const DEFAULT_SIZE: usize = 1 << 20;
 

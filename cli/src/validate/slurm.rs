@@ -4,6 +4,8 @@ use std::{env, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::process::own_file;
+
 /// What `srun` would take from a surrounding job or step as a request for its own.
 const INHERITED: &[&str] = &[
     "SLURM_NTASKS_PER_",
@@ -60,7 +62,7 @@ pub fn command(host: &str, arguments: &[&str]) -> Result<Command> {
     let mut command = Command::new("srun");
     command.args(["--nodes=1", "--ntasks=1", "--overlap", "--mpi=none", "--cpu-bind=none"]);
     command.args(["--export=ALL", "--quiet"]).arg(format!("--nodelist={host}"));
-    command.arg(env::current_exe().context("cannot find this program's own file")?).args(arguments);
+    command.arg(own_file()?).args(arguments);
     for (name, _) in env::vars_os() {
         if INHERITED.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
             command.env_remove(name);

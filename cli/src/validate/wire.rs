@@ -2,16 +2,15 @@
 
 use std::{
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::process::CommandExt,
-    },
+    os::fd::{AsFd, OwnedFd},
     process::{Child, ChildStderr, Command, ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Serialize, de::DeserializeOwned};
-use twill_bootstrap::serve::{Outbox, Poller, die_with_parent, read_some, unblock_signals};
+use twill_bootstrap::serve::{Outbox, Poller, read_some};
+
+use crate::process::spawn_tied;
 
 /// Precedes each message. Login scripts and drivers may print anything else.
 const MARK: &str = "@twill-validate ";
@@ -102,18 +101,9 @@ pub struct Process {
 impl Process {
     pub fn start(mut command: Command) -> Result<Self> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let parent = rustix::process::getpid();
         // Ctrl-C is the coordinator's to answer.
-        // SAFETY: the closure only makes system calls, and installs no handler.
-        unsafe {
-            command.pre_exec(move || {
-                unblock_signals();
-                libc::signal(libc::SIGINT, libc::SIG_IGN);
-                die_with_parent(parent)
-            });
-        }
-        let mut child =
-            command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        let mut child = spawn_tied(&mut command, &[libc::SIGINT])
+            .with_context(|| format!("cannot run {:?}", command.get_program()))?;
         let (source, sink) = child.stdout.take().zip(child.stdin.take()).expect("both are piped");
         let errors = child.stderr.take();
         errors.iter().try_for_each(|errors| rustix::io::ioctl_fionbio(errors, true))?;

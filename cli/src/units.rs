@@ -100,7 +100,7 @@ pub fn span(
         };
         let fits = (nanoseconds(least)?..=nanoseconds(most)?).contains(&given);
         let expected = || format!("expected from {least} to {most}");
-        fits.then(|| Duration::from_nanos(given as u64)).ok_or_else(expected)
+        fits.then(|| Duration::from_nanos(given.round() as u64)).ok_or_else(expected)
     }
 }
 
