@@ -132,7 +132,9 @@ fn take_part(options: &Options) -> Result<ExitCode> {
 fn measure(world: &Communicator, options: &Options) -> Result<()> {
     let Options { json, html, csv, .. } = options;
     let named = [(Format::Json, json), (Format::Html, html), (Format::Csv, csv)];
-    let files = Destinations::new(if world.rank() == 0 { &named } else { &[] }, &[])?;
+    let hostfile = options.launch.hostfile.as_ref().map(PathBuf::from);
+    let files =
+        Destinations::new(if world.rank() == 0 { &named } else { &[] }, hostfile.as_slice())?;
     if cfg!(debug_assertions) && world.rank() == 0 {
         eprintln!("twill: this is a debug build, and many times slower than an optimized one");
     }

@@ -27,7 +27,7 @@ mod validation;
 pub use compare::{CompareError, Comparison};
 pub use doctor::Diagnosis;
 pub use node::{Device, Gid, Node, Pcie, PcieLink, Port, Problem, Severity};
-pub use outputs::{Destinations, Format, Outputs, WriteError};
+pub use outputs::{Destinations, Format, WriteError};
 pub use render::Stored;
 pub use show::{spread, units::Unit, visible};
 pub use stored::{ReadError, SCHEMA};

@@ -7,21 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Validation, show::visible};
-
-/// The options that name a validation's reports.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct Outputs {
-    /// Write all results and the environment as JSON to FILE, or to standard output
-    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
-    pub json: Option<PathBuf>,
-    /// Write the checks as JUnit XML to FILE
-    #[arg(long, value_name = "FILE")]
-    pub junit: Option<PathBuf>,
-    /// Write one page with plots, which needs no network, to FILE
-    #[arg(long, value_name = "FILE")]
-    pub html: Option<PathBuf>,
-}
+use crate::show::visible;
 
 /// The forms of a report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,17 +32,6 @@ pub struct Destinations(Vec<(Format, PathBuf)>);
 pub struct WriteError {
     path: PathBuf,
     cause: io::Error,
-}
-
-impl Outputs {
-    /// Makes sure that every file can be written. Call it before the run.
-    pub fn prepare(&self) -> Result<Destinations, WriteError> {
-        let Self { json, junit, html } = self;
-        Destinations::new(
-            &[(Format::Json, json), (Format::Junit, junit), (Format::Html, html)],
-            &[],
-        )
-    }
 }
 
 impl Destinations {
@@ -92,11 +67,6 @@ impl Destinations {
     /// Whether a report goes to standard output, so that the table belongs on standard error.
     pub fn uses_stdout(&self) -> bool {
         self.0.iter().any(|(_, path)| is_stdout(path))
-    }
-
-    /// Writes every report of a validation. It may be called again with later results.
-    pub fn write(&self, run: &Validation) -> Result<(), WriteError> {
-        self.write_with(|format| run.render(format))
     }
 
     /// Writes what `render` gives for each file. One that fails does not cost the others.

@@ -64,7 +64,7 @@ fn coordinate(options: &Options) -> Result<ExitCode> {
         hosts.len()
     );
     let plan = options.plan(hosts.len())?;
-    let files = options.outputs.prepare()?;
+    let files = options.destinations()?;
 
     let words = ["validate", "--as", "agent"];
     let commands = hosts.iter().map(|host| match &allocated {
@@ -75,7 +75,7 @@ fn coordinate(options: &Options) -> Result<ExitCode> {
     let fleet = Fleet::start(hosts, commands, options.timeout).context("cannot take signals")?;
     let run = campaign::run(fleet, plan);
 
-    let written = files.write(&run).map_err(anyhow::Error::from);
+    let written = files.write_with(|format| run.render(format)).map_err(anyhow::Error::from);
     let delivered = report::print(&run.to_table(), &files).and(written).map_err(report::refuse);
     Ok(match (run.verdict, delivered) {
         (Verdict::Fail, _) => FAILED.into(),

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use twill_report::{Limits, Outputs, Stored, Validation};
+use twill_report::{Destinations, Format, Limits, Stored, Validation};
 use twill_transport::{
     WorldName,
     settings::{self, Settings},
@@ -47,7 +47,7 @@ pub struct Options {
     #[command(flatten, next_help_heading = "Limits")]
     demands: Demands,
     #[command(flatten, next_help_heading = "Reports")]
-    pub outputs: Outputs,
+    outputs: Outputs,
     #[arg(long = "as", hide = true)]
     pub role: Option<Role>,
 }
@@ -75,6 +75,19 @@ struct Demands {
     /// How often a pair that misses a limit is measured again
     #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(..=10))]
     retests: u8,
+}
+
+#[derive(clap::Args)]
+struct Outputs {
+    /// Write all results and the environment as JSON to FILE, or to standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+    json: Option<PathBuf>,
+    /// Write the checks as JUnit XML to FILE
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write one page with plots, which needs no network, to FILE
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 /// The copies of this command that it starts itself.
@@ -164,6 +177,15 @@ impl Options {
         let measures = [Group::Latency, Group::Bandwidth].into_iter().any(|it| plan.has(it));
         ensure!(path.is_none() || measures, "--baseline needs latency or bandwidth in --only");
         Ok(plan)
+    }
+
+    /// Makes sure that every report can be written. Only the JSON may replace the baseline, which
+    /// then serves the next run.
+    pub fn destinations(&self) -> Result<Destinations> {
+        let Outputs { json, junit, html } = &self.outputs;
+        let named = [(Format::Json, json), (Format::Junit, junit), (Format::Html, html)];
+        Destinations::new(&named[1..], self.demands.baseline.as_slice())?;
+        Ok(Destinations::new(&named, self.hosts.hostfile.as_slice())?)
     }
 
     fn fabric(&self, nodes: usize) -> Result<Option<Fabric>> {

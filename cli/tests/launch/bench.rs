@@ -81,6 +81,13 @@ fn a_report_in_a_file_leaves_the_table_on_standard_output() {
 }
 
 #[test]
+fn no_report_replaces_the_host_file() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("hosts"), "localhost:2\n").unwrap();
+    run(bench("barrier --hostfile hosts --csv hosts").current_dir(&folder)).fails(1, "named twice");
+}
+
+#[test]
 fn mistakes_are_named_before_anything_is_measured() {
     for (arguments, status, cause) in [
         ("pingpang", 2, "pingpong"),

@@ -164,3 +164,20 @@ fn mistakes_are_named_before_anything_runs() {
         assert_eq!(run(&mut validate(arguments)).fails(2, cause).stdout, "", "{arguments}");
     }
 }
+
+#[test]
+fn no_report_replaces_the_host_file_and_only_json_the_baseline() {
+    let folder = tempfile::tempdir().unwrap();
+    let in_folder = |options: &str| {
+        let quick = "--transport shm --only latency --time 1ms --hostfile hosts";
+        run(validate(&format!("{quick} {options}")).current_dir(&folder))
+    };
+    fs::write(folder.path().join("hosts"), "localhost\n").unwrap();
+    in_folder("--json hosts").fails(2, "named twice");
+    in_folder("--json last").succeeds();
+    in_folder("--baseline last --html last").fails(2, "named twice");
+    let outcome = in_folder("--baseline last --json last");
+    assert!(matches!(outcome.status, Some(0 | 1)), "{}", outcome.stderr);
+    let stored = fs::read_to_string(folder.path().join("last")).unwrap();
+    assert!(Validation::from_json(&stored).unwrap().limits.baseline.is_some());
+}

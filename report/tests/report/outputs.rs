@@ -2,10 +2,13 @@
 
 use std::{fs, path::Path};
 
-use twill_report::{Outputs, Validation};
+use twill_report::{Destinations, Format, Validation, WriteError};
 
-fn outputs(json: &Path, html: &Path) -> Outputs {
-    Outputs { json: Some(json.into()), html: Some(html.into()), junit: None }
+fn prepare(json: &Path, html: &Path) -> Result<Destinations, WriteError> {
+    Destinations::new(
+        &[(Format::Json, &Some(json.into())), (Format::Html, &Some(html.into()))],
+        &[],
+    )
 }
 
 #[test]
@@ -20,10 +23,10 @@ fn what_cannot_be_written_is_refused_beforehand_and_no_file_changes() {
         (&new, &alias, "named twice"),
         ("-".as_ref(), "-".as_ref(), "named twice"),
     ] {
-        let error = outputs(json, html).prepare().unwrap_err().to_string();
+        let error = prepare(json, html).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
-    outputs(&old, &new).prepare().unwrap();
+    prepare(&old, &new).unwrap();
     assert_eq!(fs::read_to_string(&old).unwrap(), "earlier");
     assert!(!new.exists());
 }
@@ -31,8 +34,8 @@ fn what_cannot_be_written_is_refused_beforehand_and_no_file_changes() {
 #[test]
 fn a_full_disk_under_one_report_does_not_cost_the_others() {
     let page = tempfile::NamedTempFile::new().unwrap();
-    let files = outputs("/dev/full".as_ref(), page.path()).prepare().unwrap();
-    let error = files.write(&Validation::default()).unwrap_err().to_string();
+    let files = prepare("/dev/full".as_ref(), page.path()).unwrap();
+    let error = files.write_with(|it| Validation::default().render(it)).unwrap_err().to_string();
     assert!(error.contains("/dev/full: No space"), "{error}");
     assert!(fs::read_to_string(page).unwrap().contains("COULD NOT RUN"));
 }
