@@ -15,7 +15,9 @@ impl Cpus {
         core_affinity::get_core_ids().iter().flatten().map(|cpu| cpu.id as u32).collect()
     }
 
-    pub(crate) fn parse(list: &str) -> Option<Self> {
+    /// Reads the form in which it prints.
+    #[doc(hidden)]
+    pub fn parse(list: &str) -> Option<Self> {
         let mut cpus = BTreeSet::new();
         for range in list.trim().split_terminator(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -1,5 +1,7 @@
 //! Numbers with their units.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use crate::Quantity;
 
 /// How a value is written.
@@ -84,20 +86,10 @@ pub use twill_benches::table::size;
 
 /// Seconds since 1970 as a date and a time.
 pub fn date(seconds: u64) -> String {
-    let mut days = (seconds / 86_400).min(2_900_000);
-    let is_leap = |year: u64| year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 });
-    let (mut year, mut month) = (1970, 1);
-    loop {
-        let length = match month {
-            2 => 28 + u64::from(is_leap(year)),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        let Some(later) = days.checked_sub(length) else { break };
-        (days, year, month) = (later, year + month / 12, month % 12 + 1);
-    }
-    let (day, hour, minute) = (days + 1, seconds / 3600 % 24, seconds / 60 % 60);
-    format!("{year}-{month:02}-{day:02} {hour:02}:{minute:02} UTC")
+    const END_OF_9999: u64 = 253_402_300_799;
+    let time = UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
+    let stamp = humantime::format_rfc3339_seconds(time).to_string();
+    format!("{} {} UTC", &stamp[..10], &stamp[11..16])
 }
 
 #[cfg(test)]
@@ -118,5 +110,6 @@ mod tests {
         assert_eq!(date(0), "1970-01-01 00:00 UTC");
         assert_eq!(date(951_868_740), "2000-02-29 23:59 UTC");
         assert_eq!(date(4_107_542_400), "2100-03-01 00:00 UTC");
+        assert_eq!(date(u64::MAX), "9999-12-31 23:59 UTC");
     }
 }

@@ -1,5 +1,6 @@
 //! What would let a job run, or run faster, that no transport complains of.
 
+use twill_bootstrap::locality::Cpus;
 use twill_transport::Kind;
 use twill_transport_verbs::MIN_LOCKED_MEMORY;
 
@@ -90,12 +91,8 @@ fn placement(node: &Node, device: &Device, sources: &Sources) -> Option<Problem>
             "update the BIOS, or write it to the device's numa_node in sysfs",
         ));
     };
-    let holds_one = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let range = first.parse().unwrap_or(0)..=last.parse().unwrap_or(usize::MAX);
-        sources.cpus.iter().any(|cpu| range.contains(cpu))
-    };
-    (!near.split(',').any(holds_one)).then(|| {
+    let local = Cpus::parse(near).filter(|cpus| cpus.iter().next().is_some())?;
+    (!sources.cpus.iter().any(|&cpu| local.contains(cpu as u32))).then(|| {
         let found =
             format!("{name} is on NUMA node {home}, far from the allowed CPUs {}", node.cpus);
         warning(found, format!("run on CPUs {near}, or name a nearer port in TWILL_VERBS_PORTS"))

@@ -3,6 +3,7 @@
 use std::{env, os::unix::fs::PermissionsExt};
 
 use if_addrs::IfAddr;
+use twill_bootstrap::locality::Cpus;
 use twill_transport::{host_name, kernel_name};
 
 use super::{Sources, entries, read};
@@ -28,7 +29,7 @@ pub fn describe(sources: &Sources) -> Node {
         kernel: kernel_name(),
         // Arm gives only a part number.
         processor: field(&file("proc/cpuinfo"), ':', &["model name", "CPU part"]),
-        cpus: cpu_list(&sources.cpus),
+        cpus: sources.cpus.iter().map(|&cpu| cpu as u32).collect::<Cpus>().to_string(),
         numa_nodes: numa.collect(),
         memory_bytes: kibibytes.saturating_mul(1024),
         locked_memory: sources.locked_memory,
@@ -45,14 +46,6 @@ pub fn describe(sources: &Sources) -> Node {
 fn field(text: &str, mark: char, names: &[&str]) -> String {
     let mut fields = text.lines().filter_map(|line| line.split_once(mark));
     fields.find(|(name, _)| names.contains(&name.trim())).map_or("", |it| it.1.trim()).into()
-}
-
-fn cpu_list(cpus: &[usize]) -> String {
-    let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }
 
 /// In the order in which a rank looks for its launcher.
