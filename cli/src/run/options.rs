@@ -184,7 +184,8 @@ impl Options {
         let mut programs = Vec::new();
         for Section { mut launch, count, hosts: own } in self.sections {
             launch.environment.splice(..0, self.environment.iter().cloned());
-            Settings::from_vars(env::vars_os().chain(launch.environment.iter().cloned()))?;
+            let variables = env::vars_os().chain(launch.environment.iter().cloned());
+            twill::check_settings(&Settings::from_vars(variables)?)?;
             launch.directory = origin.join(launch.directory).components().as_path().into();
             launch.origin = origin.clone().into();
             let own = per_node(own);
@@ -333,6 +334,7 @@ mod tests {
             ("--hosts -oProxyCommand=x p", "is not a host"),
             ("-x TWILL_TRANSPORT=shm p", "TWILL_TRANSPORTS"),
             ("p : -env TWILL_TRANSPORTS ib q", "\"ib\""),
+            ("-x TWILL_COLLECTIVES=allreduce=rung p", "\"rung\" is no algorithm"),
             ("-n 65536 p : q", "at most 65536"),
         ] {
             let error = format!("{:#}", job(line).err().expect(line));

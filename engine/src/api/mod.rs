@@ -32,7 +32,9 @@ pub use recovery::Underway;
 pub use request::Request;
 pub use scope::Scope;
 pub use session::Session;
-pub use universe::{Funneled, Multiple, Threading, Universe, init, init_multiple, init_with};
+pub use universe::{
+    Funneled, Multiple, Threading, Universe, check_settings, init, init_multiple, init_with,
+};
 pub use window::{Epoch, Lock, Window};
 
 use crate::Buffer;

@@ -79,6 +79,12 @@ pub fn init_with(
     })
 }
 
+/// Refuses what [`init`] would, of the settings whose values only the engine can judge.
+#[doc(hidden)]
+pub fn check_settings(settings: &Settings) -> Result<()> {
+    crate::collective::Resources::new(settings, None).map(drop)
+}
+
 impl<T: Threading> Universe<T> {
     fn join() -> Result<Self> {
         // SAFETY: with `Funneled`, neither the universe nor anything from it can leave this thread.

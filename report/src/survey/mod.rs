@@ -94,15 +94,18 @@ impl Node {
     fn check_settings(&mut self) -> Settings {
         let mut good = self.settings.clone();
         good.retain(|name, value| {
-            let Err(error) = Settings::from_vars([(name, &*value)]) else { return true };
-            let (found, remedy) = match error {
-                SettingError::Unknown { name, closest } => (
+            let malformed =
+                |why| (format!("no job will start with {why}"), "unset it, or correct it".into());
+            let (found, remedy) = match Settings::from_vars([(name, &*value)]) {
+                Ok(alone) => match twill::check_settings(&alone) {
+                    Ok(()) => return true,
+                    Err(error) => malformed(error.to_string()),
+                },
+                Err(SettingError::Unknown { name, closest }) => (
                     format!("{name} is not a Twill setting, so no job will start"),
                     format!("unset it, or correct it; the closest setting is {closest}"),
                 ),
-                other => {
-                    (format!("no job will start with {other}"), "unset it, or correct it".into())
-                }
+                Err(other) => malformed(other.to_string()),
             };
             self.problems.push(Problem { severity: Severity::Error, found, remedy });
             false

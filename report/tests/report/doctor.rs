@@ -141,6 +141,7 @@ fn a_setting_that_stops_every_job_does_not_stop_the_survey() {
         finds(Error, "TWILL_TRANSPORT is", "TRANSPORTS", |it| it.set("TWILL_TRANSPORT", "a"));
     assert_eq!(node.between_nodes.as_deref(), Some("verbs"));
     finds(Error, "TIMEOUT=\"soon\"", "correct it", |it| it.set("TWILL_VERBS_TIMEOUT", "soon"));
+    finds(Error, "no algorithm", "correct it", |it| it.set("TWILL_COLLECTIVES", "bcast=bush"));
 }
 
 #[test]
