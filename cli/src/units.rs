@@ -12,15 +12,17 @@ fn number(text: &str) -> Result<(f64, &str), String> {
         end = if digits(start) > start { digits(start) } else { end };
     }
     let (written, rest) = text.split_at(end);
-    if let Some((whole, part)) = written.split_once(',')
-        && part.len() == 3
-        && !matches!(whole, "" | "0")
-    {
-        return Err(format!("{written} is ambiguous; write {whole}{part} or {whole}.{part}"));
+    if let Some((whole, part)) = may_be_thousands(written, ',') {
+        return Err(format!("{written} is ambiguous; write {whole}{part} or {whole}.{part}0"));
     }
     let value = written.replace(',', ".").parse().ok().filter(|value: &f64| value.is_finite());
     let value = value.ok_or("expected a positive number, with no thousands separators")?;
     Ok((value, rest.trim_start()))
+}
+
+/// The digits on each side of `mark`, if it could separate thousands.
+fn may_be_thousands(written: &str, mark: char) -> Option<(&str, &str)> {
+    written.split_once(mark).filter(|(whole, part)| part.len() == 3 && !matches!(*whole, "" | "0"))
 }
 
 /// Bytes a second. `b` is a bit and `B` a byte, and `Gi` is a power of 1,024.
@@ -40,6 +42,13 @@ pub fn bandwidth(text: &str) -> Result<f64, String> {
         None => (0, amount),
     };
     let (base, rest) = rest.strip_prefix('i').map_or((1000f64, rest), |rest| (1024.0, rest));
+    // Read as a decimal point, a thousands mark would lower the limit so far that anything passes.
+    let written = text.trim().split(|c| !matches!(c, '0'..='9' | '.')).next().unwrap_or_default();
+    if power <= 2
+        && let Some((whole, part)) = may_be_thousands(written, '.')
+    {
+        return Err(format!("{written} is ambiguous; write {whole}{part} or {written}0"));
+    }
     let bytes = match rest {
         "bit" | "bits" => 0.125,
         "byte" | "bytes" => 1.0,
@@ -137,6 +146,8 @@ mod tests {
             ("90 Gb/sec", 11.25e9),
             ("90\u{a0}Gbits / s", 11.25e9),
             ("11,25GB/s", 11.25e9),
+            ("11.250 GB/s", 11.25e9),
+            ("1.2500 MB/s", 1.25e6),
             ("11250 MBps", 11.25e9),
             ("9e10 b/s", 11.25e9),
             ("2 GiB/s", 2.0 * 1024.0 * 1024.0 * 1024.0),
@@ -153,6 +164,7 @@ mod tests {
             "90G",
             "90 GBPS",
             "12,000 MB/s",
+            "12.000 MB/s",
             "1.2.3Gb/s",
             "-1Gb/s",
             "0Gb/s",
