@@ -21,6 +21,7 @@ use super::{
     flags::{self, Flag},
     hostfile, usage,
 };
+use crate::units;
 
 pub enum Invocation {
     Run(Box<Job>),
@@ -143,7 +144,7 @@ impl Options {
             Flag::Hosts => self.hosts.extend(values.parse(Slots::parse_list)?),
             Flag::Hostfile => self.hosts.extend(hostfile::read(values.word()?.as_ref())?),
             Flag::PerNode => self.per_node = Some(values.parse(Slots::parse_count)?),
-            Flag::Timeout => self.timeout = Some(values.parse(seconds)?),
+            Flag::Timeout => self.timeout = Some(values.parse(time_limit)?),
             Flag::Check => self.environment.push(("TWILL_CHECK".into(), "1".into())),
             Flag::Stats => self.environment.push(("TWILL_STATS".into(), "1".into())),
             Flag::Rsh => self.rsh = Some(values.parse(command_words)?),
@@ -215,10 +216,10 @@ impl Options {
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
-    let reason = || format!("expected seconds from 0.001 to 1000000000, such as 90, not {text:?}");
-    seconds.map(Duration::from_secs_f64).ok_or_else(reason)
+fn time_limit(text: &str) -> Result<Duration, String> {
+    units::span("1ms", "1e9s")(text).map_err(|_| {
+        format!("expected seconds from 0.001 to 1000000000, or a time such as 10min, not {text:?}")
+    })
 }
 
 /// Whether the program is told to run several OpenMP threads, which one core would throttle.
@@ -317,6 +318,16 @@ mod tests {
         assert_eq!(binding("-x OMP_NUM_THREADS=4 p"), Binding::None);
         assert_eq!(binding("-x OMP_NUM_THREADS=4 --bind-to core p"), Binding::Core);
         assert_eq!(binding("-x OMP_NUM_THREADS=4 --map-by numa p"), Binding::Region(Region::Numa));
+    }
+
+    #[test]
+    fn a_time_limit_is_in_seconds_unless_it_has_a_unit() {
+        for limit in ["600", "10m", "10min", "0:10:00"] {
+            assert_eq!(
+                job(&format!("--timeout {limit} p")).unwrap().timeout,
+                Some(Duration::from_secs(600))
+            );
+        }
     }
 
     #[test]

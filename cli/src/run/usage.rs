@@ -56,7 +56,11 @@ fn for_the_job() -> Vec<Arg> {
         option("hostfile", &["FILE"], "The same from a file, with lines such as b:4 or b slots=4")
             .value_hint(ValueHint::FilePath),
         option("ppn", &["N"], "N slots on every host"),
-        option("timeout", &["SECONDS"], "Then report what each rank waits for, and exit with 124"),
+        option(
+            "timeout",
+            &["TIME"],
+            "After this, such as 90 or 10min, report what each rank waits for and exit with 124",
+        ),
         switch("check", "Compare the arguments of collectives, and list what is left at the end"),
         switch("stats", "End with the traffic, the longest queues and the algorithms used"),
         option("rsh", &["COMMAND"], "How to reach other hosts [default: ssh]")
