@@ -1,13 +1,6 @@
 //! `twill bench`: starts ranks unless a launcher has, and shows what they measure.
 
-use std::{
-    env,
-    ffi::OsString,
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-    time::Duration,
-};
+use std::{env, ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -17,6 +10,7 @@ use twill_report::{Destinations, Format, Stored};
 
 use crate::{
     process::own_file,
+    report,
     run::{self, Unread},
     units,
 };
@@ -139,8 +133,7 @@ fn measure(world: &Communicator, options: &Options) -> Result<()> {
         eprintln!("twill: this is a debug build, and many times slower than an optimized one");
     }
     // The table is also the display of progress, so it moves aside for a report.
-    let mut screen: Box<dyn Write> =
-        if files.uses_stdout() { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+    let mut screen = report::screen(&files);
     let mut gap = "";
     let show = |progress: Progress<'_>| {
         let text = match progress {

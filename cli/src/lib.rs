@@ -11,7 +11,13 @@ mod stuck;
 mod units;
 mod validate;
 
-use std::{env, ffi::OsString, path::Path, process::ExitCode};
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -51,6 +57,14 @@ fn status(outcome: anyhow::Result<()>) -> ExitCode {
     ExitCode::from(u8::from(outcome.inspect_err(|error| eprintln!("twill: {error:#}")).is_err()))
 }
 
+/// Writes a command's result. A reader that has left, as `head` does, is no failure.
+fn print(mut screen: impl Write, text: &[u8]) -> io::Result<()> {
+    match screen.write_all(text) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
 /// Does what this process's command line says.
 pub fn main() -> ExitCode {
     let words: Vec<OsString> = env::args_os().collect();
@@ -62,7 +76,7 @@ pub fn main() -> ExitCode {
         Some("run") => run::main(&words[2..]),
         _ => match parse() {
             Command::Run => run::main(&[]),
-            Command::Stuck(options) => stuck::main(&options),
+            Command::Stuck(options) => status(stuck::main(&options)),
             Command::Bench(options) => bench::main(&options),
             Command::Doctor(options) => doctor::main(&options),
             Command::Report(options) => report::main(&options),

@@ -39,15 +39,13 @@ pub fn refuse(error: anyhow::Error) -> ExitCode {
     ExitCode::from(2)
 }
 
-/// Prints a table where no report goes.
+/// Where a table goes, which is where no report does.
+pub fn screen(files: &Destinations) -> Box<dyn Write> {
+    if files.uses_stdout() { Box::new(io::stderr()) } else { Box::new(io::stdout()) }
+}
+
 pub fn print(table: &str, files: &Destinations) -> Result<()> {
-    let mut screen: Box<dyn Write> =
-        if files.uses_stdout() { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
-    match screen.write_all(table.as_bytes()) {
-        // A reader that has left, such as `head`, is no reason to lose the reports.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot print the table"),
-    }
+    crate::print(screen(files), table.as_bytes()).context("cannot print the table")
 }
 
 fn show(Options { reports, html, csv, junit }: &Options) -> Result<()> {

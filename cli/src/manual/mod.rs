@@ -1,8 +1,7 @@
 //! `twill completions` and `twill manpages`, both made from the definitions that `--help` shows.
 
 use std::{
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -52,10 +51,7 @@ pub fn print_completions(Completions { shell, name }: &Completions) -> Result<()
     for command in commands().filter(|command| command.get_name() == name) {
         clap_complete::generate(*shell, &mut without_hidden_options(&command), name, &mut script);
     }
-    match io::stdout().write_all(&script) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the script"),
-    }
+    crate::print(io::stdout(), &script).context("cannot write the script")
 }
 
 pub fn write_pages(Pages { folder }: &Pages) -> Result<()> {

@@ -3,12 +3,9 @@
 mod far;
 mod near;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::io;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use twill_diagnosis::{Case, Detail, Finding, findings, report};
 
@@ -37,15 +34,9 @@ pub struct Options {
     agent: bool,
 }
 
-pub fn main(options: &Options) -> ExitCode {
+pub fn main(options: &Options) -> Result<()> {
     raise_descriptor_limit();
-    match output(options).and_then(|text| Ok(io::stdout().write_all(text.as_bytes())?)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("twill: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    crate::print(io::stdout(), output(options)?.as_bytes()).context("cannot print the report")
 }
 
 fn output(options: &Options) -> Result<String> {

@@ -140,6 +140,13 @@ fn a_job_that_is_busy_answers_and_goes_on() {
 }
 
 #[test]
+fn a_reader_that_leaves_is_no_failure() {
+    // The rank asks about its own job, once the pipe's only reader has ended.
+    let script = "exec > >(:); wait $!; exec \"$0\" stuck $PPID";
+    assert_eq!(run(twill("bash -c").args([script, TWILL])).succeeds().stderr, "");
+}
+
+#[test]
 fn a_job_that_is_not_there_and_a_bad_time_limit_are_refused() {
     stuck(&["no-such-program"]).fails(1, "no job of yours called \"no-such-program\"");
     for limit in ["0", "-1", "soon", "inf", "NaN", "1e30"] {
