@@ -32,8 +32,9 @@ pub struct Cpu {
 }
 
 impl Machine {
-    /// It reads sysfs even where hwloc is built in, which would take longer than starting the job.
-    pub(super) fn here() -> Self {
+    /// This one, as the calling thread may use it. It reads sysfs even where hwloc is built in,
+    /// which would take longer than starting the job.
+    pub fn here() -> Self {
         Self { kernel: Self::kernel(), cpus: describe(&Sysfs::real(), &Cpus::allowed()) }
     }
 

@@ -3,6 +3,7 @@
 mod adapters;
 mod integrity;
 mod launcher;
+mod seat;
 #[cfg(test)]
 mod tests;
 
@@ -158,6 +159,7 @@ impl Worker {
         }
         let adapters = Adapters::open(&self.settings).map_err(Setback::own)?;
         adapters.move_near();
+        seat::take(self.assignment.rank, &self.assignment.hosts);
         Ok(self.adapters.get_or_init(|| adapters))
     }
 
@@ -167,6 +169,9 @@ impl Worker {
         }
         let launcher = Launcher::new(self.coordinator.clone(), &self.assignment);
         let (identity, settings) = (launcher.identity(), &self.settings);
+        if self.assignment.method.fabric != Fabric::Verbs {
+            seat::take(self.assignment.rank, &self.assignment.hosts);
+        }
         let transport = match self.assignment.method.fabric {
             Fabric::Verbs => self.adapters()?.transport(identity),
             Fabric::Tcp => twill_transport_tcp::open(identity, settings),
