@@ -2,6 +2,7 @@
 
 mod collectives;
 mod counters;
+mod filing;
 mod ledger;
 mod nodes;
 mod pairs;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use twill_hw_tests::{pattern::Pattern, speed::PING};
-use twill_report::{Distribution, Figure, Outcome, Quantity};
+use twill_report::{Distribution, Outcome};
 
 use super::{
     Campaign,
@@ -23,8 +23,6 @@ use crate::validate::{
 const STRIKES: u32 = 3;
 /// The longest that a soak stays with one round, so that every pair has an early turn.
 const LONGEST_TURN: Duration = Duration::from_secs(15);
-/// With more nodes than this, the pairs that pass share one check.
-const MOST_LISTED: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Visit {
@@ -56,8 +54,10 @@ impl Campaign {
         tournament.play_all("pairs", &rounds, &[Visit::First]);
         tournament.retest();
         tournament.soak(&rounds);
-        tournament.file_figures();
-        tournament.file_checks(&rounds)
+        let Tournament { ledger, spreads, .. } = tournament;
+        self.file_figures(&ledger, spreads);
+        let failed = self.file_checks(&ledger);
+        self.typical_pair(&ledger, &rounds, &failed)
     }
 }
 
@@ -198,100 +198,5 @@ impl Tournament<'_> {
         let cycles = each.div_duration_f64(LONGEST_TURN).ceil().max(1.0) as u32;
         let visit = |cycle: u32| Visit::Soak { cycle: cycle.into(), turn: each / cycles };
         self.play_all("soak", rounds, &(1..=cycles).map(visit).collect::<Vec<_>>());
-    }
-
-    fn file_figures(&mut self) {
-        let Campaign { report, plan, method, .. } = &mut *self.campaign;
-        let [latencies, bandwidths] = [Test::Latency, Test::Bandwidth].map(|test| {
-            self.ledger
-                .values(test)
-                .map(|(a, b, value)| ((a, b), value))
-                .collect::<BTreeMap<_, _>>()
-        });
-        let nodes = self.strikes.len();
-        let ways = (0..nodes).flat_map(|from| (0..nodes).map(move |to| (from, to)));
-        let is_measured = !(latencies.is_empty() && bandwidths.is_empty());
-        for (from, to) in ways.filter(|(from, to)| is_measured && (from != to || nodes == 1)) {
-            report.pairs.push(twill_report::Pair {
-                from,
-                to,
-                transport: method.fabric.kind().name().into(),
-                latency_ns: latencies.get(&(from.min(to), from.max(to))).copied(),
-                bytes_per_second: bandwidths.get(&(from, to)).copied(),
-            });
-        }
-        for (test, bytes, quantity) in [
-            (Test::VerbsLatency, PING, Quantity::Latency),
-            (Test::VerbsBandwidth, plan.bytes, Quantity::Bandwidth),
-        ] {
-            report.figures.extend(self.ledger.values(test).map(|(from, to, value)| Figure {
-                group: test.group().name(),
-                name: test.name().into(),
-                nodes: vec![from, to],
-                bytes: bytes as u64,
-                quantity,
-                value,
-            }));
-        }
-        for (test, spread) in std::mem::take(&mut self.spreads) {
-            report.distributions.push(Distribution {
-                name: test.name().into(),
-                bytes: PING as u64,
-                ..spread
-            });
-        }
-    }
-
-    fn file_checks(self, rounds: &[Vec<Pair>]) -> Option<Pair> {
-        let Self { campaign, ledger, .. } = self;
-        let verdicts = ledger.conclude(&campaign.plan.standard, &campaign.fleet.hosts);
-        let (mut failed, mut shared) = (BTreeSet::new(), BTreeMap::<_, Vec<Pair>>::new());
-        for ((test, (a, b)), finding) in verdicts {
-            if finding.outcome == Outcome::Fail {
-                failed.insert((a, b));
-                // A slow path is no reason to leave its ends out, but a broken one is.
-                let is_decisive = finding.culprits.len() == 1 || finding.fatal;
-                for &node in finding.culprits.iter().filter(|_| is_decisive && a != b) {
-                    campaign.unfit[node].get_or_insert("it failed in pairs".into());
-                }
-            } else if campaign.nodes().len() > MOST_LISTED {
-                let why = (finding.outcome == Outcome::Skipped).then_some(finding.detail);
-                shared.entry((test, why)).or_default().push((a, b));
-                continue;
-            }
-            campaign.record(
-                &test.group().name(),
-                test.name(),
-                &[a, b][..1 + usize::from(a != b)],
-                finding,
-            );
-        }
-        for ((test, why), pairs) in shared {
-            let nodes: BTreeSet<_> = pairs.iter().flat_map(|&(a, b)| [a, b]).collect();
-            let count = format!("{} pairs", pairs.len());
-            let finding = why.map_or(Finding::passed(&count), |why| {
-                Finding::skipped(format!("{why} ({count})"))
-            });
-            campaign.record(&test.group().name(), test.name(), &Vec::from_iter(nodes), finding);
-        }
-
-        for test in Test::TIMINGS.into_iter().filter(|&test| ledger.values(test).next().is_some()) {
-            if campaign.plan.standard.baseline_lacks(test.name()) {
-                let (name, why) = (
-                    format!("{} against the baseline", test.name()),
-                    "the baseline has no such figure",
-                );
-                campaign.record(&test.group().name(), &name, &[], Finding::skipped(why));
-            }
-        }
-
-        let rates: BTreeMap<_, _> =
-            ledger.values(Test::Bandwidth).map(|(a, b, it)| ((a, b), it as u64)).collect();
-        let mut sound = rounds.concat();
-        sound.retain(|pair| {
-            !failed.contains(pair) && campaign.hindrance(&[pair.0, pair.1]).is_none()
-        });
-        sound.sort_by_key(|pair| rates.get(pair));
-        sound.get(sound.len() / 2).copied()
     }
 }
