@@ -1,39 +1,35 @@
 //! The deep part of a queue: entries in order of age, and by key.
 
-use slab::Slab;
-
 use crate::envelope::Key;
 
 const NONE: u32 = u32::MAX;
-const FIRST_BUCKETS: usize = 64;
+const LEAST_ROOM: usize = 32;
 
-/// An entry's position in an [`Index`], valid until that entry is removed.
-#[derive(Clone, Copy)]
+/// An entry's position in an [`Index`], valid until the index changes. Lower is older.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(u32);
 
 struct Node<T> {
     key: Key,
-    /// Higher is newer.
-    serial: u64,
+    /// These two pass over holes. After the newest node comes the end of the nodes.
     older: u32,
     newer: u32,
     next_of_key: u32,
     /// These two mean something only in the oldest node of a key.
     newest_of_key: u32,
     next_in_bucket: u32,
-    item: T,
+    /// `None` in a hole.
+    item: Option<T>,
 }
 
 /// A hash table chained through the nodes themselves. A general one would hold each key a second
 /// time and scatter its accesses, which doubles the cost of a match in a deep queue.
 pub(crate) struct Index<T> {
-    nodes: Slab<Node<T>>,
+    /// Oldest first. A removal leaves a hole, except at the end.
+    nodes: Vec<Node<T>>,
     /// Each starts a chain of the oldest nodes of its keys. Their number is a power of two.
     buckets: Vec<u32>,
-    keys: usize,
     oldest: u32,
-    newest: u32,
-    inserted: u64,
     wildcards: usize,
 }
 
@@ -47,15 +43,18 @@ struct Chain {
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
-        Self {
-            nodes: Slab::new(),
-            buckets: vec![NONE; FIRST_BUCKETS],
-            keys: 0,
-            oldest: NONE,
-            newest: NONE,
-            inserted: 0,
-            wildcards: 0,
-        }
+        Self { nodes: Vec::new(), buckets: vec![NONE], oldest: 0, wildcards: 0 }
+    }
+}
+
+impl<T> Node<T> {
+    /// The node at `slot`, with no hole beside it and in no chain.
+    #[inline(always)]
+    fn new(slot: usize, key: Key, item: Option<T>) -> Self {
+        let slot = slot as u32;
+        let (older, newer) = (slot.wrapping_sub(1), slot + 1);
+        let (next_of_key, next_in_bucket) = (NONE, NONE);
+        Self { key, older, newer, next_of_key, newest_of_key: slot, next_in_bucket, item }
     }
 }
 
@@ -64,6 +63,7 @@ impl<T> Index<T> {
         self.nodes.capacity()
     }
 
+    #[inline(always)]
     pub(crate) fn has_wildcards(&self) -> bool {
         self.wildcards > 0
     }
@@ -92,32 +92,27 @@ impl<T> Index<T> {
         }
     }
 
+    /// Adds entries that are newer than all that it has.
     #[inline(always)]
-    pub(crate) fn push(&mut self, key: Key, item: T) {
-        assert!(self.nodes.len() < NONE as usize, "a queue holds under 2^32 entries");
-        if self.keys * 2 >= self.buckets.len() {
-            self.double_buckets();
+    pub(crate) fn extend(&mut self, entries: impl ExactSizeIterator<Item = (Key, T)>) {
+        if entries.len() > self.nodes.capacity() - self.nodes.len() {
+            self.make_room(entries.len());
         }
-        let (chain, slot, older) = (self.chain(key), self.nodes.vacant_key() as u32, self.newest);
-        self.nodes.insert(Node {
-            key,
-            serial: self.inserted,
-            older,
-            newer: NONE,
-            next_of_key: NONE,
-            newest_of_key: slot,
-            next_in_bucket: NONE,
-            item,
-        });
-        self.inserted += 1;
+        entries.for_each(|(key, item)| self.push(key, Some(item)));
+    }
+
+    #[inline(always)]
+    fn push(&mut self, key: Key, item: Option<T>) {
+        let (chain, slot) = (self.chain(key), self.nodes.len());
+        self.nodes.push(Node::new(slot, key, item));
+        self.file(key, chain, slot as u32);
+    }
+
+    /// Puts `slot` last among the nodes of its key.
+    #[inline(always)]
+    fn file(&mut self, key: Key, chain: Chain, slot: u32) {
         self.wildcards += usize::from(!key.pattern().is_exact());
-        match older {
-            NONE => self.oldest = slot,
-            _ => self.node(older).newer = slot,
-        }
-        self.newest = slot;
         if chain.head == NONE {
-            self.keys += 1;
             self.relink(chain, slot);
         } else {
             let last = std::mem::replace(&mut self.node(chain.head).newest_of_key, slot);
@@ -125,15 +120,20 @@ impl<T> Index<T> {
         }
     }
 
+    /// Closes the holes. It leaves a third of the room free, which pays for the next time.
     #[cold]
-    fn double_buckets(&mut self) {
-        let doubled = vec![NONE; self.buckets.len() * 2];
-        for mut head in std::mem::replace(&mut self.buckets, doubled) {
-            while let Some(node) = self.nodes.get_mut(head as usize) {
-                let bucket = node.key.hash() & (self.buckets.len() - 1);
-                let first = std::mem::replace(&mut self.buckets[bucket], head);
-                head = std::mem::replace(&mut node.next_in_bucket, first);
-            }
+    fn make_room(&mut self, more: usize) {
+        self.nodes.retain(|node| node.item.is_some());
+        let room = ((self.nodes.len() + more) * 3 / 2).max(LEAST_ROOM);
+        assert!(room < NONE as usize, "a queue holds under 2^31 entries");
+        self.nodes.reserve_exact(room - self.nodes.len());
+        self.buckets = vec![NONE; (2 * self.nodes.capacity()).next_power_of_two()];
+        (self.oldest, self.wildcards) = (0, 0);
+        for slot in 0..self.nodes.len() {
+            let node = &mut self.nodes[slot];
+            let key = node.key;
+            *node = Node::new(slot, key, node.item.take());
+            self.file(key, self.chain(key), slot as u32);
         }
     }
 
@@ -145,8 +145,7 @@ impl<T> Index<T> {
 
     /// The oldest entry under any of `keys`.
     pub(crate) fn oldest_of(&self, keys: [Key; 4]) -> Option<Slot> {
-        let heads = keys.into_iter().filter_map(|key| self.oldest_under(key));
-        heads.min_by_key(|slot| self.nodes[slot.0 as usize].serial)
+        keys.into_iter().filter_map(|key| self.oldest_under(key)).min()
     }
 
     /// Every entry, oldest first.
@@ -160,52 +159,73 @@ impl<T> Index<T> {
     }
 
     fn follow(&self, first: u32, link: fn(&Node<T>) -> u32) -> impl Iterator<Item = Slot> {
-        let slot = |at: u32| (at != NONE).then_some(Slot(at));
+        let slot = |at: u32| ((at as usize) < self.nodes.len()).then_some(Slot(at));
         std::iter::successors(slot(first), move |at| slot(link(&self.nodes[at.0 as usize])))
     }
 
     pub(crate) fn get(&self, slot: Slot) -> (Key, &T) {
         let node = &self.nodes[slot.0 as usize];
-        (node.key, &node.item)
+        (node.key, node.item.as_ref().expect("no link leads to a hole"))
+    }
+
+    /// Removes the oldest entry under `key`, if it is `chosen`.
+    #[inline(always)]
+    pub(crate) fn take_oldest_under(
+        &mut self,
+        key: Key,
+        chosen: impl FnOnce(&T) -> bool,
+    ) -> Option<T> {
+        let chain = self.chain(key);
+        let &Node { next_of_key, newest_of_key, next_in_bucket, ref item, .. } =
+            self.nodes.get(chain.head as usize)?;
+        if !chosen(item.as_ref()?) {
+            return None;
+        }
+        if next_of_key == NONE {
+            self.relink(chain, next_in_bucket);
+        } else {
+            let heir = self.node(next_of_key);
+            (heir.newest_of_key, heir.next_in_bucket) = (newest_of_key, next_in_bucket);
+            self.relink(chain, next_of_key);
+        }
+        self.vacate(chain.head)
     }
 
     /// Takes constant time for the oldest entry of a key, which is all that matching removes.
-    #[inline(always)]
-    pub(crate) fn remove(&mut self, Slot(slot): Slot) -> (Key, T) {
-        let chain = self.chain(self.nodes[slot as usize].key);
-        let node = self.nodes.remove(slot as usize);
-        self.wildcards -= usize::from(!node.key.pattern().is_exact());
-        match node.older {
-            NONE => self.oldest = node.newer,
-            older => self.node(older).newer = node.newer,
+    pub(crate) fn remove(&mut self, Slot(slot): Slot) -> Option<(Key, T)> {
+        let &Node { key, next_of_key, .. } = self.nodes.get(slot as usize)?;
+        let head = self.chain(key).head;
+        if head == slot {
+            return Some((key, self.take_oldest_under(key, |_| true)?));
         }
-        match node.newer {
-            NONE => self.newest = node.older,
-            newer => self.node(newer).older = node.older,
-        }
-        if chain.head != slot {
-            self.unlink_later(chain.head, slot, node.next_of_key);
-        } else if node.next_of_key == NONE {
-            self.keys -= 1;
-            self.relink(chain, node.next_in_bucket);
-        } else {
-            let heir = self.node(node.next_of_key);
-            (heir.newest_of_key, heir.next_in_bucket) = (node.newest_of_key, node.next_in_bucket);
-            self.relink(chain, node.next_of_key);
-        }
-        (node.key, node.item)
-    }
-
-    /// Takes `slot`, which `next` follows, out of the entries of the key that starts at `head`.
-    #[cold]
-    fn unlink_later(&mut self, head: u32, slot: u32, next: u32) {
         let mut before = head;
         while self.node(before).next_of_key != slot {
             before = self.node(before).next_of_key;
         }
-        self.node(before).next_of_key = next;
-        if next == NONE {
+        self.node(before).next_of_key = next_of_key;
+        if next_of_key == NONE {
             self.node(head).newest_of_key = before;
         }
+        Some((key, self.vacate(slot)?))
+    }
+
+    /// Empties a node that is in no chain.
+    #[inline(always)]
+    fn vacate(&mut self, slot: u32) -> Option<T> {
+        let node = self.node(slot);
+        let (key, older, mut newer, item) = (node.key, node.older, node.newer, node.item.take());
+        self.wildcards -= usize::from(!key.pattern().is_exact());
+        match self.nodes.get_mut(newer as usize) {
+            Some(next) => next.older = older,
+            None => {
+                newer = older.wrapping_add(1);
+                self.nodes.truncate(newer as usize);
+            }
+        }
+        match self.nodes.get_mut(older as usize) {
+            Some(previous) => previous.newer = newer,
+            None => self.oldest = newer,
+        }
+        item
     }
 }

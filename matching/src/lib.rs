@@ -6,6 +6,7 @@
 
 mod directory;
 mod envelope;
+mod fifo;
 mod handover;
 mod id;
 mod index;

@@ -1,10 +1,9 @@
 //! One context's posted and unexpected queues.
 
-use std::collections::VecDeque;
-
 use crate::{
     Envelope, Pattern,
     envelope::Key,
+    fifo::Fifo,
     index::{Index, Slot},
 };
 
@@ -33,6 +32,11 @@ impl<R, M> Queues<R, M> {
     /// Removes the receive that a message with `envelope` matches.
     #[inline(always)]
     pub fn take_posted(&mut self, envelope: Envelope) -> Option<R> {
+        if self.posted.index().is_some_and(|index| !index.has_wildcards())
+            && let found @ Some(_) = self.posted.take_indexed(Key::of(envelope), |_| true)
+        {
+            return found;
+        }
         let accepts = move |key: Key| key.pattern().accepts(envelope);
         let found = self.posted.take(accepts, move |posted| {
             posted.find(accepts, |index| {
@@ -57,14 +61,8 @@ impl<R, M> Queues<R, M> {
         envelope: Envelope,
         served: impl FnOnce(&R) -> bool,
     ) -> Option<R> {
-        let (key, oldest) = self.posted.recent.front().filter(|_| self.posted.indexed == 0)?;
-        if !key.pattern().accepts(envelope)
-            || self.posted.recent.capacity() > KEPT
-            || !served(oldest)
-        {
-            return None;
-        }
-        self.posted.recent.pop_front().map(|(_, receive)| receive)
+        let fits = |key: Key| key.pattern().accepts(envelope);
+        self.posted.take_front(fits, served).map(|(_, receive)| receive)
     }
 
     /// Removes the message that a receive with `pattern` matches.
@@ -73,6 +71,24 @@ impl<R, M> Queues<R, M> {
         let accepts = move |key: Key| pattern.accepts(key.envelope());
         let found = self.unexpected.take(accepts, move |queue| queue.find_message(pattern));
         found.map(|(key, message)| (key.envelope(), message))
+    }
+
+    /// The short path of [`Self::take_unexpected`]: drops the message, if it is quickly found and
+    /// is `served` where it lies. `None` says nothing about what `pattern` matches.
+    #[inline(always)]
+    pub fn serve_unexpected(
+        &mut self,
+        pattern: Pattern,
+        served: impl FnOnce(&M) -> bool,
+    ) -> Option<Envelope> {
+        let queue = &mut self.unexpected;
+        if queue.indexed > 0 {
+            // No message is filed under a wildcard.
+            let key = Key::of(pattern);
+            return queue.take_indexed(key, served).map(|_| key.envelope());
+        }
+        let fits = |key: Key| pattern.accepts(key.envelope());
+        queue.take_front(fits, served).map(|(key, _)| key.envelope())
     }
 
     /// The message that [`Self::take_unexpected`] would remove.
@@ -89,7 +105,7 @@ impl<R, M> Queues<R, M> {
     }
 
     /// Adds a message for which [`Self::take_posted`] found nothing.
-    #[inline]
+    #[inline(always)]
     pub fn push_unexpected(&mut self, envelope: Envelope, message: M) {
         self.unexpected.push(Key::of(envelope), message);
     }
@@ -145,7 +161,7 @@ impl<R, M> Queues<R, M> {
 /// that matches in order never pays for it, however long the queue is.
 struct Queue<T> {
     /// Every entry here is newer than every entry of `index`.
-    recent: VecDeque<(Key, T)>,
+    recent: Fifo<(Key, T)>,
     /// The number of entries in `index`, kept here so that the short path does not look at it.
     indexed: usize,
     index: Option<Box<Index<T>>>,
@@ -159,7 +175,7 @@ enum Place {
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { recent: VecDeque::new(), indexed: 0, index: None }
+        Self { recent: Fifo::default(), indexed: 0, index: None }
     }
 }
 
@@ -171,17 +187,7 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     fn push(&mut self, key: Key, item: T) {
-        // With growing out of the way, the entry is built in place instead of on the stack.
-        if self.recent.len() == self.recent.capacity() {
-            self.grow_and_push(key, item);
-        } else {
-            self.recent.push_back((key, item));
-        }
-    }
-
-    #[cold]
-    fn grow_and_push(&mut self, key: Key, item: T) {
-        self.recent.push_back((key, item));
+        self.recent.push((key, item));
     }
 
     /// Removes the oldest entry if it `fits`, and otherwise the one that `search` finds.
@@ -191,10 +197,41 @@ impl<T> Queue<T> {
         fits: impl Fn(Key) -> bool,
         search: impl FnOnce(&mut Self) -> Option<Place>,
     ) -> Option<(Key, T)> {
-        if self.indexed == 0 && fits(self.recent.front()?.0) && self.recent.capacity() <= KEPT {
-            return self.recent.pop_front();
+        if self.indexed == 0 && fits(self.recent.oldest()?.0) && self.recent.capacity() <= KEPT {
+            return self.recent.pop();
         }
         self.take_deep(search)
+    }
+
+    /// Removes the oldest entry if it `fits` and is `chosen`, unless the queue is or was deep.
+    #[inline(always)]
+    fn take_front(
+        &mut self,
+        fits: impl FnOnce(Key) -> bool,
+        chosen: impl FnOnce(&T) -> bool,
+    ) -> Option<(Key, T)> {
+        let (key, oldest) = self.recent.oldest().filter(|_| self.indexed == 0)?;
+        if !fits(*key) || self.recent.capacity() > KEPT || !chosen(oldest) {
+            return None;
+        }
+        self.recent.pop()
+    }
+
+    /// Removes the oldest entry under `key`, if that is in the index and is `chosen`.
+    #[inline(always)]
+    fn take_indexed(&mut self, key: Key, chosen: impl FnOnce(&T) -> bool) -> Option<T> {
+        let index = self.index.as_mut().filter(|_| self.indexed > 0)?;
+        let item = index.take_oldest_under(key, chosen)?;
+        self.count_removal();
+        Some(item)
+    }
+
+    #[inline(always)]
+    fn count_removal(&mut self) {
+        self.indexed -= 1;
+        if self.indexed == 0 {
+            self.index.take_if(|index| index.capacity() > KEPT);
+        }
     }
 
     #[inline(never)]
@@ -247,7 +284,7 @@ impl<T> Queue<T> {
         let mut all = std::mem::take(self);
         let mut drained = Vec::new();
         while let Some((key, item)) = all.remove(all.oldest()) {
-            if chosen(key) { drained.push(item) } else { self.recent.push_back((key, item)) }
+            if chosen(key) { drained.push(item) } else { self.recent.push((key, item)) }
         }
         drained
     }
@@ -256,6 +293,7 @@ impl<T> Queue<T> {
         self.index().and_then(|all| all.by_age().next()).map_or(Place::Recent(0), Place::Indexed)
     }
 
+    #[inline(always)]
     fn index(&self) -> Option<&Index<T>> {
         self.index.as_deref().filter(|_| self.indexed > 0)
     }
@@ -264,16 +302,19 @@ impl<T> Queue<T> {
     fn index_all(&mut self) -> &Index<T> {
         let index = self.index.get_or_insert_default();
         self.indexed += self.recent.len();
-        self.recent.drain(..).for_each(|(key, item)| index.push(key, item));
+        index.extend(self.recent.drain());
         if self.recent.capacity() > KEPT {
-            self.recent = VecDeque::new();
+            self.recent = Fifo::default();
         }
         index
     }
 
     fn get(&self, place: Place) -> (Key, &T) {
         match (place, &self.index) {
-            (Place::Recent(at), _) => (self.recent[at].0, &self.recent[at].1),
+            (Place::Recent(at), _) => {
+                let (key, item) = self.recent.get(at).expect("a search has just found it");
+                (*key, item)
+            }
             (Place::Indexed(slot), Some(index)) => index.get(slot),
             (Place::Indexed(_), None) => unreachable!("a slot comes from the index"),
         }
@@ -284,18 +325,14 @@ impl<T> Queue<T> {
         match place {
             Place::Recent(at) => {
                 let entry = self.recent.remove(at);
-                if self.recent.is_empty() && self.recent.capacity() > KEPT {
-                    self.recent = VecDeque::new();
+                if self.recent.len() == 0 && self.recent.capacity() > KEPT {
+                    self.recent = Fifo::default();
                 }
                 entry
             }
             Place::Indexed(slot) => {
-                let index = self.index.as_mut()?;
-                let entry = index.remove(slot);
-                self.indexed -= 1;
-                if self.indexed == 0 && index.capacity() > KEPT {
-                    self.index = None;
-                }
+                let entry = self.index.as_mut()?.remove(slot)?;
+                self.count_removal();
                 Some(entry)
             }
         }

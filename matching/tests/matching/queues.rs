@@ -43,7 +43,7 @@ impl Pair {
         match step {
             Step::Post(pattern) => {
                 let due = take_first(&mut self.unexpected, |(its, _)| matches(pattern, *its));
-                assert_eq!(self.queues.take_unexpected(pattern), due);
+                assert_eq!(self.take_unexpected(number, pattern), due);
                 if due.is_none() {
                     self.queues.push_posted(pattern, number);
                     self.posted.push((pattern, number));
@@ -51,7 +51,7 @@ impl Pair {
             }
             Step::Arrive(envelope) => {
                 let due = take_first(&mut self.posted, |(its, _)| matches(*its, envelope));
-                assert_eq!(self.queues.take_posted(envelope), due.map(|(_, receive)| receive));
+                assert_eq!(self.take_posted(number, envelope), due.map(|(_, receive)| receive));
                 if due.is_none() {
                     self.queues.push_unexpected(envelope, number);
                     self.unexpected.push((envelope, number));
@@ -84,6 +84,20 @@ impl Pair {
         }
         assert_eq!(self.queues.posted_len(), self.posted.len());
         assert_eq!(self.queues.unexpected_len(), self.unexpected.len());
+    }
+
+    /// Steps take turns: the short path serves, or declines, or is not tried.
+    fn take_unexpected(&mut self, number: usize, pattern: Pattern) -> Option<(Envelope, usize)> {
+        let mut seen = None;
+        let serves = |message: &usize| seen.replace(*message).is_none() && number.is_multiple_of(3);
+        let served = (number % 3 < 2).then(|| self.queues.serve_unexpected(pattern, serves));
+        served.flatten().zip(seen).or_else(|| self.queues.take_unexpected(pattern))
+    }
+
+    fn take_posted(&mut self, number: usize, envelope: Envelope) -> Option<usize> {
+        let serves = |_: &usize| number.is_multiple_of(3);
+        let served = (number % 3 < 2).then(|| self.queues.take_oldest_posted(envelope, serves));
+        served.flatten().or_else(|| self.queues.take_posted(envelope))
     }
 
     fn cancel_posted(&mut self, entry: (Pattern, usize)) {
@@ -161,4 +175,20 @@ fn very_deep_queues_match_in_any_order() {
         }
         assert_eq!((queues.posted_len(), queues.unexpected_len()), (0, 0));
     }
+}
+
+#[test]
+fn a_deep_queue_that_never_empties_keeps_its_order_as_its_holes_are_closed() {
+    let envelope = |number: usize| Envelope { source: number as u32 % 5, tag: number as i32 % 31 };
+    let mut pair = Pair::default();
+    for number in 0..20_000 {
+        let step = match pair.posted.get(number * 7 % 100) {
+            Some(&(Pattern { source, tag }, _)) if number % 2 == 1 => {
+                Step::Arrive(Envelope { source, tag })
+            }
+            _ => Step::Post(envelope(number).into()),
+        };
+        pair.apply(number, step);
+    }
+    pair.assert_same_contents();
 }
