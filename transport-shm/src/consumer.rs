@@ -1,15 +1,17 @@
 //! The reading end of a ring.
 
-use std::{ops::Deref, slice};
+use std::{ops::Deref, slice, sync::Arc};
 
 use twill_transport::{
-    Header,
+    Header, ShortMessage,
     cache::{self, LINE},
 };
 
 use crate::{
-    ring::{BATCH, DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring},
-    sync::{Edge, light_barrier},
+    pace::Pace,
+    ring::{BATCH, DATA, Frame, INLINE, MAX_PAYLOAD, Position, Ring, SLOTS, Slot},
+    sync::{Edge, Ordering::Relaxed, light_barrier},
+    trays::Trays,
 };
 
 /// How much of a payload is fetched while the header is being matched.
@@ -21,11 +23,14 @@ pub struct Consumer<R> {
     next: Position,
     /// What the producer has been told.
     published: Position,
+    trays: Option<Arc<Trays<R>>>,
+    pace: Pace,
 }
 
-impl<R: Deref<Target = Ring>> Consumer<R> {
-    pub fn new(ring: R) -> Self {
-        Self { ring, next: Position::default(), published: Position::default() }
+impl<R: Deref<Target = Ring> + Clone> Consumer<R> {
+    pub fn new(ring: R, trays: Option<Arc<Trays<R>>>) -> Self {
+        let (next, published, pace) = Default::default();
+        Self { ring, next, published, trays, pace }
     }
 
     #[inline(always)]
@@ -45,34 +50,77 @@ impl<R: Deref<Target = Ring>> Consumer<R> {
         frame.marks(self.next.slots).then_some(frame)
     }
 
-    /// Consumes the message that [`Self::peek`] found. Gives `None` if its length is impossible.
+    /// Consumes the message that [`Self::peek`] found. Gives `None` if its length or its tray is
+    /// impossible.
     #[inline(always)]
     pub fn take<T>(&mut self, frame: Frame, read: impl FnOnce(&Header, &[u8]) -> T) -> Option<T> {
-        let ring = &*self.ring;
+        if frame.len() > INLINE {
+            return self.take_long(frame, read);
+        }
+        let slot = self.ring.slot(self.next.slots);
+        self.next.slots = self.next.slots.wrapping_add(1);
+        // SAFETY: the mark hands over the slot until `give_room`.
+        let (header, inline) = unsafe { (header_in(slot), &*slot.inline.get()) };
+        Some(read(&header, &inline[..frame.len()]))
+    }
+
+    #[inline(never)]
+    fn take_long<T>(&mut self, frame: Frame, read: impl FnOnce(&Header, &[u8]) -> T) -> Option<T> {
+        let (ring, len) = (&*self.ring, Some(frame.len()).filter(|&len| len <= MAX_PAYLOAD)?);
         let slot = ring.slot(self.next.slots);
-        let len = frame.len();
-        let payload = if len <= INLINE {
-            slot.inline.get().cast::<u8>()
-        } else if len <= MAX_PAYLOAD && (frame.restarts() || self.next.fits(len, DATA)) {
+        let following = ring.slot(self.next.slots.wrapping_add(1));
+        let read = |payload: *const u8| {
+            let lines = (0..len.min(FETCH_AHEAD)).step_by(LINE).map(|at| payload.wrapping_add(at));
+            match frame.has_tray() {
+                // This process is the next to write there.
+                true => lines.for_each(cache::prefetch_for_write),
+                false => lines.for_each(cache::prefetch),
+            }
+            cache::prefetch(following);
+            // SAFETY: the mark hands over the slot and the payload, which is `len` bytes of a tray
+            // or of the data area.
+            unsafe { read(&header_in(slot), slice::from_raw_parts(payload, len)) }
+        };
+        let began = if len == MAX_PAYLOAD { self.pace.begin() } else { None };
+        let value = if frame.has_tray() {
+            // SAFETY: the mark hands over the slot.
+            let number = unsafe { (*slot.inline.get())[0] };
+            self.trays.as_ref()?.empty(&self.ring, number, |tray| {
+                tray.witness.read();
+                read(tray.bytes.get().cast())
+            })?
+        } else if frame.restarts() || self.next.fits(len, DATA) {
             let (start, end) = self.next.place(len, frame.restarts());
             self.next.data = end;
             ring.data_witness(start).read();
-            let payload = ring.data_at(start);
-            for offset in (0..len.min(FETCH_AHEAD)).step_by(LINE) {
-                cache::prefetch(payload.wrapping_add(offset));
-            }
-            payload
+            read(ring.data_at(start))
         } else {
             return None;
         };
         self.next.slots = self.next.slots.wrapping_add(1);
-        slot.witness.read();
-        // SAFETY: the mark hands over the slot and the payload until `give_room`, and the payload
-        // is inside the slot or the data area for any length that comes this far.
-        let (context, [source, tag, control], payload) = unsafe {
-            (*slot.context.get(), *slot.words.get(), slice::from_raw_parts(payload, len))
-        };
-        Some(read(&Header { context, source, tag: tag as i32, control, frame: 0 }, payload))
+        if let Some(began) = began {
+            self.pace.end(began);
+            self.publish_pace();
+        }
+        Some(value)
+    }
+
+    /// Offers `read` the short messages that have arrived side by side, up to `most`, and consumes
+    /// as many as it says.
+    #[inline(always)]
+    pub fn take_run<T>(
+        &mut self,
+        most: usize,
+        read: impl FnOnce(&[ShortMessage]) -> (usize, T),
+    ) -> (usize, T) {
+        let first = self.next.slots;
+        let lap = &self.ring.slots[(first % SLOTS) as usize..];
+        let frames = lap.iter().take(most).map(|slot| slot.frame.load(Edge::SeeMark.acquire()));
+        let len = frames.take_while(|&frame| Frame(frame).marks_short(first)).count();
+        // SAFETY: the marks hand over these slots until `give_room`, and the layouts are the same.
+        let (taken, value) = read(unsafe { slice::from_raw_parts(lap.as_ptr().cast(), len) });
+        self.next.slots = first.wrapping_add(taken.min(len) as u32);
+        (taken, value)
     }
 
     /// Gives room back if a batch is due. If so, the caller wakes the producer in case it sleeps.
@@ -90,8 +138,28 @@ impl<R: Deref<Target = Ring>> Consumer<R> {
     /// Inlined, it makes `give_room` load all of `next` at once, which stalls on the store to half.
     #[inline(never)]
     fn publish(&mut self) {
+        self.pace.remind();
+        self.publish_pace();
         self.published = self.next;
         self.ring.consumed.0.store(self.next.bits(), Edge::GiveRoom.release());
         light_barrier();
     }
+
+    fn publish_pace(&self) {
+        let (shared, pieces) = (&self.ring.pace.0, self.pace.pieces());
+        // A store would take the line from the producer.
+        if shared.load(Relaxed) != pieces {
+            shared.store(pieces, Relaxed);
+        }
+    }
+}
+
+/// # Safety
+/// The slot's mark has handed it over.
+#[inline(always)]
+unsafe fn header_in(slot: &Slot) -> Header {
+    slot.witness.read();
+    // SAFETY: the caller's terms.
+    let (context, [source, tag, control]) = unsafe { (*slot.context.get(), *slot.words.get()) };
+    Header { context, source, tag: tag as i32, control, frame: 0 }
 }

@@ -79,8 +79,8 @@ impl Endpoint {
         let (ring, ring_file) = Segment::create()?;
         self.last_token += 1;
         let dial = Dial::new(self.local.clone(), peer, address, ring_file, self.last_token);
-        let reply_slot = self.listener.reply_slots.of(peer.name);
-        let link = RingLink::open(ring, outbound.clone(), dial, reply_slot)?;
+        let pair = self.listener.pairs.with(&self.local, peer.name, &address);
+        let link = RingLink::open(ring, outbound.clone(), dial, pair)?;
         self.outbound.insert(self.last_token, outbound);
         self.inbox.barriers_work &= address.takes_barriers != 0;
         if self.local.is_dialling() || !self.inbox.barriers_work {
@@ -134,7 +134,7 @@ impl Endpoint {
                         failures.insert(peer, DAMAGED.into());
                     }
                     self.inbox.barriers_work &= takes_barriers;
-                    self.inbox.insert(inbound);
+                    self.inbox.insert(*inbound);
                 }
                 Arrival::Failed(peer, errno) => {
                     failures.insert(peer, format!("accepting it failed: {}", explain(errno)));
@@ -167,6 +167,7 @@ impl Endpoint {
         for (peer, reason) in failures {
             self.retire(|inbound| inbound.peer == peer, sink);
             self.drop_outbound(peer, &reason);
+            self.listener.pairs.forget(peer);
             sink.lost(peer, lost(peer, &reason));
         }
     }
@@ -279,6 +280,7 @@ impl Transport for Endpoint {
             self.close(&inbound);
         }
         self.drop_outbound(peer, "the peer was forgotten");
+        self.listener.pairs.forget(peer);
     }
 
     fn commons(&self) -> Option<Arc<dyn twill_transport::Commons>> {

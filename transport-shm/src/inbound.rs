@@ -11,6 +11,7 @@ use crate::{
     help::Helper,
     local::Token,
     outbound::Ending,
+    pairs::Pair,
     reply::ReplySlot,
     ring::{Frame, Ring, SLOTS},
     segment::Segment,
@@ -18,11 +19,10 @@ use crate::{
 };
 
 /// The most messages that one poll takes from one ring.
-const BURST: u32 = 64;
-/// An answer to a longer message comes too late to gain from [`ReplySlot::prepare`].
-const QUICK_TO_ANSWER: usize = 128;
+const BURST: usize = 64;
 
-pub const DAMAGED: &str = "the ring is damaged: it holds a message of impossible length or kind";
+pub const DAMAGED: &str =
+    "the ring is damaged: it holds a message of impossible length, place or kind";
 
 /// Why the reading of a ring stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,9 +53,9 @@ impl Inbound {
         connection: Connection,
         (ring, bell): (Segment<Ring>, Segment<Bell>),
         helper: Helper,
-        reply_slot: ReplySlot,
+        Pair { reply_slot, trays }: Pair,
     ) -> Self {
-        let consumer = Consumer::new(ring);
+        let consumer = Consumer::new(ring, trays);
         Self {
             consumer,
             peer,
@@ -83,26 +83,49 @@ impl Inbound {
     /// Delivers a burst of messages and copies a chunk for the peer. Gives `None` if idle.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Option<Stop> {
-        let Some(mut frame) = self.consumer.peek() else {
+        let Some(frame) = self.consumer.peek() else {
             return self.helper.has_work().then(|| self.help());
         };
-        for left in (0..BURST).rev() {
-            match self.take(frame, sink) {
-                Some(Flow::Continue) => {}
-                Some(Flow::Pause) => {
-                    if frame.len() <= QUICK_TO_ANSWER {
-                        self.reply_slot.prepare();
-                    }
-                    return Some(Stop::Paused);
-                }
-                None => return Some(Stop::Damaged),
+        // The first goes alone, since looking past it costs a cache miss.
+        let flow = self.take(frame, sink);
+        Some(self.stop_for(flow).unwrap_or_else(|| self.take_burst(sink)))
+    }
+
+    #[inline(always)]
+    fn stop_for(&self, flow: Option<Flow>) -> Option<Stop> {
+        match flow {
+            Some(Flow::Continue) => None,
+            Some(Flow::Pause) => {
+                self.reply_slot.prepare();
+                Some(Stop::Paused)
             }
-            match self.consumer.peek() {
-                Some(next) if left > 0 => frame = next,
-                _ => break,
-            }
+            None => Some(Stop::Damaged),
         }
-        Some(if self.helper.has_work() { self.help() } else { Stop::Done })
+    }
+
+    #[inline(never)]
+    fn take_burst(&mut self, sink: &mut dyn Sink) -> Stop {
+        let mut left = BURST - 1;
+        while left > 0
+            && let Some(frame) = self.consumer.peek()
+        {
+            let (taken, flow) = match frame.marks_short(self.consumer.taken()) {
+                true => self.take_run(left, sink),
+                false => (1, self.take(frame, sink)),
+            };
+            if let Some(stop) = self.stop_for(flow) {
+                return stop;
+            }
+            left = left.saturating_sub(taken.max(1));
+        }
+        if self.helper.has_work() { self.help() } else { Stop::Done }
+    }
+
+    #[inline(always)]
+    fn take_run(&mut self, most: usize, sink: &mut dyn Sink) -> (usize, Option<Flow>) {
+        let (taken, flow) = self.consumer.take_run(most, |run| sink.deliver_run(self.peer, run));
+        self.give_room();
+        (taken, Some(flow))
     }
 
     /// Delivers all that the ring holds, and says whether it was sound.
@@ -125,10 +148,15 @@ impl Inbound {
                 Some(sink.deliver(self.peer, header, payload))
             }
         })?;
+        self.give_room();
+        flow
+    }
+
+    #[inline(always)]
+    fn give_room(&mut self) {
         if self.consumer.give_room() {
             self.wake_peer();
         }
-        flow
     }
 
     #[inline(never)]

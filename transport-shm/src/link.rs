@@ -8,20 +8,18 @@ use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Trans
 use crate::{
     attach::PeerMemory,
     descriptors,
-    distance::Distance,
     local::Local,
     outbound::{Dial, Outbound, obstacle},
+    pace::{ALWAYS_GET, min_get},
+    pairs::Pair,
     producer::Producer,
     reply::ReplySlot,
-    ring::{Frame, INLINE, MAX_PAYLOAD, Position, Ring},
+    ring::{Frame, INLINE, MAX_PAYLOAD, Ring},
     segment::Segment,
     transfers::{Transfers, refused},
     wire::{DIED, Signal},
 };
 
-/// Copying through the ring keeps up with cross-memory attach for longer if both cores share a cache.
-const MIN_GET_NEAR: usize = 256 << 10;
-const MIN_GET_FAR: usize = 20 << 10;
 /// A link that has been round its narrow data area this often is busy.
 const BUSY_LAPS: u32 = 8;
 
@@ -36,7 +34,6 @@ pub struct RingLink {
     local: Arc<Local>,
     /// It holds one of the process's wide data areas.
     wide: bool,
-    distance: Distance,
 }
 
 impl RingLink {
@@ -44,19 +41,18 @@ impl RingLink {
         ring: Segment<Ring>,
         outbound: Arc<Outbound>,
         dial: Dial,
-        reply_slot: ReplySlot,
+        Pair { reply_slot, trays }: Pair,
     ) -> Result<Self, Errno> {
         let unknown = PeerMemory::new(0, &dial.address, &dial.local.address);
         let mut link = Self {
-            producer: Producer::new(ring),
+            producer: Producer::new(ring, trays.as_ref()),
             transfers: Transfers::new(unknown, dial.local.identity.name < outbound.peer),
             reply_slot,
             outbound,
             local: dial.local.clone(),
             dial: Some(Box::new(dial)),
-            limits: Limits { max_payload: MAX_PAYLOAD, eager: MAX_PAYLOAD, min_get: MIN_GET_NEAR },
+            limits: Limits { max_payload: MAX_PAYLOAD, eager: MAX_PAYLOAD, min_get: ALWAYS_GET },
             wide: false,
-            distance: Distance::default(),
         };
         if link.dial()? && link.transfers.memory.probe().is_err() {
             link.limits.min_get = usize::MAX;
@@ -121,8 +117,7 @@ impl RingLink {
             self.wide = true;
             self.producer.widen();
         }
-        let consumed = self.distance.time(|| self.producer.consumed().bits());
-        let sound = self.producer.gain_room(Position::from_bits(consumed));
+        let sound = self.producer.gain_room(self.producer.consumed());
         if !sound {
             self.outbound.kill("the ring is damaged: more was read from it than was written");
         }
@@ -162,8 +157,7 @@ impl Link for RingLink {
     }
 
     fn favours_get(&self, len: usize) -> bool {
-        let far = self.distance.is_far() && self.limits.min_get != usize::MAX;
-        len >= if far { MIN_GET_FAR } else { self.limits.min_get }
+        self.limits.min_get != usize::MAX && len >= min_get(self.producer.pace())
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {

@@ -19,7 +19,7 @@ use crate::{
     help::Helper,
     inbound::Inbound,
     local::{Local, Token},
-    reply::ReplySlots,
+    pairs::Pairs,
     segment::Segment,
     wire::{Hello, Signal, VERSION},
 };
@@ -27,7 +27,7 @@ use crate::{
 /// What came of a connection.
 pub enum Arrival {
     Ring {
-        inbound: Inbound,
+        inbound: Box<Inbound>,
         takes_barriers: bool,
     },
     /// A peer with the right key had to be turned away.
@@ -40,7 +40,7 @@ pub struct Listener {
     spare: Option<OwnedFd>,
     /// Connections that have not said hello yet, and their pids.
     callers: BTreeMap<Token, (Connection, libc::pid_t)>,
-    pub reply_slots: ReplySlots,
+    pub pairs: Pairs,
 }
 
 impl Listener {
@@ -50,7 +50,7 @@ impl Listener {
         // The kernel cuts this down to its own limit.
         net::listen(&socket, i32::MAX)?;
         let spare = Some(with_room(|| fcntl_dupfd_cloexec(&local.bell_file, 0))?);
-        Ok(Self { socket, spare, callers: BTreeMap::new(), reply_slots: ReplySlots::default() })
+        Ok(Self { socket, spare, callers: BTreeMap::new(), pairs: Pairs::default() })
     }
 
     /// Accepts the connections that wait, and gives those that have said hello, oldest first.
@@ -114,9 +114,9 @@ impl Listener {
         match segments {
             Ok(segments) => {
                 let helper = Helper::new(PeerMemory::new(pid, &hello.address, &local.address));
-                let reply_slot = self.reply_slots.of(peer);
+                let pair = self.pairs.with(local, peer, &hello.address);
                 let mut inbound =
-                    Inbound::new(peer, token, connection, segments, helper, reply_slot);
+                    Box::new(Inbound::new(peer, token, connection, segments, helper, pair));
                 inbound.welcome(local.bell_file.as_fd());
                 Some(Arrival::Ring { inbound, takes_barriers: hello.address.takes_barriers != 0 })
             }

@@ -12,22 +12,42 @@ use crate::{
     claim::{Chunks, Claim},
     consumer::Consumer,
     producer::Producer,
-    ring::{DATA, INLINE, MAX_PAYLOAD, Ring, SLOTS},
+    ring::{DATA, INLINE, MAX_PAYLOAD, Ring, SLOTS, Tray},
     sync::{Edge, WEAKENED, Witness, heavy_barrier},
+    trays::Trays,
 };
 
 const TONE: usize = 5;
 
-fn ends() -> (Producer<Arc<Ring>>, Consumer<Arc<Ring>>) {
-    let ring = Arc::new(Ring {
+type Ends = (Producer<Arc<Ring>>, Consumer<Arc<Ring>>);
+
+fn ring() -> Arc<Ring> {
+    let tray = |_| Tray { bytes: UnsafeCell::new([0; MAX_PAYLOAD]), witness: Witness::default() };
+    Arc::new(Ring {
         consumed: Apart::default(),
         parking: Apart::default(),
+        pace: Apart::default(),
         claims: Default::default(),
         slots: Default::default(),
         data: Apart(UnsafeCell::new([0; DATA as usize])),
         data_witnesses: array::from_fn(|_| Witness::default()),
-    });
-    (Producer::new(ring.clone()), Consumer::new(ring))
+        trays: array::from_fn(tray),
+    })
+}
+
+fn ends() -> Ends {
+    let ring = ring();
+    (Producer::new(ring.clone(), None), Consumer::new(ring, None))
+}
+
+/// What each of two processes has: a producer towards the other, and a consumer from it.
+fn ends_with_trays() -> [Ends; 2] {
+    let rings = [ring(), ring()];
+    [0, 1].map(|side| {
+        let trays = Some(Arc::new(Trays::new(side == 1)));
+        let producer = Producer::new(rings[side].clone(), trays.as_ref());
+        (producer, Consumer::new(rings[1 - side].clone(), trays))
+    })
 }
 
 fn try_send(producer: &mut Producer<Arc<Ring>>, number: u32, len: usize) -> bool {
@@ -59,6 +79,17 @@ fn messages_cross_a_ring_that_wraps(len: usize) {
         let _ = consumer.give_room();
     }
     sender.join().unwrap();
+}
+
+fn a_tray_is_filled_by_another_thread_than_emptied_it() {
+    let [(mut question, mut asker), (mut answer, mut answerer)] = ends_with_trays();
+    assert!(try_send(&mut question, 7, MAX_PAYLOAD));
+    let poller = thread::spawn(move || assert!(try_receive(&mut answerer, 7, MAX_PAYLOAD)));
+    // Or else the model never lets the poller go first.
+    thread::yield_now();
+    assert!((0..2).all(|number| try_send(&mut answer, number, MAX_PAYLOAD)));
+    assert!((0..2).all(|number| try_receive(&mut asker, number, MAX_PAYLOAD)));
+    poller.join().unwrap();
 }
 
 /// Sends as a link does, and says whether it would poke the receiver.
@@ -215,6 +246,9 @@ models! {
     ];
     long_messages: || messages_cross_a_ring_that_wraps(MAX_PAYLOAD), rests on [
         needs_the_mark_released: SetMark, needs_room_released: GiveRoom
+    ];
+    trays: a_tray_is_filled_by_another_thread_than_emptied_it, rests on [
+        needs_the_tray_released: KeepTray, needs_the_tray_acquired: SeeTray
     ];
     parking: a_message_to_a_ring_being_parked_is_noticed, rests on [
         needs_the_light_barrier: LightBarrier, needs_the_heavy_barrier: HeavyBarrier,

@@ -1,6 +1,6 @@
 //! The writing end of a ring.
 
-use std::{ops::Deref, ptr, slice};
+use std::{ops::Deref, ptr, slice, sync::Arc};
 
 use twill_transport::{
     Header,
@@ -9,11 +9,12 @@ use twill_transport::{
 
 use crate::{
     ring::{DATA, Frame, INLINE, MAX_PAYLOAD, NARROW, Position, Ring, SLOTS, Slot},
-    sync::Edge,
+    sync::{Edge, Ordering::Relaxed},
+    trays::{Stack, Trays},
 };
 
 /// How many slots ahead lines are taken from the consumer's cache.
-const SLOTS_AHEAD: u32 = 3;
+const SLOTS_AHEAD: u32 = 4;
 /// How many bytes of the data area are taken ahead, at most.
 const DATA_AHEAD: u32 = 1024;
 
@@ -25,12 +26,14 @@ pub struct Producer<R> {
     limit: Position,
     /// How much of the data area is in use.
     width: u32,
+    trays: Option<Stack<R>>,
 }
 
-impl<R: Deref<Target = Ring>> Producer<R> {
+impl<R: Deref<Target = Ring> + Clone> Producer<R> {
     /// A producer that knows of no room until [`Self::gain_room`].
-    pub fn new(ring: R) -> Self {
-        Self { ring, next: Position::default(), limit: Position::default(), width: NARROW }
+    pub fn new(ring: R, trays: Option<&Arc<Trays<R>>>) -> Self {
+        let (next, limit) = Default::default();
+        Self { trays: trays.and_then(|it| it.stack(&ring)), ring, next, limit, width: NARROW }
     }
 
     #[inline(always)]
@@ -66,9 +69,15 @@ impl<R: Deref<Target = Ring>> Producer<R> {
         self.next.data / DATA
     }
 
-    /// Uses all of the data area from now on.
+    /// Uses all of the data area and of the trays from now on. Call it once.
     pub fn widen(&mut self) {
         self.width = DATA;
+        self.trays.iter_mut().for_each(Stack::widen);
+    }
+
+    /// What the consumer's `Pace` has found.
+    pub fn pace(&self) -> u32 {
+        self.ring.pace.0.load(Relaxed)
     }
 
     /// Forgets the room that it knew of.
@@ -96,6 +105,19 @@ impl<R: Deref<Target = Ring>> Producer<R> {
             return true;
         }
         assert!(len <= MAX_PAYLOAD, "a payload of {len} bytes is over the link's limit");
+        if let Some((number, tray)) = self.trays.as_mut().and_then(Stack::take) {
+            let slot = self.ring.slot(self.next.slots);
+            // The polling peer holds this line, and the copy hides the wait for it.
+            cache::prefetch_for_write(slot);
+            tray.witness.write();
+            // SAFETY: this process held the tray, and the slot is below the limit.
+            unsafe {
+                fill(&mut (&mut *tray.bytes.get())[..len]);
+                (*slot.inline.get())[0] = number;
+            }
+            self.publish(header, flags | Frame::TRAY, len);
+            return true;
+        }
         let restart = !self.next.fits(len, self.width);
         let (start, end) = self.next.place(len, restart);
         if end.wrapping_sub(self.next.data) > self.limit.since(self.next).data {

@@ -3,18 +3,12 @@
 //! A send waits for its slot's line, which the polling peer holds. Asking for that line early
 //! overlaps the wait with the return from the receive and the start of the send.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicPtr, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicPtr, Ordering::Relaxed},
 };
 
-use twill_transport::{
-    ProcessName,
-    cache::{Apart, prefetch_for_write},
-};
+use twill_transport::cache::{Apart, prefetch_for_write};
 
 use crate::ring::Slot;
 
@@ -23,6 +17,17 @@ use crate::ring::Slot;
 pub struct ReplySlot(Arc<Apart<AtomicPtr<Slot>>>);
 
 impl ReplySlot {
+    pub fn new() -> Self {
+        let slot = Self(Arc::default());
+        slot.clear();
+        slot
+    }
+
+    /// Whether a link or a ring has it, beside whoever asks.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     #[inline(always)]
     pub fn set(&self, slot: *const Slot) {
         self.0.0.store(slot.cast_mut(), Relaxed);
@@ -36,21 +41,5 @@ impl ReplySlot {
     #[inline(always)]
     pub fn prepare(&self) {
         prefetch_for_write(self.0.0.load(Relaxed));
-    }
-}
-
-/// Brings together the two directions between this process and each peer.
-#[derive(Default)]
-pub struct ReplySlots(BTreeMap<ProcessName, Weak<Apart<AtomicPtr<Slot>>>>);
-
-impl ReplySlots {
-    pub fn of(&mut self, peer: ProcessName) -> ReplySlot {
-        self.0.get(&peer).and_then(Weak::upgrade).map(ReplySlot).unwrap_or_else(|| {
-            let slot = ReplySlot(Arc::default());
-            slot.clear();
-            self.0.retain(|_, slot| slot.strong_count() > 0);
-            self.0.insert(peer, Arc::downgrade(&slot.0));
-            slot
-        })
     }
 }

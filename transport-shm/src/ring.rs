@@ -1,10 +1,13 @@
 //! The memory that the two ends of a link share.
 //!
-//! Every message takes one slot. A payload too long for its slot goes in the data area, after the
-//! last one or at the area's start. So a slot's mark is only ever a mark.
+//! Every message takes one slot. A payload too long for its slot goes on a tray, or else in the
+//! data area, after the last one or at the area's start. So a slot's mark is only ever a mark.
 
 use std::cell::UnsafeCell;
-use twill_transport::cache::{Apart, LINE};
+use twill_transport::{
+    ShortMessage,
+    cache::{Apart, LINE},
+};
 
 use crate::{
     bell::Parking,
@@ -20,9 +23,11 @@ pub const DATA: u32 = if cfg!(loom) { 256 } else { 1 << 20 };
 /// The part of the data area that a link uses until it has proved busy.
 pub const NARROW: u32 = if cfg!(loom) { 128 } else { 128 << 10 };
 /// The longest payload that fits in a slot.
-pub const INLINE: usize = 32;
+pub const INLINE: usize = ShortMessage::LONGEST;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = if cfg!(loom) { 64 } else { 16 << 10 };
+/// The trays that a ring brings. Those of two rings have a bit each in one word.
+pub const TRAYS: usize = if cfg!(loom) { 1 } else { 32 };
 /// The transfers that a link works on at once.
 pub const CLAIMS: usize = if cfg!(loom) { 1 } else { 16 };
 /// The consumer gives room back once it has taken this much.
@@ -31,8 +36,8 @@ pub const BATCH: Position = Position { slots: SLOTS.div_ceil(4), data: NARROW / 
 // Positions wrap round, and an empty ring always has room for the longest payload and a skip.
 const _: () = assert!(SLOTS.is_power_of_two() && DATA.is_power_of_two());
 const _: () = assert!(cfg!(loom) || BATCH.data as usize + 2 * MAX_PAYLOAD <= NARROW as usize);
-const _: () = assert!(MAX_PAYLOAD < Frame::RESTART as usize);
-const _: () = assert!(cfg!(loom) || size_of::<Slot>() == LINE);
+const _: () = assert!(MAX_PAYLOAD < Frame::TRAY as usize);
+const _: () = assert!(cfg!(loom) || size_of::<Slot>() == size_of::<ShortMessage>());
 
 /// All zeros is an empty ring. The first slots share a page with the words before them.
 #[repr(C)]
@@ -40,13 +45,16 @@ pub struct Ring {
     /// The [`Position`] up to which the consumer is done. Only the consumer writes it.
     pub consumed: Apart<AtomicU64>,
     pub parking: Apart<Parking>,
+    /// What the consumer's `Pace` has found.
+    pub pace: Apart<AtomicU32>,
     pub claims: [Claim; CLAIMS],
     pub slots: [Slot; SLOTS as usize],
     pub data: Apart<UnsafeCell<[u8; DATA as usize]>>,
     pub data_witnesses: [Witness; DATA as usize / LINE],
+    pub trays: [Tray; TRAYS],
 }
 
-// SAFETY: the marks and `consumed` give each slot and payload to one end at a time.
+// SAFETY: the marks and `consumed` give each slot, payload and tray to one end at a time.
 unsafe impl Sync for Ring {}
 
 impl Ring {
@@ -67,7 +75,7 @@ impl Ring {
     }
 }
 
-/// One cache line: a `Header` whose last word is the mark, and a short payload.
+/// One cache line, laid out as a [`ShortMessage`] whose header's last word is the mark.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Slot {
@@ -80,7 +88,14 @@ pub struct Slot {
     pub witness: Witness,
 }
 
-/// A slot's mark: the lap in which it was written, two flags, and a length.
+/// Room for one payload. A short one touches one page of it.
+#[cfg_attr(not(loom), repr(C, align(4096)))]
+pub struct Tray {
+    pub bytes: UnsafeCell<[u8; MAX_PAYLOAD]>,
+    pub witness: Witness,
+}
+
+/// A slot's mark: the lap in which it was written, three flags, and a length.
 #[derive(Clone, Copy)]
 pub struct Frame(pub u32);
 
@@ -89,6 +104,8 @@ impl Frame {
     pub const HELP: u32 = 1 << 23;
     /// The payload is at the start of the data area.
     pub const RESTART: u32 = 1 << 22;
+    /// The payload is on the tray whose number is the slot's first inline byte.
+    pub const TRAY: u32 = 1 << 21;
     const LAP_SHIFT: u32 = 24;
 
     /// The mark of message number `count`. The first lap is 1, since new memory holds zeros.
@@ -102,6 +119,12 @@ impl Frame {
         (self.0 ^ Self::new(count, 0, 0).0) >> Self::LAP_SHIFT == 0
     }
 
+    /// Whether it marks message number `count`, and that is a [`ShortMessage`].
+    #[inline(always)]
+    pub fn marks_short(self, count: u32) -> bool {
+        self.0.wrapping_sub(Self::new(count, 0, 0).0) <= INLINE as u32
+    }
+
     #[inline(always)]
     pub fn asks_for_help(self) -> bool {
         self.0 & Self::HELP != 0
@@ -113,8 +136,13 @@ impl Frame {
     }
 
     #[inline(always)]
+    pub fn has_tray(self) -> bool {
+        self.0 & Self::TRAY != 0
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
-        (self.0 % Self::RESTART) as usize
+        (self.0 % Self::TRAY) as usize
     }
 }
 

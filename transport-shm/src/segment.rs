@@ -4,6 +4,7 @@ use std::{
     ops::Deref,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
+    sync::Arc,
 };
 
 use rustix::{
@@ -33,8 +34,14 @@ unsafe impl Shared for Bell {
     const NAME: &str = "twill-bell";
 }
 
-/// A mapping of one `T`.
-pub struct Segment<T: Shared>(*mut T);
+/// A mapping of one `T`, which lasts as long as any clone.
+pub struct Segment<T: Shared> {
+    /// A copy of the mapping's, which saves each access a load.
+    start: *mut T,
+    mapping: Arc<Mapping<T>>,
+}
+
+struct Mapping<T: Shared>(*mut T);
 
 // SAFETY: a segment only gives out `&T`, and `T` is `Sync`.
 unsafe impl<T: Shared> Send for Segment<T> {}
@@ -64,7 +71,13 @@ impl<T: Shared> Segment<T> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so no other mapping is replaced.
         unsafe { mm::mmap(ptr::null_mut(), size_of::<T>(), access, MapFlags::SHARED, file, 0) }
-            .map(|start| Self(start.cast()))
+            .map(|start| Self { start: start.cast(), mapping: Mapping(start.cast()).into() })
+    }
+}
+
+impl<T: Shared> Clone for Segment<T> {
+    fn clone(&self) -> Self {
+        Self { start: self.start, mapping: self.mapping.clone() }
     }
 }
 
@@ -74,11 +87,11 @@ impl<T: Shared> Deref for Segment<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the mapping lasts as long as `self`, and holds a `T` by the terms of `Shared`.
-        unsafe { &*self.0 }
+        unsafe { &*self.start }
     }
 }
 
-impl<T: Shared> Drop for Segment<T> {
+impl<T: Shared> Drop for Mapping<T> {
     fn drop(&mut self) {
         // SAFETY: this is the whole of our own mapping, and nothing borrows it any more.
         let _ = unsafe { mm::munmap(self.0.cast(), size_of::<T>()) };

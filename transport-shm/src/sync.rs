@@ -11,6 +11,9 @@ pub enum Edge {
     /// A message is read before its room is given back. Pairs with `SeeRoom`.
     GiveRoom,
     SeeRoom,
+    /// A tray is read before this process fills it. Pairs with `SeeTray`.
+    KeepTray,
+    SeeTray,
     /// A ring's parking is ended before the bell says so. Pairs with `HearBell`.
     RingBell,
     HearBell,

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use rustix::{io::Result, net::SocketAddrUnix};
 
 /// Changes whenever anything that two processes share does.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// All that a peer needs to know of a process.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -15,8 +15,28 @@ pub struct Header {
     pub tag: i32,
     /// The kind of message, and a small argument.
     pub control: u32,
-    /// The transport's own word, for a length, a ready mark or credits. The engine ignores it.
+    /// The transport's own word, for a length, a ready mark or credits.
     pub frame: u32,
 }
 
 const _: () = assert!(size_of::<Header>() == 32);
+
+/// A whole message in one cache line. The low byte of its header's `frame` is its length.
+#[repr(C, align(64))]
+pub struct ShortMessage {
+    /// As it was sent, but for `frame`.
+    pub header: Header,
+    /// The payload, and whatever lies after it.
+    pub room: [u8; Self::LONGEST],
+}
+
+impl ShortMessage {
+    /// The most bytes of payload.
+    pub const LONGEST: usize = 32;
+
+    /// The bytes that were sent.
+    #[inline(always)]
+    pub fn payload(&self) -> &[u8] {
+        &self.room[..usize::from(self.header.frame as u8).min(Self::LONGEST)]
+    }
+}

@@ -24,9 +24,14 @@ pub mod settings;
 pub use commons::{Commons, Invitation, Mapping};
 pub use copy::copy_short;
 pub use error::Error;
-pub use header::Header;
+pub use header::{Header, ShortMessage};
 pub use kernel::{boot_id, host_name, kernel_name};
 pub use link::{Activity, Limits, Link, Sent};
 pub use memory::{Access, Exposure, Operation, Region, Registry, RemoteKey, Ticket, Transfer};
 pub use name::{Contact, Identity, JobKey, Kind, ProcessName, WorldName};
 pub use receive::{Flow, Rest, Sink, Transport};
+
+/// Keeps the branch that calls it out of the way of a hot path.
+#[cold]
+#[inline(always)]
+pub fn cold_path() {}

@@ -71,6 +71,6 @@ pub struct Limits {
     pub max_payload: usize,
     /// The largest message worth sending before its receive is known. At most `max_payload`.
     pub eager: usize,
-    /// The smallest message for which a get beats copying in pieces, or `usize::MAX`.
+    /// The length from which a get always beats copying in pieces, or `usize::MAX`.
     pub min_get: usize,
 }

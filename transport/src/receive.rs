@@ -2,7 +2,7 @@
 
 use std::{os::fd::RawFd, sync::Arc, time::Duration};
 
-use crate::{Commons, Contact, Error, Header, Kind, Link, ProcessName, Registry};
+use crate::{Commons, Contact, Error, Header, Kind, Link, ProcessName, Registry, ShortMessage};
 
 /// One process's end of a fabric.
 pub trait Transport: Send {
@@ -61,6 +61,14 @@ pub trait Transport: Send {
 pub trait Sink {
     /// Takes one message, which is then consumed whatever the answer.
     fn deliver(&mut self, from: ProcessName, header: &Header, payload: &[u8]) -> Flow;
+
+    /// Takes messages from the front of `run`, at least one unless it is empty, and says how many.
+    /// A sink can do once for all of them what [`Self::deliver`] does for each.
+    fn deliver_run(&mut self, from: ProcessName, run: &[ShortMessage]) -> (usize, Flow) {
+        let pauses =
+            |it: &ShortMessage| self.deliver(from, &it.header, it.payload()) == Flow::Pause;
+        run.iter().position(pauses).map_or((run.len(), Flow::Continue), |at| (at + 1, Flow::Pause))
+    }
 
     /// Learns that `peer` is gone, after all that it sent whole has been delivered. A peer that
     /// dropped its link or its transport in good order is not reported.

@@ -10,3 +10,4 @@ mod resources;
 mod rings;
 mod seccomp;
 mod transfers;
+mod trays;

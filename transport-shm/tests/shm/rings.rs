@@ -3,11 +3,11 @@
 use std::{os::fd::BorrowedFd, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use twill_transport::{Error, Flow, Header, ProcessName, Rest, Sent, Sink};
+use twill_transport::{Error, Flow, Header, ProcessName, Rest, Sent, ShortMessage, Sink};
 
 use crate::{
     process::{self, alone},
-    rank::{Rank, send},
+    rank::{Rank, pattern, send},
     seccomp,
 };
 
@@ -114,4 +114,42 @@ fn sending_and_polling_make_no_system_call() {
         assert_eq!(count.0, 5000);
         process::exit();
     });
+}
+
+/// Takes at most three messages of a run.
+#[derive(Default)]
+struct Nibbler {
+    bytes: Vec<u8>,
+    longest_run: usize,
+}
+
+impl Sink for Nibbler {
+    fn deliver(&mut self, _: ProcessName, _: &Header, payload: &[u8]) -> Flow {
+        self.bytes.extend(payload);
+        Flow::Continue
+    }
+
+    fn deliver_run(&mut self, _: ProcessName, run: &[ShortMessage]) -> (usize, Flow) {
+        self.longest_run = self.longest_run.max(run.len());
+        self.bytes.extend(run.iter().take(3).flat_map(ShortMessage::payload));
+        (run.len().min(3), Flow::Continue)
+    }
+
+    fn lost(&mut self, _: ProcessName, error: Error) {
+        panic!("{error}");
+    }
+}
+
+#[test]
+fn runs_end_at_long_messages_and_what_a_sink_leaves_of_one_comes_again() {
+    let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+    let (mut link, mut sink, mut sent) = (a.link_to(&mut b), Nibbler::default(), Vec::new());
+    for number in 0..2000 {
+        let payload = pattern(number, number % 35);
+        send(&mut *link, &payload);
+        sent.extend(payload);
+        while number % 100 == 99 && b.transport.poll(&mut sink) {}
+    }
+    assert!(sink.bytes == sent);
+    assert_eq!(sink.longest_run, ShortMessage::LONGEST + 1);
 }
