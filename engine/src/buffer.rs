@@ -143,17 +143,27 @@ impl Buffer {
         }
     }
 
-    /// Stores `data` at the start if the buffer is in one piece and has room, and says if it did.
+    /// Stores `data` at the start if the buffer has room, and says if it did.
     #[inline(always)]
-    pub(crate) fn write_plainly(&self, data: &[u8]) -> bool {
+    pub(crate) fn write_if_fits(&self, data: &[u8]) -> bool {
         // A scattered buffer's length is negative.
-        let fits = data.len() as isize <= self.len as isize;
-        if fits {
-            // SAFETY: as in `write`.
-            let room = unsafe { std::slice::from_raw_parts_mut(self.base, data.len()) };
-            if data.len() <= 32 { copy_short(room, data) } else { room.copy_from_slice(data) }
+        if data.len() as isize > self.len as isize {
+            return self.scatter_if_fits(data);
         }
-        fits
+        // SAFETY: as in `write`.
+        let room = unsafe { std::slice::from_raw_parts_mut(self.base, data.len()) };
+        if data.len() <= 32 {
+            copy_short(room, data)
+        } else {
+            room.copy_from_slice(data)
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn scatter_if_fits(&self, data: &[u8]) -> bool {
+        (data.len() <= self.len()).then(|| self.write(0, data)).is_some()
     }
 }
 

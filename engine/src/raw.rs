@@ -10,7 +10,7 @@
 #[doc(hidden)]
 pub use twill_matching::ContextId;
 #[doc(hidden)]
-pub use twill_transport::host_name;
+pub use twill_transport::{cold_path, host_name};
 
 #[doc(hidden)]
 pub use crate::{

@@ -19,7 +19,7 @@ mod generated {
 
     use twill::raw::{Group, Mode};
 
-    use super::{guard, guard_inline, unsupported};
+    use super::{guard, guard_inline, shortcut, unsupported};
     use crate::{
         abi::ABI,
         argument::{CHandle, CStatus, Form, FromC, HandleCell, StatusOut, Width},
@@ -36,6 +36,22 @@ fn guard_inline<F: FnMut() -> Result + ?Sized>(name: &str, owner: Handle, call: 
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => 0,
         Ok(Err(fault)) => raise(name, owner, fault),
+        Err(panic) => raise(name, owner, from_panic(panic)),
+    }
+}
+
+#[inline(always)]
+fn shortcut(
+    name: &str,
+    owner: Handle,
+    attempt: impl FnOnce() -> Option<Result>,
+    in_full: impl FnOnce() -> i32,
+) -> i32 {
+    match catch_unwind(AssertUnwindSafe(attempt)) {
+        Ok(Some(Ok(()))) => 0,
+        // No tail call: a report finds the call's name by its frame.
+        Ok(None) => std::hint::black_box(in_full()),
+        Ok(Some(Err(fault))) => raise(name, owner, fault),
         Err(panic) => raise(name, owner, from_panic(panic)),
     }
 }

@@ -87,7 +87,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
     ) -> Result<Status> {
         // SAFETY: both are complete on return.
         let (data, room) = unsafe { (lend(data), lend_mut(room)) };
-        self.block_on(self.raw.exchange((data, to, tag), (room, source, tag))).to_result()
+        self.raw.sendrecv((data, to, tag), (room, source, tag)).to_result()
     }
 
     /// Waits for a message that a receive would match, and describes it.

@@ -9,10 +9,7 @@ use crate::{
     Buffer, Error, ErrorClass, Result,
     error::fail,
     process::Address,
-    protocol::{
-        Halt,
-        wire::{self, Offer},
-    },
+    protocol::{Halt, wire::Offer},
     request::{Completer, Origin, Outcome, Request, Slot, Status},
     runtime::until,
 };
@@ -42,12 +39,22 @@ impl Comm {
     /// Starts a send.
     #[inline(always)]
     pub fn isend(&self, buffer: Buffer, to: u32, tag: i32, mode: Mode) -> Result<Request> {
-        match self.targets().address(to) {
-            Some(peer) if tag >= 0 && self.0.context.admits_send(buffer.len()) => {
-                Ok(self.send_to(peer, buffer, tag, mode))
-            }
-            _ => self.send_nothing(buffer, to, tag),
+        match self.ordinary_target(&buffer, to, tag) {
+            Some(peer) => Ok(self.send_to(peer, buffer, tag, mode)),
+            None => self.send_nothing(buffer, to, tag),
         }
+    }
+
+    /// Starts a standard send, unless it is wrong, goes to no process, or cannot be made.
+    #[inline(always)]
+    pub fn try_isend(&self, buffer: Buffer, to: u32, tag: i32) -> Option<Request> {
+        let peer = self.ordinary_target(&buffer, to, tag)?;
+        Some(self.send_to(peer, buffer, tag, Mode::Standard))
+    }
+
+    #[inline(always)]
+    fn ordinary_target(&self, buffer: &Buffer, to: u32, tag: i32) -> Option<Address> {
+        self.targets().address(to).filter(|_| tag >= 0 && self.0.context.admits_send(buffer.len()))
     }
 
     /// A send that is wrong, goes to no process, or finds the communicator revoked.
@@ -69,7 +76,12 @@ impl Comm {
     /// Sends, and waits until the buffer is free.
     #[inline(always)]
     pub fn send(&self, buffer: Buffer, to: u32, tag: i32, mode: Mode) -> Result<()> {
-        let request = self.isend(buffer, to, tag, mode)?;
+        self.finish_send(self.isend(buffer, to, tag, mode)?)
+    }
+
+    /// Waits for a send that was started on this communicator.
+    #[inline(always)]
+    pub fn finish_send(&self, request: Request) -> Result<()> {
         if request.is_shared() { Ok(()) } else { self.wait_for_send(request) }
     }
 
@@ -85,6 +97,25 @@ impl Comm {
             Some(pattern) => self.receive_matching(pattern, buffer),
             None => Request::ready(self.receive_nothing()),
         })
+    }
+
+    /// Starts a receive in the place of `request`, whose memory it uses if that is complete. It does
+    /// nothing if the receive is wrong or from no process.
+    #[inline(always)]
+    pub fn try_irecv(
+        &self,
+        buffer: Buffer,
+        source: u32,
+        tag: i32,
+        request: &mut Request,
+    ) -> Option<()> {
+        let pattern = self.ordinary_pattern(source, tag)?;
+        self.post(
+            pattern,
+            buffer,
+            request.restart(Origin::Receive { context: self.id(), pattern }),
+        );
+        Some(())
     }
 
     /// Receives. A wrong argument is an outcome like any other error.
@@ -108,8 +139,26 @@ impl Comm {
         slot.is_blocking = true;
         // SAFETY: the slot stays here until it is done, since not even a panic leaves a wait.
         self.post(pattern, buffer, unsafe { Completer::new(NonNull::from(&slot)) });
-        self.engine().wait_for(|| slot.is_done().then_some(()));
+        if !slot.is_done() {
+            self.wait_for_receive(&slot);
+        }
         slot.into_outcome()
+    }
+
+    #[inline(never)]
+    fn wait_for_receive(&self, slot: &Slot) {
+        self.engine().wait_for(|| slot.is_done().then_some(()));
+    }
+
+    /// The blocking form of [`Self::exchange`].
+    #[inline(always)]
+    pub fn sendrecv(&self, outgoing: (Buffer, u32, i32), incoming: (Buffer, u32, i32)) -> Outcome {
+        let ((data, to, send_tag), (room, source, tag)) = (outgoing, incoming);
+        match self.begin_exchange(data, to, send_tag, (source, tag)) {
+            Ok(send) if send.is_shared() => self.recv(room, source, tag),
+            Ok(send) => self.engine().block_on(self.receive_beside(send, room, source, tag)),
+            Err(error) => error.into(),
+        }
     }
 
     /// Sends and receives at once, so that a ring of such calls cannot deadlock.
@@ -119,13 +168,24 @@ impl Comm {
         incoming: (Buffer, u32, i32),
     ) -> Outcome {
         let ((data, to, send_tag), (room, source, tag)) = (outgoing, incoming);
-        let receive =
-            self.check_send(&data, to, send_tag).and_then(|_| self.irecv(room, source, tag));
-        let mut receive = match receive {
-            Ok(receive) => receive,
-            Err(error) => return error.into(),
-        };
-        let sent = async { self.isend(data, to, send_tag, Mode::Standard)?.await }.await;
+        match self.begin_exchange(data, to, send_tag, (source, tag)) {
+            Ok(send) => self.receive_beside(send, room, source, tag).await,
+            Err(error) => error.into(),
+        }
+    }
+
+    /// Starts the send of an exchange, if the arguments of both halves are right.
+    #[inline(always)]
+    fn begin_exchange(&self, data: Buffer, to: u32, tag: i32, from: (u32, i32)) -> Result<Request> {
+        self.check_send(&data, to, tag)?;
+        self.check_pattern(from.0, from.1)?;
+        self.isend(data, to, tag, Mode::Standard)
+    }
+
+    /// Ends an exchange. A send that fails cancels the receive.
+    async fn receive_beside(&self, send: Request, room: Buffer, source: u32, tag: i32) -> Outcome {
+        let mut receive = self.irecv(room, source, tag).expect("its pattern has been checked");
+        let sent = send.await;
         let is_stalled = || receive.outcome_or_stall().map(|it| it.is_err());
         if sent.is_err() || until(is_stalled).await {
             self.engine().cancel(&receive);
@@ -157,8 +217,8 @@ impl Comm {
 
     #[inline(always)]
     fn send_to(&self, peer: Address, buffer: Buffer, tag: i32, mode: Mode) -> Request {
-        let header = wire::eager(self.id(), Envelope { source: self.rank(), tag });
-        self.engine().start_send(peer, &header, buffer, mode == Mode::Synchronous)
+        let label = (&self.0.id, Envelope { source: self.rank(), tag });
+        self.engine().start_send(peer, label, buffer, mode == Mode::Synchronous)
     }
 
     #[inline(always)]
@@ -202,10 +262,16 @@ impl Comm {
     /// What a receive accepts, or `None` for [`NO_PROCESS`].
     #[inline(always)]
     pub(super) fn check_pattern(&self, source: u32, tag: i32) -> Result<Option<Pattern>> {
-        if (source < self.targets().size() || source == ANY_SOURCE) && tag >= ANY_TAG {
-            return Ok(Some(Pattern { source, tag }));
+        match self.ordinary_pattern(source, tag) {
+            None => self.explain_pattern(source, tag).map(|()| None),
+            pattern => Ok(pattern),
         }
-        self.explain_pattern(source, tag).map(|()| None)
+    }
+
+    #[inline(always)]
+    fn ordinary_pattern(&self, source: u32, tag: i32) -> Option<Pattern> {
+        let has_source = source < self.targets().size() || source == ANY_SOURCE;
+        (has_source && tag >= ANY_TAG).then_some(Pattern { source, tag })
     }
 
     #[cold]

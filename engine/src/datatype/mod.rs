@@ -194,7 +194,10 @@ impl Datatype {
         if len == 0 {
             return Ok(Buffer::EMPTY);
         }
-        self.span(count)?;
+        // One item's span was checked when its type was made.
+        if count > 1 {
+            self.span(count)?;
+        }
         // SAFETY: the terms of `buffer`.
         Ok(unsafe { Buffer::scattered(base, len, self.map().clone()) })
     }

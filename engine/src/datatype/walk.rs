@@ -29,15 +29,26 @@ impl<F: FnMut(isize, usize)> Visitor for F {
 struct Copier<const PACK: bool>(*mut u8);
 
 impl<const PACK: bool> Copier<PACK> {
+    /// Copies runs of `N` bytes, four in each turn.
+    #[inline(always)]
+    fn exact<const N: usize>(&mut self, mut at: usize, stride: isize, count: usize) {
+        let mut packed = self.0;
+        let mut step = |at: &mut usize| {
+            Self::copy(*at, packed, N);
+            (*at, packed) = (at.wrapping_add_signed(stride), packed.wrapping_add(N));
+        };
+        (0..count / 4).for_each(|_| (0..4).for_each(|_| step(&mut at)));
+        (0..count % 4).for_each(|_| step(&mut at));
+        self.0 = packed;
+    }
+
     /// Copies runs whose length is from `N` to twice that, as two moves that may overlap.
     #[inline(always)]
     fn short<const N: usize>(&mut self, mut at: usize, len: usize, stride: isize, count: usize) {
         let mut packed = self.0;
         for _ in 0..count {
             Self::copy(at, packed, N);
-            if len != N {
-                Self::copy(at + (len - N), packed.wrapping_add(len - N), N);
-            }
+            Self::copy(at + (len - N), packed.wrapping_add(len - N), N);
             packed = packed.wrapping_add(len);
             at = at.wrapping_add_signed(stride);
         }
@@ -62,11 +73,14 @@ impl<const PACK: bool> Visitor for Copier<PACK> {
     #[inline(always)]
     fn runs(&mut self, mut address: usize, len: usize, stride: isize, count: usize) {
         match len {
-            1 => self.short::<1>(address, 1, stride, count),
+            1 => self.exact::<1>(address, stride, count),
+            4 => self.exact::<4>(address, stride, count),
+            8 => self.exact::<8>(address, stride, count),
+            16 => self.exact::<16>(address, stride, count),
             2..4 => self.short::<2>(address, len, stride, count),
-            4..8 => self.short::<4>(address, len, stride, count),
-            8..16 => self.short::<8>(address, len, stride, count),
-            16..32 => self.short::<16>(address, len, stride, count),
+            5..8 => self.short::<4>(address, len, stride, count),
+            9..16 => self.short::<8>(address, len, stride, count),
+            17..32 => self.short::<16>(address, len, stride, count),
             32..=64 => self.short::<32>(address, len, stride, count),
             _ => {
                 for _ in 0..count {

@@ -1,7 +1,7 @@
 //! Takes each message from a transport to its context, the pending list or its channel.
 
 use twill_matching::{ContextId, ContextState, Handover, Sharing};
-use twill_transport::{Flow, Header, ProcessName, Sink};
+use twill_transport::{Flow, Header, ProcessName, ShortMessage, Sink};
 
 use super::{
     Context,
@@ -33,6 +33,18 @@ impl Sink for Router<'_> {
             }
         }
         self.deliver_otherwise(from, header, payload)
+    }
+
+    fn deliver_run(&mut self, from: ProcessName, run: &[ShortMessage]) -> (usize, Flow) {
+        let Some(first) = run.first() else { return (0, Flow::Continue) };
+        if let Some(sender) = self.engine.processes.own_address(from)
+            && let Some(context) = self.routes.recent(ContextId::from_words(first.header.context))
+            && let Some(mut context) = context.enter(self.engine.sharing())
+            && let outcome @ (1.., _) = context.arrive_together(self.engine, sender, run)
+        {
+            return outcome;
+        }
+        (1, self.deliver(from, &first.header, first.payload()))
     }
 
     fn lost(&mut self, peer: ProcessName, error: twill_transport::Error) {

@@ -117,14 +117,20 @@ impl Channel {
     pub(super) fn submit(&mut self, engine: &Engine, item: Queued) {
         let left = if self.backlog.is_empty() { self.transmit(engine, item) } else { Some(item) };
         if let Some(item) = left {
-            self.backlog.push_back(item);
-            engine.note_length(Queue::Backlog, || self.backlog.len());
+            self.queue(engine, item);
             self.schedule(engine);
             if self.backlog.len() == 1 {
                 // A thread that armed the transports before the link filled up must arm again.
                 engine.rouse();
             }
         }
+    }
+
+    /// Adds to the backlog, which progress looks after as long as it is not empty.
+    #[inline(always)]
+    pub(super) fn queue(&mut self, engine: &Engine, item: Queued) {
+        self.backlog.push_back(item);
+        engine.note_length(Queue::Backlog, || self.backlog.len());
     }
 
     /// Gives `item` back if it has to wait.

@@ -27,11 +27,17 @@ impl Engine {
     /// Notes that an eager message of `len` bytes no longer takes memory here.
     #[inline(always)]
     pub(super) fn refund(&self, sender: Address, len: usize) {
+        self.refund_credit(sender, cost(len));
+    }
+
+    /// The same, for messages that cost `credit` together.
+    #[inline(always)]
+    pub(super) fn refund_credit(&self, sender: Address, credit: usize) {
         let owed = &self.processes.peer(sender).owed;
         let total = if self.sharing().is_concurrent() {
-            owed.fetch_add(cost(len), Relaxed) + cost(len)
+            owed.fetch_add(credit, Relaxed) + credit
         } else {
-            let total = owed.load(Relaxed) + cost(len);
+            let total = owed.load(Relaxed) + credit;
             owed.store(total, Relaxed);
             total
         };

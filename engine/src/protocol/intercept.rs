@@ -2,6 +2,7 @@
 //!
 //! When a context has no other receive and no unexpected message, the next message that fits is the
 //! match, so nothing needs to be posted. Any other arrival ends the attempt and goes its usual way.
+//! An eager message that has come already is likewise copied from where it waits.
 
 use twill_matching::{ContextId, Handover, Pattern};
 use twill_transport::{Flow, Header, ProcessName, Sink};
@@ -36,7 +37,7 @@ impl Sink for Interceptor<'_> {
             && ContextId::from_words(header.context) == self.id
             && self.pattern.accepts(envelope)
             && let Some(sender) = engine.processes.own_address(from)
-            && self.room.write_plainly(payload)
+            && self.room.write_if_fits(payload)
         {
             self.caught = Some(Status::of(envelope, payload.len()));
             engine.refund(sender, payload.len());
@@ -53,7 +54,8 @@ impl Sink for Interceptor<'_> {
 }
 
 impl Engine {
-    /// Receives into `room`, unless that takes more than watching the transports for a moment.
+    /// Receives into `room`, unless that takes more than copying a message that is here, or watching
+    /// the transports for a moment.
     #[inline(always)]
     pub(crate) fn intercept(
         &self,
@@ -64,10 +66,15 @@ impl Engine {
     ) -> Option<Status> {
         let sharing = self.sharing();
         // Other threads' receives could come between, and their operations would wait for this one.
-        if sharing.is_concurrent() || room.region().is_none() || !context.enter(sharing)?.is_quiet()
-        {
+        if sharing.is_concurrent() {
             return None;
         }
+        let mut context = context.enter(sharing)?;
+        if !context.is_quiet() {
+            return context.serve_kept(self, pattern, room);
+        }
+        drop(context);
+        room.region()?;
         self.listen(sharing, |router, mut transports| {
             let mut sink = Interceptor { router, id, pattern, room, open: true, caught: None };
             (0..PATIENCE).any(|_| transports.poll(&mut sink));

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use twill_matching::Envelope;
-use twill_transport::Header;
+use twill_transport::{Header, ShortMessage};
 
 use super::{
     Halt,
@@ -36,7 +36,7 @@ pub(crate) struct Arrival<'a> {
 pub(crate) struct Unexpected {
     from: Address,
     control: u32,
-    payload: SmallVec<[u8; 32]>,
+    payload: SmallVec<[u8; ShortMessage::LONGEST]>,
 }
 
 /// A message that waits for its context.
@@ -70,6 +70,12 @@ impl Arrival<'_> {
 }
 
 impl Unexpected {
+    #[inline(always)]
+    pub(super) fn short(from: Address, message: &ShortMessage) -> Self {
+        let payload = SmallVec::from_buf_and_len(message.room, message.payload().len());
+        Self { from, control: message.header.control, payload }
+    }
+
     #[inline(always)]
     pub(crate) fn view(&self) -> Arrival<'_> {
         Arrival { from: self.from, control: self.control, payload: &self.payload }
@@ -109,12 +115,18 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn pair(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
         let len = message.payload.len();
-        if message.control != Verb::Eager.with(0) || !receive.buffer.write_plainly(message.payload)
+        if message.control != Verb::Eager.with(0) || !receive.buffer.write_if_fits(message.payload)
         {
             return self.pair_otherwise(receive, envelope, message);
         }
         receive.completer.complete(Status::of(envelope, len));
         self.refund(message.from, len);
+    }
+
+    /// As [`Self::pair`], where it is rare.
+    #[cold]
+    pub(super) fn pair_seldom(&self, receive: Receive, envelope: Envelope, message: Arrival<'_>) {
+        self.pair_otherwise(receive, envelope, message);
     }
 
     #[inline(never)]

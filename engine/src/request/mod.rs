@@ -58,14 +58,33 @@ impl Request {
         (Self(slot), unsafe { Completer::new(slot) })
     }
 
+    /// Makes this the request of a new operation, in the same slot if the last one has ended.
+    #[inline(always)]
+    pub(crate) fn restart(&mut self, origin: Origin) -> Completer {
+        if self.is_shared() || !self.slot().is_free() {
+            self.renew();
+        }
+        // SAFETY: the slot has no completer, and nothing else borrows it while `self` is borrowed.
+        unsafe {
+            self.0.as_mut().reset(origin);
+            Completer::new(self.0)
+        }
+    }
+
+    #[cold]
+    fn renew(&mut self) {
+        *self = Self::ready(Outcome::SUCCESS);
+    }
+
     #[inline(always)]
     pub(crate) fn slot(&self) -> &Slot {
         // SAFETY: the slot lives as long as its request.
         unsafe { self.0.as_ref() }
     }
 
+    /// Whether it is [`Self::succeeded`].
     #[inline(always)]
-    pub(crate) fn is_shared(&self) -> bool {
+    pub fn is_shared(&self) -> bool {
         std::ptr::eq(self.0.as_ptr(), &slot::SUCCEEDED)
     }
 

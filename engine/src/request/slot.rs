@@ -78,10 +78,17 @@ impl Slot {
         self.origin = origin;
     }
 
+    /// Whether its completer has let go of it.
+    #[inline(always)]
+    pub(super) fn is_free(&self) -> bool {
+        // Pairs with the release in `Completer::finish`.
+        self.done.load(Acquire)
+    }
+
+    /// The same, for whoever waits for it.
     #[inline(always)]
     pub(crate) fn is_done(&self) -> bool {
-        // Pairs with the release in `Completer::finish`.
-        let done = self.done.load(Acquire);
+        let done = self.is_free();
         if !done {
             mention(|| match self.origin {
                 Origin::Receive { context, pattern } => Some(Mention::Receive(context, pattern)),
@@ -168,7 +175,7 @@ impl Completer {
         // may be freed as soon as `done` is set, so no reference to it is held over the store.
         unsafe {
             (*slot).outcome.get().write(outcome);
-            // Pairs with the acquire in `Slot::is_done`.
+            // Pairs with the acquire in `Slot::is_free`.
             (*slot).done.store(true, Release);
         }
     }

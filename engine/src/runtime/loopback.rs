@@ -93,7 +93,7 @@ impl Link for SelfLink {
         let mut payload = SmallVec::from_elem(0, len);
         fill(&mut payload);
         self.messages.push((*header, payload));
-        // Putting the channel on the agenda is what wakes another thread that waits for this.
+        // Only then does the engine wake another thread that waits for this.
         Sent::Buffered
     }
 

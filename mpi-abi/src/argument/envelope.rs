@@ -34,14 +34,30 @@ impl FromC<i32> for Destination {
     }
 }
 
+impl Source {
+    #[inline(always)]
+    pub fn new(rank: i32) -> Option<Self> {
+        match rank {
+            0.. => Some(Self(rank as u32)),
+            _ if rank == ABI.ANY_SOURCE => Some(Self(ANY_SOURCE)),
+            _ => (rank == ABI.PROC_NULL).then_some(Self(NO_PROCESS)),
+        }
+    }
+}
+
 impl FromC<i32> for Source {
     #[inline(always)]
     unsafe fn from_c(rank: i32, name: &'static str) -> Result<Self> {
-        match rank {
-            0.. => Ok(Self(rank as u32)),
-            _ if rank == ABI.ANY_SOURCE => Ok(Self(ANY_SOURCE)),
-            _ if rank == ABI.PROC_NULL => Ok(Self(NO_PROCESS)),
-            _ => Err(negative(ABI.ERR_RANK, name, rank)),
+        Self::new(rank).ok_or_else(|| negative(ABI.ERR_RANK, name, rank))
+    }
+}
+
+impl AnyTag {
+    #[inline(always)]
+    pub fn new(tag: i32) -> Option<Self> {
+        match tag {
+            0.. => Some(Self(tag)),
+            _ => (tag == ABI.ANY_TAG).then_some(Self(ANY_TAG)),
         }
     }
 }
@@ -49,11 +65,7 @@ impl FromC<i32> for Source {
 impl FromC<i32> for AnyTag {
     #[inline(always)]
     unsafe fn from_c(tag: i32, name: &'static str) -> Result<Self> {
-        match tag {
-            0.. => Ok(Self(tag)),
-            _ if tag == ABI.ANY_TAG => Ok(Self(ANY_TAG)),
-            _ => Err(negative(ABI.ERR_TAG, name, tag)),
-        }
+        Self::new(tag).ok_or_else(|| negative(ABI.ERR_TAG, name, tag))
     }
 }
 

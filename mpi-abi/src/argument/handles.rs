@@ -43,14 +43,28 @@ impl FromC<*mut CHandle> for HandleCell {
 }
 
 impl HandleCell {
+    /// # Safety
+    /// As for [`FromC::from_c`].
+    #[inline(always)]
+    pub unsafe fn unless_null(at: *mut CHandle) -> Option<Self> {
+        (!at.is_null()).then_some(Self { at, name: "" })
+    }
+
     #[inline]
     pub fn get(self) -> Handle {
         // SAFETY: the terms of `from_c`. A pointer's low half comes first.
         Handle(unsafe { self.at.read() }.0)
     }
 
-    #[inline]
+    /// As [`Self::write`], for a call that ends with it.
+    #[inline(always)]
     pub fn set(self, handle: Handle) -> Result {
+        self.write(handle);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn write(self, handle: Handle) {
         // SAFETY: the terms of `from_c`.
         unsafe {
             if ABI.is_mpich() {
@@ -59,7 +73,6 @@ impl HandleCell {
                 self.at.cast::<usize>().write(handle.widened());
             }
         }
-        Ok(())
     }
 
     /// The object that the handle names.

@@ -86,12 +86,20 @@ pub struct StatusOut(Option<StatusCell>);
 impl FromC<*mut CStatus> for StatusOut {
     #[inline]
     unsafe fn from_c(raw: *mut CStatus, _: &'static str) -> Result<Self> {
-        // One ABI ignores with 0 and the other with 1.
-        Ok(Self((raw.addr() > 1).then_some(StatusCell(raw.cast()))))
+        // SAFETY: the caller's terms.
+        Ok(unsafe { Self::new(raw) })
     }
 }
 
 impl StatusOut {
+    /// # Safety
+    /// As for [`FromC::from_c`].
+    #[inline(always)]
+    pub unsafe fn new(raw: *mut CStatus) -> Self {
+        // One ABI ignores with 0 and the other with 1.
+        Self((raw.addr() > 1).then_some(StatusCell(raw.cast())))
+    }
+
     /// Fills every field but `MPI_ERROR`.
     #[inline]
     pub fn set(self, status: &Status) {
@@ -135,6 +143,14 @@ impl FromC<*mut CStatus> for Statuses {
     unsafe fn from_c(raw: *mut CStatus, name: &'static str) -> Result<Self> {
         // SAFETY: the caller's terms.
         unsafe { StatusOut::from_c(raw, name) }.map(Self)
+    }
+}
+
+impl From<StatusOut> for Statuses {
+    /// An array of one.
+    #[inline(always)]
+    fn from(status: StatusOut) -> Self {
+        Self(status)
     }
 }
 

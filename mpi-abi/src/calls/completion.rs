@@ -34,19 +34,26 @@ impl Manner {
         ready()
     }
 
-    #[inline(always)]
     fn end(self, request: HandleCell, status: StatusOut) -> Result {
         match self {
             Self::Look => Pending::report(request.get(), status),
-            Self::Wait | Self::Test => Pending::wait(request, status),
+            Self::Wait | Self::Test => wait(request, status),
         }
     }
 
     /// Ends each request. If any fails, every status gets its error field.
     #[inline(always)]
-    fn end_each(self, requests: impl Iterator<Item = HandleCell>, statuses: Statuses) -> Result {
+    fn end_each(
+        self,
+        requests: impl Iterator<Item = HandleCell> + Clone,
+        statuses: Statuses,
+    ) -> Result {
+        let ended = match self {
+            Self::Look => 0,
+            Self::Wait | Self::Test => Pending::wait_while_plain(requests.clone(), statuses),
+        };
         let mut first = None;
-        for (index, request) in requests.enumerate() {
+        for (index, request) in requests.enumerate().skip(ended) {
             match self.end(request, statuses.at(index)) {
                 Ok(()) if first.is_none() => {}
                 Ok(()) => statuses.at(index).set_error(ABI.SUCCESS),
@@ -76,7 +83,10 @@ fn stage(request: HandleCell) -> Result<Stage> {
 
 #[inline(always)]
 pub fn wait(request: HandleCell, status: StatusOut) -> Result {
-    Pending::wait(request, status)
+    match Pending::wait_while_plain([request].into_iter(), status.into()) {
+        0 => Pending::wait(request, status),
+        _ => Ok(()),
+    }
 }
 
 #[inline(always)]
@@ -90,7 +100,7 @@ fn has_ended(handle: Handle) -> Result<bool> {
 }
 
 pub fn test(request: HandleCell, flag: Out, status: StatusOut) -> Result {
-    tell(has_ended(request.get())?, flag, || Pending::wait(request, status))
+    tell(has_ended(request.get())?, flag, || wait(request, status))
 }
 
 pub fn request_get_status(request: Handle, flag: Out, status: StatusOut) -> Result {
@@ -191,5 +201,5 @@ pub fn some(
     };
     ended.set_or_undefined(Some(complete.len()).filter(|&len| len > 0))?;
     indices.write(complete.iter().map(|&(index, _)| index))?;
-    manner.end_each(complete.into_iter().map(|(_, request)| request), statuses)
+    manner.end_each(complete.iter().map(|&(_, request)| request), statuses)
 }

@@ -27,6 +27,7 @@ pub mod recovery;
 pub mod reductions;
 pub mod requests;
 pub mod sessions;
+pub mod shortcuts;
 pub mod statuses;
 pub mod tools;
 pub mod topologies;

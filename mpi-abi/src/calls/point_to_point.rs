@@ -11,7 +11,6 @@ use crate::{
     objects::{Communicator, Pending, Type},
 };
 
-#[inline(always)]
 pub fn send(
     mode: Mode,
     data: Address,
@@ -24,7 +23,6 @@ pub fn send(
     Ok(comm.raw()?.send(of.buffer(data, count)?, to.0, tag, mode)?)
 }
 
-#[inline(always)]
 pub fn recv(
     room: Address,
     count: usize,
@@ -37,7 +35,6 @@ pub fn recv(
     status.report(&comm.raw()?.recv(of.buffer(room, count)?, from.0, tag.0))
 }
 
-#[inline(always)]
 pub fn isend(
     mode: Mode,
     data: Address,
@@ -52,7 +49,6 @@ pub fn isend(
     request.set(Pending::quiet(comm.handle, started)?)
 }
 
-#[inline(always)]
 pub fn irecv(
     room: Address,
     count: usize,
@@ -114,8 +110,7 @@ impl Ending for StatusOut {
         incoming: Half,
         _copy: Vec<u8>,
     ) -> Result {
-        let raw = comm.raw()?;
-        self.report(&raw.engine().block_on(raw.exchange(outgoing, incoming)))
+        self.report(&comm.raw()?.sendrecv(outgoing, incoming))
     }
 }
 

@@ -193,7 +193,12 @@ impl Communicator {
         fn unfinished() -> Fault {
             fault!(ERR_COMM, "the communicator is still being made; wait for its request")
         }
-        self.raw.get().ok_or_else(unfinished)
+        self.if_made().ok_or_else(unfinished)
+    }
+
+    #[inline(always)]
+    pub fn if_made(&self) -> Option<&Comm> {
+        self.raw.get()
     }
 
     /// Deletes the attributes and frees the handle. Operations in flight run on.

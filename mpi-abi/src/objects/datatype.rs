@@ -72,14 +72,17 @@ impl Object for Type {
 
     #[inline(always)]
     fn find(handle: Handle) -> Option<&'static Self> {
-        match BY_LOW_BYTE[usize::from(handle.0 as u8)].get() {
-            Some(found) if found.handle == handle => Some(found),
-            _ => Self::search(handle),
-        }
+        Self::in_use(handle).or_else(|| Self::search(handle))
     }
 }
 
 impl Type {
+    /// Finds nearly every predefined type that has been found before.
+    #[inline(always)]
+    pub fn in_use(handle: Handle) -> Option<&'static Self> {
+        BY_LOW_BYTE[usize::from(handle.0 as u8)].get().copied().filter(|it| it.handle == handle)
+    }
+
     fn new(handle: Handle, name: &str, datatype: Datatype, origin: Origin) -> Self {
         let predefined = !matches!(origin, Origin::Derived { .. });
         let plain = predefined && datatype.is_contiguous();

@@ -5,20 +5,21 @@
 
 use std::{any::Any, sync::Mutex};
 
-use twill::raw::{self, Outcome, Request};
+use twill::raw::{self, Outcome, Request, cold_path};
 
 use super::Object;
 use crate::{
     abi::ABI,
-    argument::{HandleCell, StatusOut},
+    argument::{HandleCell, StatusOut, Statuses},
     fault::{Fault, Result, fail},
-    handle::{Handle, Kind, Table},
+    handle::{Handle, Kind, Slots},
     lock, process,
 };
 
-static REQUESTS: Table<Pending> = Table::new();
+/// A vacant slot holds a complete [`Work::Plain`], whose memory the next receive there can use.
+static REQUESTS: Slots<Pending> = Slots::new();
 
-/// The handle of every operation that succeeded as it started, with nothing to report. It is of
+/// The handle of every operation that the engine had no need to track, with nothing to report. It is of
 /// no [`Kind`], and takes no slot.
 const SUCCEEDED: Handle = Handle(0xf800_0000);
 
@@ -71,6 +72,12 @@ enum Work {
     Special(Box<dyn Special>),
 }
 
+impl Default for Pending {
+    fn default() -> Self {
+        Self { owner: Handle::NONE, work: Work::Plain(Request::succeeded()) }
+    }
+}
+
 impl Object for Pending {
     const NOUN: &str = "request";
 
@@ -91,19 +98,38 @@ impl Object for Pending {
 
 impl Pending {
     /// The handle for an operation that has started on `owner`.
-    #[inline(always)]
+    #[inline(never)]
     pub fn plain(owner: Handle, request: Request) -> Result<Handle> {
         Self::insert(owner, Work::Plain(request))
     }
 
-    /// The same, for an operation whose status says nothing, such as a send.
+    /// The same, for an operation that `start` begins in the place of an old request. Gives `None`
+    /// if `start` does, and without calling it if the table would have to grow.
+    #[inline(always)]
+    pub fn try_start(
+        owner: Handle,
+        start: impl FnOnce(&mut Request) -> Option<()>,
+    ) -> Option<Handle> {
+        REQUESTS.try_occupy(
+            process::has_threads(),
+            #[inline(always)]
+            |pending| {
+                let Work::Plain(request) = &mut pending.work else { return None };
+                pending.owner = owner;
+                start(request)
+            },
+        )
+    }
+
+    /// As [`Self::plain`], for an operation whose status says nothing, such as a send.
     #[inline(always)]
     pub fn quiet(owner: Handle, request: Request) -> Result<Handle> {
-        match request.outcome() {
-            // Under the check it takes a slot, so that it is found if it leaks.
-            Some(Outcome { error: None, .. }) if !process::checks() => Ok(SUCCEEDED),
-            _ => Self::plain(owner, request),
+        // Under the check it takes a slot, so that it is found if it leaks.
+        if request.is_shared() && !process::checks() {
+            return Ok(SUCCEEDED);
         }
+        cold_path();
+        Self::plain(owner, request)
     }
 
     /// The handle for an operation that `start` begins, each time.
@@ -133,13 +159,14 @@ impl Pending {
 
     #[inline(always)]
     fn insert(owner: Handle, work: Work) -> Result<Handle> {
-        REQUESTS.insert_among(process::has_threads(), Kind::Request, |_| Self { owner, work })
+        let fill = |_, place: &mut Self| *place = Self { owner, work };
+        REQUESTS.occupy(process::has_threads(), Kind::Request, fill)
     }
 
     /// Drops the request. An operation in flight runs on.
-    #[inline(always)]
     pub fn remove(handle: Handle) {
-        REQUESTS.remove_among(process::has_threads(), handle);
+        let old = REQUESTS.freeing(process::has_threads()).free(handle).map(std::mem::take);
+        drop(old);
     }
 
     /// The request of a handle that is not null, or `None` if that has succeeded already.
@@ -173,8 +200,38 @@ impl Pending {
         reported.map_err(|fault| fault.on(*owner))
     }
 
-    /// Waits for a request, tells how it ended, and frees it unless it is persistent.
+    /// The short path of [`Self::wait`] for each of `cells` in turn. It stops before the first that
+    /// is not a plain success, and says how many it has ended.
     #[inline(always)]
+    pub fn wait_while_plain(cells: impl Iterator<Item = HandleCell>, statuses: Statuses) -> usize {
+        let (mut freeing, null, mut ended) =
+            (REQUESTS.freeing(process::has_threads()), Self::null(), 0);
+        for cell in cells {
+            let (handle, status) = (cell.get(), statuses.at(ended));
+            let succeed = |pending: &Self| {
+                let Work::Plain(request) = &pending.work else { return None };
+                let outcome = request.outcome().or_else(|| {
+                    cold_path();
+                    await_outcome(request)
+                })?;
+                outcome.error.is_none().then(|| status.set(&outcome.status))
+            };
+            if handle == SUCCEEDED || handle == null {
+                status.clear();
+            } else if freeing.free_if(handle, succeed).is_none() {
+                break;
+            }
+            // A null handle may be a constant.
+            if handle != null {
+                cell.write(null);
+            }
+            ended += 1;
+        }
+        ended
+    }
+
+    /// Waits for a request, tells how it ended, and frees it unless it is persistent.
+    #[inline(never)]
     pub fn wait(cell: HandleCell, status: StatusOut) -> Result {
         let handle = cell.get();
         if handle == SUCCEEDED {
@@ -260,6 +317,12 @@ impl Pending {
         }
         cell.set(Self::null()).and(stays.map(drop))
     }
+}
+
+/// Waits for `request`, unless it stalls or nothing could end it.
+#[inline(never)]
+fn await_outcome(request: &Request) -> Option<&Outcome> {
+    process::running().ok()?.engine.wait_for(|| request.outcome_or_stall()).ok()
 }
 
 fn stage_of(request: &Request) -> Stage {

@@ -47,7 +47,7 @@ fn entry_point(function: &Function) -> String {
     let name = function.c_name();
     let declare = |p: &Parameter| format!("r#{}: {}", p.name(), rust_type(p.base, p.depth()));
     let parameters: Vec<_> = function.parameters.iter().map(declare).collect();
-    let owner = owner(function);
+    let (owner, parameters) = (owner(function), parameters.join(", "));
     let (returns, body) = match (function.target, function.returns) {
         (None, _) => ("i32", format!("unsupported({name:?}, {owner})")),
         // A handle is returned as wide as a pointer, which suits a caller of either ABI.
@@ -55,12 +55,25 @@ fn entry_point(function: &Function) -> String {
         (Some(target), Some(kind)) => (rust_type(kind, 0), call(function, target)),
         (Some(target), None) => {
             let guard = if function.hot { "guard_inline" } else { "guard" };
-            ("i32", format!("{guard}({name:?}, {owner}, &mut || {})", call(function, target)))
+            let body = format!("{guard}({name:?}, {owner}, &mut || {})", call(function, target));
+            ("i32", if function.quick { with_shortcut(function, &parameters, &body) } else { body })
         }
     };
     format!(
-        "#[unsafe(no_mangle)]\nunsafe extern \"C-unwind\" fn P{name}({}) -> {returns} {{\n{body}\n}}\n",
-        parameters.join(", ")
+        "#[unsafe(no_mangle)]\nunsafe extern \"C-unwind\" fn P{name}({parameters}) -> {returns} {{\n{body}\n}}\n"
+    )
+}
+
+/// A body that tries the function's shortcut, and then runs `in_full` out of line.
+fn with_shortcut(function: &Function, parameters: &str, in_full: &str) -> String {
+    let (name, owner) = (function.c_name(), owner(function));
+    let arguments: Vec<_> = function.parameters.iter().map(|p| format!("r#{}", p.name())).collect();
+    let (shortcut, arguments) = (function.row_name.to_lowercase(), arguments.join(", "));
+    format!(
+        "#[cold] #[inline(never)] unsafe fn in_full({parameters}) -> i32 {{ {in_full} }}
+        shortcut({name:?}, {owner},
+            #[inline(always)] move || unsafe {{ calls::shortcuts::{shortcut}({arguments}) }},
+            move || unsafe {{ in_full({arguments}) }})"
     )
 }
 

@@ -28,6 +28,9 @@ static void none_active(void) {
     MPI_Test(requests + 2, &flag, statuses);
     CHECK(flag && is_empty(statuses) && requests[2] != MPI_REQUEST_NULL);
     MPI_Waitall(0, NULL, MPI_STATUSES_IGNORE);
+    static const MPI_Request read_only = MPI_REQUEST_NULL;
+    MPI_Wait((MPI_Request *)&read_only, statuses);
+    MPI_Waitall(1, (MPI_Request *)&read_only, statuses);
 }
 
 static void none_complete(void) {

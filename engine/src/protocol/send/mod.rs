@@ -1,5 +1,7 @@
 //! The sender's half of the protocols.
 
+mod start;
+
 use rustc_hash::FxHashSet;
 use twill_diagnosis::Hold;
 use twill_matching::ContextId;
@@ -13,8 +15,7 @@ use super::{
 };
 use crate::{
     Buffer, Error, ErrorClass,
-    process::Address,
-    request::{Completer, Origin, Outcome, Request},
+    request::{Completer, Outcome},
     runtime::{Engine, Queue},
 };
 
@@ -52,6 +53,12 @@ pub(super) struct Stream {
 }
 
 impl Send {
+    #[inline(always)]
+    fn new(header: Header, buffer: Buffer, synchronous: bool, completer: Completer) -> Self {
+        let (withdrawing, halted, exposure) = (false, None, None);
+        Self { header, buffer, synchronous, withdrawing, halted, exposure, completer }
+    }
+
     fn end(self, outcome: impl Into<Outcome>) {
         drop(self.exposure);
         self.completer.complete(outcome);
@@ -92,103 +99,7 @@ fn send_part(
     }
 }
 
-impl Engine {
-    /// Starts a send. The common one, small and with nothing in its way, ends here.
-    #[inline(always)]
-    pub(crate) fn start_send(
-        &self,
-        peer: Address,
-        header: &Header,
-        buffer: Buffer,
-        synchronous: bool,
-    ) -> Request {
-        let mut sent = Sent::Full;
-        if !synchronous
-            && let Some(bytes) = buffer.bytes()
-            && let Some(mut channel) = self.processes.peer(peer).channel.enter(self.sharing())
-        {
-            sent = channel.send_eagerly(header, bytes);
-            if sent == Sent::Gone {
-                return Request::succeeded();
-            }
-        }
-        self.continue_send(peer, *header, buffer, synchronous, sent)
-    }
-
-    #[inline(never)]
-    fn continue_send(
-        &self,
-        peer: Address,
-        header: Header,
-        buffer: Buffer,
-        synchronous: bool,
-        sent: Sent,
-    ) -> Request {
-        let (request, completer) = Request::start(Origin::Send { peer });
-        self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
-            (Sent::Full, _) => {
-                let send = Send {
-                    header,
-                    buffer,
-                    synchronous,
-                    withdrawing: false,
-                    halted: None,
-                    exposure: None,
-                    completer,
-                };
-                channel.submit(engine, Queued::Send(send));
-            }
-            (_, State::Failed(error)) => completer.complete(error.clone()),
-            _ => channel.finish_send(engine, sent, completer),
-        });
-        request
-    }
-}
-
-impl Connection {
-    /// [`Sent::Full`] also stands for any other reason why the message cannot go eagerly now.
-    #[inline(always)]
-    fn send_eagerly(&mut self, credit: &mut usize, header: &Header, bytes: &[u8]) -> Sent {
-        let cost = credit::cost(bytes.len());
-        if bytes.len() > self.limits.eager || cost > *credit {
-            return Sent::Full;
-        }
-        let sent = self.link.send(header, bytes);
-        if sent != Sent::Full {
-            *credit -= cost;
-        }
-        sent
-    }
-}
-
 impl Channel {
-    #[inline(always)]
-    fn send_eagerly(&mut self, header: &Header, bytes: &[u8]) -> Sent {
-        match &mut self.state {
-            State::Up(link) if self.backlog.is_empty() => {
-                link.send_eagerly(&mut self.credit, header, bytes)
-            }
-            _ => Sent::Full,
-        }
-    }
-
-    /// The short path of flushing: sends the plain messages at the front of the backlog from where
-    /// they lie, and says if any went.
-    pub(super) fn flush_eagerly(&mut self, engine: &Engine) -> bool {
-        let waiting = self.backlog.len();
-        while let State::Up(connection) = &mut self.state
-            && let Some(Queued::Send(send @ Send { synchronous: false, .. })) = self.backlog.front()
-            && let Some(bytes) = send.buffer.bytes()
-            && let sent @ (Sent::Gone | Sent::Buffered) =
-                connection.send_eagerly(&mut self.credit, &send.header, bytes)
-            && let Some(Queued::Send(Send { completer, exposure, .. })) = self.backlog.pop_front()
-        {
-            drop(exposure);
-            self.finish_send(engine, sent, completer);
-        }
-        self.backlog.len() < waiting
-    }
-
     /// Gives `send` back if the link has no room.
     pub(super) fn transmit_send(&mut self, engine: &Engine, mut send: Send) -> Option<Send> {
         let State::Up(connection) = &mut self.state else { return Some(send) };

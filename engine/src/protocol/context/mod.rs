@@ -1,7 +1,9 @@
 //! A communicator's matching context: its queues, and the end of its life.
 
+mod short;
+
 use twill_matching::{ContextId, Envelope, Pattern, Queues};
-use twill_transport::Flow;
+use twill_transport::{Flow, cold_path};
 
 use super::{
     Halt,
@@ -11,7 +13,7 @@ use crate::{
     Buffer, Error,
     comm::Label,
     process::{Address, Group},
-    request::{Completer, Outcome, Status},
+    request::{Completer, Outcome},
     runtime::{Engine, Queue},
 };
 
@@ -103,6 +105,7 @@ impl Context {
         if self.has_nothing_to_tell() {
             self.queues.push_posted(pattern, Receive { buffer, completer });
         } else {
+            cold_path();
             self.match_or_post(engine, pattern, buffer, completer);
         }
     }
@@ -115,6 +118,9 @@ impl Context {
         buffer: Buffer,
         completer: Completer,
     ) {
+        if let Some(status) = self.serve_kept(engine, pattern, &buffer) {
+            return completer.complete(status);
+        }
         let receive = Receive { buffer, completer };
         if let Some((envelope, message)) = self.queues.take_unexpected(pattern) {
             return engine.pair(receive, envelope, message.view());
@@ -158,22 +164,6 @@ impl Context {
             receive.completer.complete(error.clone());
         }
         self.retire_if_drained(engine);
-    }
-
-    /// The short path of [`Self::arrive`]: an eager message that fits the oldest receive. The
-    /// caller refunds its credit.
-    #[inline(always)]
-    pub(super) fn arrive_in_order(&mut self, envelope: Envelope, payload: &[u8]) -> Option<Flow> {
-        if self.life != Life::Open {
-            return None;
-        }
-        let receive = self.queues.take_oldest_posted(
-            envelope,
-            #[inline(always)]
-            |it| it.buffer.write_plainly(payload),
-        )?;
-        receive.completer.complete(Status::of(envelope, payload.len()));
-        Some(if self.queues.posted_len() == 0 { Flow::Pause } else { Flow::Continue })
     }
 
     /// Asks for a pause when no receive is left, since somebody then probably waits to return.

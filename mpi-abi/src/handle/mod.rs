@@ -1,0 +1,98 @@
+//! Handles, and the tables that turn them into objects.
+//!
+//! The handle of an object that the program made reads, from the top: a set bit, 4 bits of kind,
+//! 4 of generation and 23 of index. No predefined handle of either ABI looks like that. A slot
+//! remembers its whole handle, so one comparison refuses a handle that is of another kind, was
+//! freed or never was one.
+
+mod slots;
+
+use std::fmt;
+
+pub use slots::Slots;
+
+use crate::fault::Result;
+
+const INDEX_BITS: u32 = 23;
+const CAPACITY: usize = 1 << INDEX_BITS;
+const GENERATION: u32 = 0xf << INDEX_BITS;
+
+/// A handle of either ABI, as a C function receives it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Handle(pub u32);
+
+impl Handle {
+    /// No handle of any kind.
+    pub const NONE: Self = Self(u32::MAX);
+
+    /// The handle as it is passed to C: an `int` is the low half of the same register.
+    pub fn widened(self) -> usize {
+        self.0 as usize
+    }
+
+    /// The handle of the first object at `index`.
+    fn first_at(kind: Kind, index: usize) -> Self {
+        Self(1 << 31 | (kind as u32) << (INDEX_BITS + 4) | index as u32)
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0 as usize % CAPACITY
+    }
+
+    /// The handle of the next object in the same slot.
+    #[inline(always)]
+    fn successor(self) -> Self {
+        Self(self.0 & !GENERATION | self.0.wrapping_add(1 << INDEX_BITS) & GENERATION)
+    }
+}
+
+impl fmt::Display for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+/// The kinds of object. There is no kind 1, which would collide with MPICH's pair types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code, reason = "a kind is reserved for each of MPI's handles")]
+pub enum Kind {
+    Comm = 2,
+    Datatype,
+    Errhandler,
+    File,
+    Group,
+    Info,
+    Keyval,
+    Message,
+    Op,
+    Request,
+    Session,
+    Win,
+}
+
+/// The objects of one kind.
+pub struct Table<T>(Slots<Option<T>>);
+
+impl<T: Send> Table<T> {
+    pub const fn new() -> Self {
+        Self(Slots::new())
+    }
+
+    /// The object that `handle` names.
+    #[inline(always)]
+    pub fn get(&self, handle: Handle) -> Option<&T> {
+        self.0.get(handle)?.as_ref()
+    }
+
+    /// Stores the object that `make` makes from its handle.
+    pub fn insert(&self, kind: Kind, make: impl FnOnce(Handle) -> T) -> Result<Handle> {
+        self.0.occupy(true, kind, |handle, place| *place = Some(make(handle)))
+    }
+
+    /// Takes an object out.
+    pub fn remove(&self, handle: Handle) -> Option<T> {
+        self.0.freeing(true).free(handle)?.take()
+    }
+}
