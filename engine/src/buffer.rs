@@ -21,7 +21,7 @@ pub trait Scatter: Send + Sync {
 
 /// The memory of one send or receive. It is two words, so that it travels in registers.
 pub struct Buffer {
-    /// The first byte, or if `len` has the [`SCATTERED`] bit, a counted pointer to a [`Scattered`].
+    /// The first byte, or if `len` has the [`SCATTERED`] bit, a box of [`Scattered`].
     base: *mut u8,
     len: usize,
 }
@@ -29,6 +29,7 @@ pub struct Buffer {
 /// No allocation is so long that its length has this bit.
 const SCATTERED: usize = 1 << (usize::BITS - 1);
 
+#[derive(Clone)]
 struct Scattered {
     base: *mut u8,
     scatter: Arc<dyn Scatter>,
@@ -38,10 +39,6 @@ struct Scattered {
 unsafe impl Send for Buffer {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Buffer {}
-// SAFETY: it is part of a buffer.
-unsafe impl Send for Scattered {}
-// SAFETY: it is part of a buffer.
-unsafe impl Sync for Scattered {}
 
 impl Buffer {
     /// No bytes.
@@ -64,8 +61,11 @@ impl Buffer {
     /// # Safety
     /// As for [`Self::contiguous`].
     pub unsafe fn scattered(base: *const u8, len: usize, scatter: Arc<dyn Scatter>) -> Self {
-        let parts = Arc::into_raw(Arc::new(Scattered { base: base.cast_mut(), scatter }));
-        Self { base: parts.cast_mut().cast(), len: len | SCATTERED }
+        Self::boxing(Scattered { base: base.cast_mut(), scatter }, len)
+    }
+
+    fn boxing(parts: Scattered, len: usize) -> Self {
+        Self { base: Box::into_raw(Box::new(parts)).cast(), len: len | SCATTERED }
     }
 
     /// The number of bytes.
@@ -87,7 +87,7 @@ impl Buffer {
 
     #[inline(always)]
     fn parts(&self) -> Option<&Scattered> {
-        // SAFETY: the terms of `base`, and this buffer holds one count.
+        // SAFETY: the terms of `base`.
         (!self.is_contiguous()).then(|| unsafe { &*self.base.cast() })
     }
 
@@ -170,11 +170,14 @@ impl Buffer {
 impl Clone for Buffer {
     #[inline(always)]
     fn clone(&self) -> Self {
-        if !self.is_contiguous() {
-            // SAFETY: the terms of `base`, and this buffer holds one count.
-            unsafe { Arc::increment_strong_count(self.base.cast::<Scattered>()) };
+        #[cold]
+        fn copy(parts: &Scattered, len: usize) -> Buffer {
+            Buffer::boxing(parts.clone(), len)
         }
-        Self { base: self.base, len: self.len }
+        match self.parts() {
+            None => Self { base: self.base, len: self.len },
+            Some(parts) => copy(parts, self.len),
+        }
     }
 }
 
@@ -182,12 +185,12 @@ impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        unsafe fn release(parts: *const Scattered) {
-            // SAFETY: the caller gives up its count.
-            unsafe { Arc::decrement_strong_count(parts) };
+        unsafe fn release(parts: *mut Scattered) {
+            // SAFETY: the caller gives up its box.
+            drop(unsafe { Box::from_raw(parts) });
         }
         if !self.is_contiguous() {
-            // SAFETY: the terms of `base`, and this buffer holds one count.
+            // SAFETY: the terms of `base`.
             unsafe { release(self.base.cast()) };
         }
     }
