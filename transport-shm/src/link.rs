@@ -115,6 +115,10 @@ impl RingLink {
         }
         if !self.wide && self.producer.data_laps() >= BUSY_LAPS && self.local.take_wide_area() {
             self.wide = true;
+            self.producer.add_trays();
+        }
+        // Trays are enough for traffic in both directions, which then never pays for these pages.
+        if self.wide && self.producer.data_laps() >= 2 * BUSY_LAPS {
             self.producer.widen();
         }
         let sound = self.producer.gain_room(self.producer.consumed());

@@ -69,10 +69,14 @@ impl<R: Deref<Target = Ring> + Clone> Producer<R> {
         self.next.data / DATA
     }
 
-    /// Uses all of the data area and of the trays from now on. Call it once.
+    /// Uses all of the data area from now on.
     pub fn widen(&mut self) {
         self.width = DATA;
-        self.trays.iter_mut().for_each(Stack::widen);
+    }
+
+    /// Uses all of its trays from now on. Call it once.
+    pub fn add_trays(&mut self) {
+        self.trays.iter_mut().for_each(Stack::add_the_rest);
     }
 
     /// What the consumer's `Pace` has found.

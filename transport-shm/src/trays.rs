@@ -86,7 +86,7 @@ impl<R: Deref<Target = Ring> + Clone> Stack<R> {
     }
 
     /// Adds the rest of this process's trays. Call it once.
-    pub fn widen(&mut self) {
+    pub fn add_the_rest(&mut self) {
         self.flips ^= self.trays.brought(NARROW_TRAYS..TRAYS);
     }
 }

@@ -101,6 +101,23 @@ fn resident_rings() -> Vec<usize> {
 }
 
 #[test]
+fn busy_traffic_in_both_directions_leaves_the_wide_area_untouched() {
+    alone(|| {
+        let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+        let mut links = [a.link_to(&mut b), b.link_to(&mut a)];
+        let payload = pattern(0, links[0].limits().max_payload);
+        for _ in 0..200 {
+            links.iter_mut().for_each(|link| (0..7).for_each(|_| send(&mut **link, &payload)));
+            for rank in [&mut a, &mut b] {
+                rank.wait("all arrive", |log| log.messages.len() == 7);
+                rank.log.messages.clear();
+            }
+        }
+        assert!(resident_rings().iter().all(|&size| size < 512), "{:?}", resident_rings());
+    });
+}
+
+#[test]
 fn a_ring_is_touched_only_as_it_is_used_and_only_a_few_grow_wide() {
     alone(|| {
         let page = rustix::param::page_size() >> 10;
