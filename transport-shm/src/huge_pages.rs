@@ -14,7 +14,7 @@ use crate::node;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The traffic after which a stretch is moved.
-const WORTHWHILE: usize = 16 * HUGE_PAGE;
+const WORTHWHILE: usize = 32 * HUGE_PAGE;
 /// How many stretches are remembered. Buffers larger than all of them together are never moved.
 const REMEMBERED: usize = 256;
 /// From `linux/mman.h`, since Linux 6.1.
@@ -73,7 +73,7 @@ mod tests {
     fn a_move_is_due_after_much_traffic_and_then_ever_more_rarely() {
         let mut stretch = Stretch::default();
         let due: Vec<_> = (1..=200).filter(|_| stretch.count(7, HUGE_PAGE)).collect();
-        assert_eq!(due, [16, 32, 64, 128]);
+        assert_eq!(due, [32, 64, 128]);
     }
 
     #[test]
