@@ -118,7 +118,10 @@ impl Poller {
         const LAST_POLLS: usize = 4096;
         let mut router = Router { engine, routes: &mut self.routes };
         (0..LAST_POLLS).all(|_| LiveTransports(&mut self.fabrics).poll(&mut router));
-        self.notices.drain(..).for_each(|notice| self.routes.take_notice(engine, notice));
+        // Their letters have only been queued for the routes, so the notices must queue behind them.
+        for notice in self.notices.drain(..) {
+            engine.with_routes(move |engine, routes| routes.take_notice(engine, notice));
+        }
         true
     }
 

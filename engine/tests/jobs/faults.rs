@@ -162,6 +162,27 @@ fn a_revoke_wakes_ranks_that_sleep_in_a_shared_collective_or_a_creation() {
     });
 }
 
+#[test]
+fn a_verdict_that_is_found_together_with_its_senders_death_counts() {
+    let ending = tolerant(2).set("TWILL_TRANSPORTS", "shm").ending(|| {
+        survive(|universe| {
+            let world = universe.world();
+            if world.rank() == 0 {
+                world.recv::<u8>(&mut [], 1, 0)?;
+                assert_eq!(world.agree(3).failure, None);
+                die();
+            }
+            let agreeing = world.iagree(6);
+            world.send::<u8>(&[], 0, 0)?;
+            // Not needed for the result: it lets the verdict and the news of the death both arrive.
+            std::thread::sleep(Duration::from_millis(300));
+            assert_eq!(agreeing.wait(), twill::Consensus { flag: 2, failure: None });
+            Ok(())
+        })
+    });
+    has_survivors(ending, 1);
+}
+
 /// Runs sums until one fails, which the member with rank 0 sees to by dying.
 fn lose_the_first<'u>(comm: &Communicator<'u, Multiple>) -> Result<Communicator<'u, Multiple>> {
     (0..20).try_for_each(|turn| count_members(comm, [1, 40_000][turn % 2]))?;
