@@ -116,11 +116,14 @@ impl<T: Threading> Communicator<'_, T> {
         }
         // SAFETY: the borrow outlasts the scope, which waits for the request.
         let (buffer, data) = unsafe { lend_to_request(data) };
-        let raw = init(buffer)?;
+        let raw = init(buffer.clone())?;
         let operation = raw.clone();
         let operation = Persistent::new(move || Ok(operation.start()));
         // SAFETY: as above.
-        let request = unsafe { Request::persistent(&scope.ledger, operation, data) };
+        let request = unsafe {
+            let operation = operation.registering(self.raw.engine(), &buffer);
+            Request::persistent(&scope.ledger, operation, data)
+        };
         Ok(Halves { request, raw, data })
     }
 }

@@ -183,7 +183,12 @@ impl<T: Threading> Communicator<'_, T> {
         // SAFETY: the borrow outlasts the scope, which waits for the send and then drops it.
         unsafe {
             let (buffer, data) = lend_to_request(data);
-            Ok(Request::persistent(&scope.ledger, self.raw.send_init(buffer, to, tag, mode)?, data))
+            let send = self.raw.send_init(buffer.clone(), to, tag, mode)?;
+            Ok(Request::persistent(
+                &scope.ledger,
+                send.registering(self.raw.engine(), &buffer),
+                data,
+            ))
         }
     }
 
@@ -199,7 +204,9 @@ impl<T: Threading> Communicator<'_, T> {
         // SAFETY: the borrow outlasts the scope, which waits for the receive and then drops it.
         unsafe {
             let (buffer, room) = lend_to_request(room);
-            Ok(Request::persistent(&scope.ledger, self.raw.recv_init(buffer, source, tag)?, room))
+            let receive = self.raw.recv_init(buffer.clone(), source, tag)?;
+            let receive = receive.registering(self.raw.engine(), &buffer);
+            Ok(Request::persistent(&scope.ledger, receive, room))
         }
     }
 }

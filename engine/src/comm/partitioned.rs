@@ -33,7 +33,6 @@ struct Operation {
     side: Side,
     /// The latest start.
     round: Mutex<Option<Arc<Round>>>,
-    _registered: Vec<Box<dyn Send + Sync>>,
 }
 
 enum Side {
@@ -59,8 +58,7 @@ impl Comm {
     /// A send of `buffer` in `partitions` equal parts.
     ///
     /// # Safety
-    /// The buffer keeps its pages as long as the result lives. A partition is lent from when it is
-    /// marked ready until that start is complete.
+    /// A partition is lent from when it is marked ready until that start is complete.
     pub unsafe fn psend_init(
         &self,
         buffer: Buffer,
@@ -72,15 +70,13 @@ impl Comm {
         let greet = |_| self.greet(to, tag, buffer.len(), partitions);
         let greeting = self.check_send(&buffer, to, tag)?.map(greet).transpose()?;
         let side = Side::Send { pieces: equal_parts(&buffer, partitions), greeting };
-        // SAFETY: the caller's promise.
-        Ok(unsafe { self.partitioned(&buffer, partitions, (to, tag), side) })
+        Ok(self.partitioned(partitions, to, tag, side))
     }
 
     /// A receive of as many bytes as its send has. The two may differ in their partitions.
     ///
     /// # Safety
-    /// The buffer keeps its pages as long as the result lives. A partition is lent from each start
-    /// until it has arrived.
+    /// A partition is lent from each start until it has arrived.
     pub unsafe fn precv_init(
         &self,
         buffer: Buffer,
@@ -96,22 +92,13 @@ impl Comm {
             fail!(Tag, "a partitioned receive cannot accept any tag; give the send's");
         }
         let turn = self.check_pattern(source, tag)?.map_or(0, |_| self.take_turn(source, tag));
-        let side = Side::Receive { room: buffer.clone(), turn, greeting: OnceLock::new() };
-        // SAFETY: the caller's promise.
-        Ok(unsafe { self.partitioned(&buffer, partitions, (source, tag), side) })
+        let side = Side::Receive { room: buffer, turn, greeting: OnceLock::new() };
+        Ok(self.partitioned(partitions, source, tag, side))
     }
 
-    unsafe fn partitioned(
-        &self,
-        buffer: &Buffer,
-        partitions: usize,
-        (peer, tag): (u32, i32),
-        side: Side,
-    ) -> Partitioned {
-        // SAFETY: the callers' promise, and the operation holds the guards no longer.
-        let _registered = unsafe { self.engine().vouch(buffer) };
+    fn partitioned(&self, partitions: usize, peer: u32, tag: i32, side: Side) -> Partitioned {
         let (comm, round) = (self.clone(), Mutex::new(None));
-        Partitioned(Arc::new(Operation { comm, peer, tag, partitions, side, round, _registered }))
+        Partitioned(Arc::new(Operation { comm, peer, tag, partitions, side, round }))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Persistent operations: checked once, started many times.
 
 use super::{Comm, Mode};
-use crate::{Buffer, Result, request::Request};
+use crate::{Buffer, Result, request::Request, runtime::Engine};
 
 /// An operation that can be started again and again.
 pub struct Persistent(Box<dyn FnMut() -> Result<Request> + Send + Sync>);
@@ -17,13 +17,27 @@ impl Persistent {
     pub fn start(&mut self) -> Result<Request> {
         (self.0)()
     }
+
+    /// Lets transports keep `buffer` registered between starts. A C program cannot promise what
+    /// this needs: it may free the buffer of an inactive request, and get the address again.
+    ///
+    /// # Safety
+    /// The buffer keeps its pages as long as the result lives.
+    pub(crate) unsafe fn registering(mut self, engine: &Engine, buffer: &Buffer) -> Self {
+        // SAFETY: the caller's promise, and the closure below holds the guards no longer.
+        let registered = unsafe { engine.vouch(buffer) };
+        Self::new(move || {
+            let _kept = &registered;
+            self.start()
+        })
+    }
 }
 
 impl Comm {
     /// A persistent send.
     ///
     /// # Safety
-    /// The buffer keeps its pages as long as the result lives.
+    /// The buffer is lent from each start until that start is complete.
     pub unsafe fn send_init(
         &self,
         buffer: Buffer,
@@ -32,10 +46,8 @@ impl Comm {
         mode: Mode,
     ) -> Result<Persistent> {
         self.check_send(&buffer, to, tag)?;
-        // SAFETY: the caller's promise.
-        Ok(unsafe {
-            self.persistent(buffer, move |comm, buffer| comm.isend(buffer, to, tag, mode))
-        })
+        let comm = self.clone();
+        Ok(Persistent::new(move || comm.isend(buffer.clone(), to, tag, mode)))
     }
 
     /// A persistent receive.
@@ -44,20 +56,7 @@ impl Comm {
     /// As for [`Self::send_init`].
     pub unsafe fn recv_init(&self, buffer: Buffer, source: u32, tag: i32) -> Result<Persistent> {
         self.check_pattern(source, tag)?;
-        // SAFETY: the caller's promise.
-        Ok(unsafe { self.persistent(buffer, move |comm, buffer| comm.irecv(buffer, source, tag)) })
-    }
-
-    unsafe fn persistent(
-        &self,
-        buffer: Buffer,
-        start: impl Fn(&Self, Buffer) -> Result<Request> + Send + Sync + 'static,
-    ) -> Persistent {
-        // SAFETY: the callers' promise, and the closure below holds the guards no longer.
-        let (comm, registered) = (self.clone(), unsafe { self.engine().vouch(&buffer) });
-        Persistent::new(move || {
-            let _kept = &registered;
-            start(&comm, buffer.clone())
-        })
+        let comm = self.clone();
+        Ok(Persistent::new(move || comm.irecv(buffer.clone(), source, tag)))
     }
 }
