@@ -10,6 +10,14 @@ fail() {
     exit 1
 }
 
+# says PATTERN...: requires a line like each in $said, and shows the first.
+says() {
+    local pattern
+    for pattern; do
+        grep -E -m 1 -- "$pattern" <<<"${said-}" | tr -s ' ' || fail "$said"$'\n'"no line is like: $pattern"
+    done
+}
+
 # on HOSTS COMMAND...: runs a job with one rank for each slot of HOSTS.
 on() {
     timeout "${DEADLINE-120}" twill run --rsh node-sh --bind-to none --hosts "$@" </dev/null

@@ -13,11 +13,6 @@ validate() {
     tail -n 1 <<<"$said"
 }
 
-# says PATTERN: requires such a line in the table, and shows the first.
-says() {
-    grep -E -m 1 -- "$1" <<<"$said" | tr -s ' ' || fail "$said"$'\n'"no line is like: $1"
-}
-
 blames_only() {
     says "^Failures point at $1 \([0-9]+ checks?\)\.$"
 }
