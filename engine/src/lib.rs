@@ -15,6 +15,7 @@
 //! }
 //! ```
 
+mod allocation;
 mod api;
 mod attribute;
 mod buffer;

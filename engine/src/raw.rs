@@ -12,12 +12,8 @@ pub use twill_matching::ContextId;
 #[doc(hidden)]
 pub use twill_transport::{cold_path, host_name};
 
-#[doc(hidden)]
 pub use crate::{
-    attribute::{Attributes, Keyval},
-    runtime::{Account, Call, Census, Clock, Parts},
-};
-pub use crate::{
+    allocation::Allocation,
     comm::{
         ANY_SOURCE, ANY_TAG, Bridge, Comm, Division, MAX_PARTITIONS, MAX_TAG, Message, Mode,
         NO_PROCESS, Partitioned, Persistent, SendBuffer,
@@ -28,4 +24,9 @@ pub use crate::{
     runtime::{Engine, Threads},
     session::PROCESS_SETS,
     window::{Access, Flavor, Lock, Part, Source, Target, Window},
+};
+#[doc(hidden)]
+pub use crate::{
+    attribute::{Attributes, Keyval},
+    runtime::{Account, Call, Census, Clock, Parts},
 };

@@ -1,14 +1,17 @@
-//! Cross-memory attach: the kernel copies straight between two processes.
+//! Copying straight between two processes: through a view of the peer's heap, or else by
+//! cross-memory attach, in which the kernel copies.
 
-use std::{io, ops::Range};
+use std::{io, ops::Range, ptr};
 
+use bytemuck::Pod;
 use rustix::{
     io::{Errno, Result},
     process::{PTracer, set_ptracer},
     time::{ClockId, Timespec, clock_gettime},
 };
+use twill_transport::Region;
 
-use crate::{node, wire::Address};
+use crate::{heap::View, node, wire::Address};
 
 /// Yama's usual mode lets only ancestors attach, and ranks are siblings or cousins at best.
 pub fn admit_peers() {
@@ -25,6 +28,8 @@ pub struct Route {
     pub there: u64,
     /// The bytes go from here to there.
     pub outward: bool,
+    /// `there` is an offset in the peer's heap, and not an address.
+    pub mapped: bool,
 }
 
 /// A peer's address space.
@@ -35,13 +40,18 @@ pub struct PeerMemory {
     /// The clock tick in which `pid` was last seen to be the peer.
     verified: Option<Timespec>,
     denied: Option<Errno>,
+    heap: View,
+    /// Where the peer says how to open its heap, or zero if that is not to be tried.
+    heap_notice: u64,
 }
 
 impl PeerMemory {
     pub fn new(pid: libc::pid_t, peer: &Address, own: &Address) -> Self {
         let wanted = pid != 0 && peer.id_address != 0 && own.id_address != 0;
         let denied = (!wanted).then_some(Errno::PERM);
-        Self { pid, id: peer.id, id_address: peer.id_address, verified: None, denied }
+        let heap_notice = if own.heap_notice == 0 { 0 } else { peer.heap_notice };
+        let (id, id_address, heap) = (peer.id, peer.id_address, View::default());
+        Self { pid, id, id_address, verified: None, denied, heap, heap_notice }
     }
 
     /// Checks that the peer's memory can be reached, by reading its id. This is repeated once a
@@ -52,22 +62,62 @@ impl PeerMemory {
         }
         let now = Some(clock_gettime(ClockId::MonotonicCoarse));
         if self.verified != now {
-            let mut id = [0_u8; 16];
-            let here = id.as_mut_ptr().expose_provenance() as u64;
-            let route = Route { here, there: self.id_address, outward: false };
-            // SAFETY: `id` is ours to write.
-            let read = unsafe { self.copy(route, 0..id.len()) };
-            self.denied = read.err().or((id != self.id).then_some(Errno::SRCH));
+            self.denied = match self.read::<[u8; 16]>(self.id_address) {
+                Ok(id) => (id != self.id).then_some(Errno::SRCH),
+                Err(errno) => Some(errno),
+            };
             self.verified = now;
         }
         self.denied.map_or(Ok(()), Err)
     }
 
+    /// Whether the two processes map each other's heaps, as far as is known.
+    pub fn shares_heaps(&self) -> bool {
+        self.heap_notice != 0
+    }
+
+    /// Whether `len` bytes at `offset` in the peer's heap are mapped here. It maps them if it can.
+    pub fn maps(&mut self, offset: u64, len: usize) -> bool {
+        let end = (offset as usize).saturating_add(len);
+        if end > self.heap.len() && self.heap_notice != 0 {
+            let place = self.probe().and_then(|()| self.read(self.heap_notice));
+            if place.ok().and_then(|place| self.heap.extend(place)).is_none() {
+                self.heap_notice = 0;
+            }
+        }
+        end <= self.heap.len()
+    }
+
     /// Copies the bytes `part` of a transfer, after a [`Self::probe`].
     ///
     /// # Safety
+    /// If the route leads here, that part of the buffer may be written. If it is mapped, that part
+    /// can be read.
+    pub unsafe fn copy(&mut self, route: Route, part: Range<usize>) -> Result<()> {
+        if !route.mapped {
+            // SAFETY: the caller's terms are the same.
+            return unsafe { self.attach(route, part) };
+        }
+        if !self.maps(route.there, part.end) {
+            return Err(Errno::FAULT);
+        }
+        let start = ptr::with_exposed_provenance_mut(route.here as usize + part.start);
+        let (here, offset) = (Region { start, len: part.len() }, route.there as usize + part.start);
+        // SAFETY: the caller's promise.
+        unsafe { self.heap.copy(here, offset, route.outward) }.ok_or(Errno::FAULT)
+    }
+
+    fn read<T: Pod>(&mut self, there: u64) -> Result<T> {
+        let mut value = T::zeroed();
+        let here = (&raw mut value).expose_provenance() as u64;
+        let route = Route { here, there, outward: false, mapped: false };
+        // SAFETY: `value` is ours to write, and any bytes make one.
+        unsafe { self.attach(route, 0..size_of::<T>()) }.map(|()| value)
+    }
+
+    /// # Safety
     /// If the route leads here, that part of the buffer may be written.
-    pub unsafe fn copy(&mut self, route: Route, mut part: Range<usize>) -> Result<()> {
+    unsafe fn attach(&mut self, route: Route, mut part: Range<usize>) -> Result<()> {
         let call = if route.outward { libc::process_vm_writev } else { libc::process_vm_readv };
         while !part.is_empty() {
             let [here, there] = [route.here, route.there].map(|start| libc::iovec {

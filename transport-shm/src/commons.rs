@@ -1,68 +1,31 @@
-//! Memory for the collectives of several processes: a sealed memfd that they open through `/proc`.
-//!
-//! The kernel lets only the maker's own user do that. Where it cannot be done, as between
-//! containers, collectives use the rings.
+//! Memory for the collectives of several processes. Where they cannot open it, they use the rings.
 
-use std::{
-    os::fd::{AsRawFd, OwnedFd},
-    ptr,
-};
+use std::{os::fd::OwnedFd, ptr};
 
-use bytemuck::{Pod, Zeroable};
 use rustix::{
-    fs::{self, MemfdFlags, Mode, OFlags, SealFlags},
+    fs,
     mm::{self, MapFlags, ProtFlags},
-    rand::{GetRandomFlags, getrandom},
 };
 use twill_transport::{Commons, Invitation, Mapping, Region};
 
-use crate::{descriptors::with_room, sync::heavy_barrier};
+use crate::{sync::heavy_barrier, whereabouts::Whereabouts};
+
+const PURPOSE: &str = "board";
 
 pub struct NodeCommons {
     pub takes_barriers: bool,
 }
 
-/// The contents of an invitation.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Whereabouts {
-    pid: u32,
-    descriptor: i32,
-    /// Part of the memfd's name, since the pid may mean another process where it is read.
-    nonce: [u8; 16],
-}
-
-impl Whereabouts {
-    fn name(&self) -> String {
-        format!("twill-board-{:032x}", u128::from_ne_bytes(self.nonce))
-    }
-}
-
 impl Commons for NodeCommons {
     fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)> {
-        let mut place = Whereabouts { pid: std::process::id(), ..Whereabouts::zeroed() };
-        getrandom(&mut place.nonce, GetRandomFlags::empty()).ok()?;
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = with_room(|| fs::memfd_create(place.name(), flags)).ok()?;
+        let (file, place) = Whereabouts::create(PURPOSE)?;
         fs::ftruncate(&file, len as u64).ok()?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).ok()?;
-        place.descriptor = file.as_raw_fd();
         Some((View::map(file, len)?, Invitation(bytemuck::cast(place))))
     }
 
     fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
         let place: Whereabouts = bytemuck::cast(invitation.0);
-        let path = format!("/proc/{}/fd/{}", place.pid, place.descriptor);
-        let expected = format!("/memfd:{} (deleted)", place.name());
-        if fs::readlink(&path, Vec::new()).ok()?.as_bytes() != expected.as_bytes() {
-            return None;
-        }
-        let file =
-            with_room(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())).ok()?;
-        let sealed = fs::fcntl_get_seals(&file).ok()?.contains(SealFlags::SHRINK);
-        if !sealed || fs::fstat(&file).ok()?.st_size != len as i64 {
-            return None;
-        }
+        let (file, _) = place.open(PURPOSE).filter(|&(_, found)| found == len)?;
         View::map(file, len)
     }
 

@@ -1,12 +1,14 @@
 //! Copying for a peer's transfer, so that two cores work on it.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ptr};
 
 use bytemuck::{Pod, Zeroable};
+use twill_transport::Region;
 
 use crate::{
     attach::{PeerMemory, Route},
     claim::{Chunks, Claim},
+    heap,
     ring::{CLAIMS, INLINE},
 };
 
@@ -18,8 +20,9 @@ pub struct Request {
     pub there: u64,
     pub len: u64,
     pub serial: u32,
-    pub claim: u16,
+    pub claim: u8,
     pub outward: u8,
+    pub mapped: u8,
     pub from_front: u8,
 }
 
@@ -34,6 +37,16 @@ impl Request {
         };
         let words: [u64; 4] = bytemuck::cast(*self);
         [words.into_iter().fold(1, mix), words.into_iter().rfold(1, mix)]
+    }
+
+    /// A helper copies by itself only out of its own heap, which is never unmapped. Its buffer may
+    /// have been freed by then, if the link back has failed.
+    fn route(&self) -> Option<Route> {
+        let (outward, mapped) = (self.outward != 0, self.mapped != 0);
+        let start = ptr::without_provenance_mut(self.here as usize);
+        let in_heap = || heap::offset_of(Region { start, len: self.len as usize }).is_some();
+        let route = Route { here: self.here, there: self.there, outward, mapped };
+        (!mapped || outward && in_heap()).then_some(route)
     }
 }
 
@@ -69,11 +82,7 @@ impl Helper {
             .filter(|&claim| claim < CLAIMS && seal == request.seal())?;
         self.chores.retain(|chore| chore.claim != claim);
         self.chores.push_back(Chore {
-            route: Route {
-                here: request.here,
-                there: request.there,
-                outward: request.outward != 0,
-            },
+            route: request.route()?,
             chunks: Chunks::new(request.len as usize, request.from_front != 0),
             serial: request.serial,
             claim,

@@ -10,7 +10,7 @@ use twill_transport::{
     settings::{SHM_HUGE_PAGES, Settings},
 };
 
-use crate::node;
+use crate::{heap, node};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The traffic after which a stretch is moved.
@@ -48,8 +48,11 @@ impl HugePages {
         Self(wanted.then(Mutex::default))
     }
 
-    /// Notes that `region` is about to be transferred.
+    /// Notes that `region` is about to be transferred. The heap is left alone, since peers map it.
     pub fn note(&self, region: Region) {
+        if heap::offset_of(region).is_some() {
+            return;
+        }
         let Some(Ok(mut stretches)) = self.0.as_ref().map(Mutex::try_lock) else { return };
         stretches.resize(REMEMBERED, Stretch::default());
         let (mut at, mut left) = (region.start.addr(), region.len.min(REMEMBERED * HUGE_PAGE));

@@ -2,7 +2,8 @@
 //!
 //! A link is a ring in a sealed memfd, which its sender makes and hands over on a Unix socket. The
 //! socket then wakes a sleeping end and reports a dead one. Large transfers go by cross-memory
-//! attach, with both processes copying. There are no threads and no files.
+//! attach or through a mapping of the peer's heap, with both processes copying. There are no
+//! threads and no files.
 //!
 //! The crate's `README.md` describes the design and its limits.
 
@@ -14,6 +15,7 @@ mod connection;
 mod consumer;
 mod descriptors;
 mod endpoint;
+mod heap;
 mod help;
 mod huge_pages;
 mod inbound;
@@ -34,6 +36,7 @@ mod segment;
 mod sync;
 mod transfers;
 mod trays;
+mod whereabouts;
 mod wire;
 
 use twill_transport::{Error, Identity, Kind, Transport, settings::Settings};

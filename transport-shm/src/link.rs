@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Transfer};
+use twill_transport::{Activity, Error, Header, Limits, Link, Region, Sent, Ticket, Transfer};
 
 use crate::{
     attach::PeerMemory,
-    descriptors,
+    descriptors, heap,
     local::Local,
     outbound::{Dial, Outbound, obstacle},
     pace::{ALWAYS_GET, min_get},
@@ -160,8 +160,10 @@ impl Link for RingLink {
         self.limits
     }
 
-    fn favours_get(&self, len: usize) -> bool {
-        self.limits.min_get != usize::MAX && len >= min_get(self.producer.pace())
+    fn favours_get(&self, buffer: Region) -> bool {
+        let mapped = || self.transfers.memory.shares_heaps() && heap::offset_of(buffer).is_some();
+        self.limits.min_get != usize::MAX
+            && (buffer.len >= min_get(self.producer.pace()) || buffer.len > MAX_PAYLOAD && mapped())
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {

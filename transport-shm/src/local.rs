@@ -7,18 +7,19 @@ use std::{
 
 use rustix::{event::epoll, io::Result, rand};
 use twill_transport::{
-    Access, Error, Exposure, Identity, Region, Registry, RemoteKey,
-    settings::{SHM_SINGLE_COPY, Settings},
+    Access, Error, Exposure, Identity, Mapping, Region, Registry,
+    settings::{SHM_HEAP, SHM_SINGLE_COPY, Settings},
 };
 
 use crate::{
     attach,
     bell::Bell,
     descriptors::with_room,
+    heap,
     huge_pages::HugePages,
     segment::Segment,
     sync::register_for_barriers,
-    wire::{Address, VERSION},
+    wire::{Address, Place, VERSION},
 };
 
 /// Names a descriptor in the epoll set. None is used twice.
@@ -51,10 +52,14 @@ impl Local {
             node: twill_transport::boot_id().unwrap_or(0).to_be_bytes(),
             id: *id,
             id_address: 0,
+            heap_notice: 0,
         };
         if settings.get(&SHM_SINGLE_COPY).unwrap_or(true) {
             attach::admit_peers();
             address.id_address = id.as_ptr().expose_provenance() as u64;
+            if settings.get(&SHM_HEAP).unwrap_or(true) {
+                address.heap_notice = heap::permit().unwrap_or(0);
+            }
         }
         let (bell, bell_file) = Segment::create()?;
         let epoll = with_room(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
@@ -105,7 +110,14 @@ impl Local {
 impl Registry for Local {
     unsafe fn expose(&self, region: Region, _: Access) -> std::result::Result<Exposure, Error> {
         self.huge_pages.note(region);
-        let address = region.start.expose_provenance() as u64;
-        Ok(Exposure { key: RemoteKey { address, ..RemoteKey::default() }, guard: None })
+        let (address, offset) = (region.start.expose_provenance() as u64, heap::offset_of(region));
+        Ok(Exposure { key: Place { address, offset }.into(), guard: None })
+    }
+
+    fn allocate(&self, len: usize) -> Option<Box<dyn Mapping>> {
+        if self.address.heap_notice == 0 {
+            return None;
+        }
+        Some(Box::new(heap::lend(len)?))
     }
 }

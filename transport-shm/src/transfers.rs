@@ -3,17 +3,21 @@
 use std::{collections::VecDeque, ops::Range};
 
 use rustix::io::{Errno, Result};
-use twill_transport::{Error, Operation, Ticket, Transfer};
+use twill_transport::{Error, Operation, Region, Ticket, Transfer};
 
 use crate::{
     attach::{PeerMemory, Route},
     claim::{Chunks, Claim},
+    heap,
     help::Request,
     ring::CLAIMS,
+    wire::Place,
 };
 
 /// More than an address space can map, and few enough chunks for a claim to count.
 const LONGEST: usize = 1 << 48;
+/// Below this, a process that maps the peer's buffer is done before the kernel has copied a chunk.
+const SHORTEST_WITH_SLOW_HELP: usize = 1 << 20;
 
 struct Job {
     ticket: Ticket,
@@ -67,27 +71,47 @@ impl Transfers {
             let used = self.open.iter().fold(0_u64, |used, job| used | 1 << job.claim);
             let claim = Some(used.trailing_ones() as usize).filter(|&claim| claim < CLAIMS)?;
             let (Transfer { operation, local, remote }, ticket) = self.waiting.pop_front()?;
-            let here = local.start.expose_provenance() as u64;
-            let route = Route { here, there: remote.address, outward: operation == Operation::Put };
+            let (route, help) = self.routes(operation, local, remote.into());
             let mut chunks = Chunks::new(local.len, self.from_front);
             let first = chunks.next();
             let others = chunks.len() as u32;
             self.serial = self.serial.wrapping_add(1);
             claims[claim].open(self.serial, others);
             self.open.push(Job { ticket, route, claim, first, chunks, outcome: Ok(()) });
-            if others > 0 {
+            if let Some(help) = help.filter(|_| others > 0) {
                 return Some(Request {
-                    here: route.there,
-                    there: route.here,
+                    here: help.here,
+                    there: help.there,
                     len: local.len as u64,
                     serial: self.serial,
-                    claim: claim as u16,
-                    outward: u8::from(!route.outward),
-                    from_front: u8::from(!self.from_front),
+                    claim: claim as u8,
+                    outward: help.outward.into(),
+                    mapped: help.mapped.into(),
+                    from_front: (!self.from_front).into(),
                 });
             }
         }
         None
+    }
+
+    /// The routes by which this process copies, and by which the peer helps if that is of use.
+    fn routes(
+        &mut self,
+        operation: Operation,
+        local: Region,
+        far: Place,
+    ) -> (Route, Option<Route>) {
+        let (here, outward) = (local.start.expose_provenance() as u64, operation == Operation::Put);
+        let attached = Route { here, there: far.address, outward, mapped: false };
+        let help = Route { here: far.address, there: here, outward: !outward, mapped: false };
+        let Some(there) = far.offset.filter(|&offset| self.memory.maps(offset, local.len)) else {
+            return (attached, Some(help));
+        };
+        let help = match heap::offset_of(local).filter(|_| help.outward) {
+            Some(there) => Some(Route { there, mapped: true, ..help }),
+            None => Some(help).filter(|_| local.len >= SHORTEST_WITH_SLOW_HELP),
+        };
+        (Route { there, mapped: true, ..attached }, help)
     }
 
     /// Copies one chunk, and says whether there was one. Fails if the peer is gone.

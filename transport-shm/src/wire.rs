@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 use rustix::{io::Result, net::SocketAddrUnix};
+use twill_transport::RemoteKey;
 
 /// Changes whenever anything that two processes share does.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// All that a peer needs to know of a process.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,6 +20,8 @@ pub struct Address {
     pub id: [u8; 16],
     /// Where the process keeps a copy of `id`, or zero if it wants no cross-memory attach.
     pub id_address: u64,
+    /// Where the process says how to open its heap, or zero if it neither has nor maps one.
+    pub heap_notice: u64,
 }
 
 impl Address {
@@ -26,6 +29,29 @@ impl Address {
     pub fn socket(&self) -> Result<SocketAddrUnix> {
         let name = format!("twill-{:032x}", u128::from_be_bytes(self.id));
         SocketAddrUnix::new_abstract_name(name.as_bytes())
+    }
+}
+
+/// What a key says of the byte that it names.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub address: u64,
+    /// Where it is in its owner's heap, if it is there.
+    pub offset: Option<u64>,
+}
+
+/// A key holds the offset less the address, so that adding to the address moves both.
+impl From<Place> for RemoteKey {
+    fn from(Place { address, offset }: Place) -> Self {
+        let words = offset.map_or([0; 2], |offset| [1, offset.wrapping_sub(address)]);
+        Self { address, secrets: bytemuck::cast(words) }
+    }
+}
+
+impl From<RemoteKey> for Place {
+    fn from(RemoteKey { address, secrets }: RemoteKey) -> Self {
+        let [in_heap, shift]: [u64; 2] = bytemuck::cast(secrets);
+        Self { address, offset: (in_heap == 1).then(|| address.wrapping_add(shift)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The sending side of a transport.
 
-use crate::{Error, Header, Ticket, Transfer};
+use crate::{Error, Header, Region, Ticket, Transfer};
 
 /// An ordered, reliable channel to one peer.
 ///
@@ -9,10 +9,10 @@ pub trait Link: Send {
     /// The sizes that suit this link. They do not change.
     fn limits(&self) -> Limits;
 
-    /// Whether the peer should get a message of `len` bytes, as things are now. It is so from
-    /// [`Limits::min_get`] up, and below that while the link finds copying in pieces slow.
-    fn favours_get(&self, len: usize) -> bool {
-        len >= self.limits().min_get
+    /// Whether the peer should get a message that is in `buffer`, as things are now. It is so from
+    /// [`Limits::min_get`] up, and below that where the link finds copying in pieces slower.
+    fn favours_get(&self, buffer: Region) -> bool {
+        buffer.len >= self.limits().min_get
     }
 
     /// Sends a copy of one message, whose payload is at most [`Limits::max_payload`] bytes.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Error;
+use crate::{Error, Mapping};
 
 /// Exposes this process's memory to its peers.
 pub trait Registry: Send + Sync {
@@ -21,6 +21,12 @@ pub trait Registry: Send + Sync {
     /// The promise is kept.
     unsafe fn vouch(&self, region: Region) -> Option<Box<dyn Send + Sync>> {
         let _ = region;
+        None
+    }
+
+    /// Gives `len` bytes, aligned to a page, that this transport moves faster than other memory.
+    fn allocate(&self, len: usize) -> Option<Box<dyn Mapping>> {
+        let _ = len;
         None
     }
 }

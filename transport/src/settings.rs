@@ -88,6 +88,8 @@ settings! {
     SHM_SINGLE_COPY: bool = on_or_off;
     /// Whether buffers that such copies use again and again may be moved to huge pages.
     SHM_HUGE_PAGES: bool = on_or_off;
+    /// Whether memory that is allocated for communication may be mapped by the node's other ranks.
+    SHM_HEAP: bool = on_or_off;
     /// The RDMA ports to use, each a device's name and perhaps a port's number.
     VERBS_PORTS: Vec<(String, Option<u8>)> = rdma_ports;
     /// The entry of the GID table to send from.

@@ -222,3 +222,22 @@ fn cancelling_many_sends_takes_memory_in_proportion_to_their_number() {
         Ok(())
     });
 }
+
+#[test]
+fn allocated_memory_is_zeros_each_time_and_carries_messages() {
+    job(2).run_multiple(|universe| {
+        let (world, peer) = (universe.world(), 1 - universe.world().rank());
+        for len in [0, 9, 70_000, 70_000, 3 << 20] {
+            let (mut out, mut room) = (universe.allocate::<u8>(len)?, universe.allocate(len)?);
+            assert!(out.len() == len && out.iter().chain(&*room).all(|&byte| byte == 0));
+            out.copy_from_slice(&pattern(world.rank(), len));
+            world.sendrecv(&out, peer, &mut room, peer, 0)?;
+            assert!(*room == pattern(peer, len));
+        }
+        for len in [usize::MAX, 1 << 59] {
+            let refused = universe.allocate::<u64>(len).err().unwrap();
+            assert_eq!(refused.class(), twill::ErrorClass::NoMem);
+        }
+        Ok(())
+    });
+}

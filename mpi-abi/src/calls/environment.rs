@@ -1,18 +1,14 @@
 //! Versions, time, memory and other questions about the library and the machine.
 
-use std::{
-    alloc::{self, Layout},
-    collections::BTreeMap,
-    sync::Mutex,
-};
+use std::{collections::BTreeMap, sync::Mutex};
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
-use twill::{Buffer, Info, Resource};
+use twill::{Info, Resource, raw::Allocation};
 
 use crate::{
     abi::ABI,
     argument::{Address, HandleCell, Out, TextOut},
-    fault::{Result, fail, fault},
+    fault::{Result, fail},
     lock,
     objects::{Hints, Object},
     process,
@@ -60,10 +56,7 @@ fn seconds(time: Timespec) -> f64 {
 }
 
 /// What `MPI_Alloc_mem` has given out, by address.
-static ALLOCATED: Mutex<BTreeMap<usize, (Layout, Vouchers)>> = Mutex::new(BTreeMap::new());
-
-/// They let transports keep memory registered.
-type Vouchers = Vec<Box<dyn Send + Sync>>;
+static ALLOCATED: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
 
 /// The alignment that `info` asks of new memory.
 pub fn alignment(info: &Info) -> Result<usize> {
@@ -75,35 +68,18 @@ pub fn alignment(info: &Info) -> Result<usize> {
 }
 
 pub fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
-    const CACHE_LINE: usize = 64;
-    const PAGE: usize = 4096;
     base.required()?;
-    let alignment = alignment(&info)?.max(if size < PAGE { CACHE_LINE } else { PAGE });
-    let no_memory = || fault!(ERR_NO_MEM, "cannot allocate {size} bytes aligned to {alignment}");
-    let layout = Layout::from_size_align(size.max(1), alignment).map_err(|_| no_memory())?;
-    // SAFETY: the size is not zero.
-    let address = unsafe { alloc::alloc(layout) }.expose_provenance();
-    if address == 0 {
-        return Err(no_memory());
-    }
-    let vouchers = process::running().ok().filter(|_| size >= PAGE).map(|process| {
-        let start = std::ptr::with_exposed_provenance(address);
-        // SAFETY: `free_mem` drops the vouchers before the memory.
-        unsafe { process.engine.vouch(&Buffer::contiguous(start, size)) }
-    });
-    lock(&ALLOCATED).insert(address, (layout, vouchers.unwrap_or_default()));
+    let engine = process::running().ok().map(|process| &*process.engine);
+    let allocation = Allocation::new(engine, size, alignment(&info)?)?;
+    let address = allocation.start().expose_provenance();
+    lock(&ALLOCATED).insert(address, allocation);
     base.set_pointer(address)
 }
 
 pub fn free_mem(base: Address) -> Result {
-    match lock(&ALLOCATED).remove(&base.value()) {
-        Some((layout, vouchers)) => {
-            drop(vouchers);
-            // SAFETY: `alloc_mem` allocated it so.
-            unsafe { alloc::dealloc(base.start, layout) }
-        }
-        None if base.start.is_null() => {}
-        None => fail!(ERR_BASE, "{:p} is not from MPI_Alloc_mem, or was freed", base.start),
+    let allocation = lock(&ALLOCATED).remove(&base.value());
+    if allocation.is_none() && !base.start.is_null() {
+        fail!(ERR_BASE, "{:p} is not from MPI_Alloc_mem, or was freed", base.start);
     }
     Ok(())
 }

@@ -31,6 +31,8 @@ programs! {
     every_mode_of_send_delivers: "point_to_point",
     every_form_of_wait_and_test_completes_requests: "completion",
     a_burst_with_odd_messages_in_it_arrives_whole: "bursts",
+    allocated_memory_carries_messages_and_is_not_shared_with_a_child: "allocated",
+    a_buffer_may_be_freed_before_its_inactive_request: "remapped",
     bad_arguments_give_their_error_class: "errors",
     derived_types_pick_their_bytes: "datatypes",
     every_collective_works_in_every_form: "collectives",

@@ -3,6 +3,7 @@
 mod conformance;
 mod failures;
 mod fuzz;
+mod heap;
 mod isolation;
 mod process;
 mod rank;

@@ -10,7 +10,7 @@ use rustix::{
     fs::{MemfdFlags, ftruncate, memfd_create},
     mm::{self, MapFlags, ProtFlags},
 };
-use twill_transport::{Error, settings::Settings};
+use twill_transport::{Error, Region, settings::Settings};
 
 use crate::{
     process::alone,
@@ -103,7 +103,7 @@ fn with_single_copy_off_at_one_end_neither_tries_it() {
         let (mut a, mut b) = (Rank::with(0, &off).unwrap(), Rank::new(1));
         assert!(a.transport.registry().is_none());
         for mut link in [a.link_to(&mut b), b.link_to(&mut a)] {
-            assert!(!link.favours_get(1 << 30));
+            assert!(!link.favours_get(Region { start: ptr::null_mut(), len: 1 << 30 }));
             assert!(matches!(get(&mut *link, &mut [0], address(&[1])), Err(Error::Refused(_))));
         }
     });

@@ -74,8 +74,8 @@ impl Send {
 
     fn offer(&mut self, connection: &Connection) -> Offer {
         if self.exposure.is_none()
-            && connection.link.favours_get(self.buffer.len())
             && let (Some(registry), Some(region)) = (&connection.registry, self.buffer.region())
+            && connection.link.favours_get(region)
         {
             // SAFETY: the buffer is lent until the send completes, and the exposure ends before.
             self.exposure = unsafe { registry.expose(region, Access::Read) }.ok().map(Box::new);
@@ -109,7 +109,7 @@ impl Channel {
         let pushable = has_credit && !send.synchronous && len <= push::LONGEST;
         if !eager
             && pushable
-            && !(send.buffer.region().is_some() && connection.link.favours_get(len))
+            && !send.buffer.region().is_some_and(|region| connection.link.favours_get(region))
         {
             return self.push(engine, send);
         }

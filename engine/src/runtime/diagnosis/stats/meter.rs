@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twill_transport::{
-    Activity, Error, Header, Kind, Limits, Link, Operation, Sent, Ticket, Transfer,
+    Activity, Error, Header, Kind, Limits, Link, Operation, Region, Sent, Ticket, Transfer,
 };
 
 use super::{Protocol, Stats};
@@ -40,8 +40,8 @@ impl Link for Meter {
         self.link.limits()
     }
 
-    fn favours_get(&self, len: usize) -> bool {
-        self.link.favours_get(len)
+    fn favours_get(&self, buffer: Region) -> bool {
+        self.link.favours_get(buffer)
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
