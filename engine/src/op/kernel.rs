@@ -106,6 +106,9 @@ unsafe fn blocks<T: Copy, C: Combine<T>, const N: usize>(
             }
             out.add(at).cast::<[T; N]>().write_unaligned(block);
             at += size_of::<[T; N]>();
+            // Or the compiler vectorises across the blocks, with gathers that are many times slower.
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            std::arch::asm!("", options(nomem, nostack, preserves_flags));
         }
         scalar::<T, C>(out.add(at), left.add(at), right.add(at), len - at);
     }
