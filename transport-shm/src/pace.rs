@@ -10,9 +10,12 @@ use crate::ring::MAX_PAYLOAD;
 /// From this length on a get is always used.
 pub const ALWAYS_GET: usize = 1 << 20;
 /// The nanoseconds that a get takes longer to start than pieces do, and then for each piece's worth
-/// of bytes. That is mostly the kernel's work on small pages, which varies little between machines.
+/// of bytes. That is mostly the kernel's work on small pages.
 const GET_START: u32 = 3400;
 const GET_PIECE: u32 = 880;
+/// So many pieces are always preferred. They need no handshake, and whatever slows the ring slows a
+/// get's handshakes and its pinning of pages too.
+const FEWEST_PIECES: u32 = 8;
 
 /// One piece in so many is timed.
 const SAMPLED: u8 = 15;
@@ -70,7 +73,7 @@ impl Pace {
         sorted.sort_unstable();
         // Page faults and interrupts only ever add time.
         let dearer = sorted[1].saturating_sub(GET_PIECE);
-        self.pieces = GET_START.checked_div(dearer).map_or(0, |pieces| pieces.max(1));
+        self.pieces = GET_START.checked_div(dearer).map_or(0, |pieces| pieces.max(FEWEST_PIECES));
     }
 }
 
@@ -85,8 +88,8 @@ mod tests {
 
     #[test]
     fn the_slower_the_ring_the_shorter_the_first_get() {
-        let lengths = [700, 1100, 1700, 9000].map(|it| after(&mut Pace::default(), &[it; 5]));
-        assert_eq!(lengths, [ALWAYS_GET, (240 << 10) + 1, (64 << 10) + 1, MAX_PAYLOAD + 1]);
+        let lengths = [700, 1100, 1200, 9000].map(|it| after(&mut Pace::default(), &[it; 5]));
+        assert_eq!(lengths, [ALWAYS_GET, (240 << 10) + 1, (160 << 10) + 1, (128 << 10) + 1]);
     }
 
     #[test]
