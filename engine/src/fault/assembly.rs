@@ -162,6 +162,7 @@ impl Engine {
         if !verdict.tally.dead.is_empty() {
             let dead: Vec<_> =
                 verdict.tally.dead.iter().filter_map(|&it| members.address(it)).collect();
+            self.hear_out().await;
             self.query_routes(move |engine, routes| routes.bury_all(engine, &dead)).await;
         }
         verdict

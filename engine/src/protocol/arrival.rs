@@ -49,7 +49,8 @@ impl Sink for Router<'_> {
 
     fn lost(&mut self, peer: ProcessName, error: twill_transport::Error) {
         if let Some(peer) = self.address_of(peer) {
-            self.routes.lose(self.engine, peer, error.into());
+            // It queues behind the peer's last letters.
+            self.engine.lose(peer, error.into());
         }
     }
 }

@@ -114,15 +114,19 @@ impl Poller {
         if self.notices.is_empty() || self.fabrics.is_empty() {
             return heard | happened;
         }
-        // What the dead sent whole, and is here by now, can still be received.
-        const LAST_POLLS: usize = 4096;
-        let mut router = Router { engine, routes: &mut self.routes };
-        (0..LAST_POLLS).all(|_| LiveTransports(&mut self.fabrics).poll(&mut router));
-        // Their letters have only been queued for the routes, so the notices must queue behind them.
+        self.take_last_arrivals(engine);
+        // Letters have only been queued for the routes, so the notices must queue behind them.
         for notice in self.notices.drain(..) {
             engine.with_routes(move |engine, routes| routes.take_notice(engine, notice));
         }
         true
+    }
+
+    /// What the dead sent whole, and is here by now, can still be received.
+    fn take_last_arrivals(&mut self, engine: &Engine) {
+        const LAST_POLLS: usize = 4096;
+        let mut router = Router { engine, routes: &mut self.routes };
+        (0..LAST_POLLS).all(|_| LiveTransports(&mut self.fabrics).poll(&mut router));
     }
 
     fn tend_transports(&mut self, engine: &Engine) -> bool {
@@ -203,6 +207,16 @@ impl Engine {
             Router { engine: self, routes: &mut poller.routes },
             LiveTransports(&mut poller.fabrics),
         )
+    }
+
+    /// Takes in all that has arrived, before deaths that were learnt of from a peer.
+    pub(crate) async fn hear_out(&self) {
+        self.query(&self.poller, |engine, poller| {
+            poller.tend_transports(engine);
+            poller.take_last_arrivals(engine);
+        })
+        .await;
+        self.rouse();
     }
 
     pub(crate) fn with_bootstrap(

@@ -183,6 +183,38 @@ fn a_verdict_that_is_found_together_with_its_senders_death_counts() {
     has_survivors(ending, 1);
 }
 
+#[test]
+fn messages_that_have_arrived_outlast_a_death_that_a_verdict_tells_of() {
+    let ending = tolerant(3).set("TWILL_TRANSPORTS", "shm").ending(|| {
+        survive(|universe| {
+            let world = universe.world();
+            match world.rank() {
+                0 => drop(world.sendrecv::<u8>(&[], 2, &mut [], 2, 0)?),
+                1 => {
+                    world.recv::<u8>(&mut [], 2, 0)?;
+                    (0..100).try_for_each(|number| world.send(&[number], 2, 0))?;
+                    die();
+                }
+                _ => {
+                    world.sendrecv::<u8>(&[], 0, &mut [], 0, 0)?;
+                    let agreeing = world.iagree(1);
+                    world.send::<u8>(&[], 1, 0)?;
+                    // Not needed for the result: it lets the messages and the verdict both arrive.
+                    std::thread::sleep(Duration::from_millis(300));
+                    assert!(agreeing.wait().failure.is_some());
+                    for number in 0..100 {
+                        assert_eq!(world.recv_vec::<i32>(1, 0)?.0, [number]);
+                    }
+                    return Ok(());
+                }
+            }
+            assert!(world.agree(1).failure.is_some());
+            Ok(())
+        })
+    });
+    has_survivors(ending, 2);
+}
+
 /// Runs sums until one fails, which the member with rank 0 sees to by dying.
 fn lose_the_first<'u>(comm: &Communicator<'u, Multiple>) -> Result<Communicator<'u, Multiple>> {
     (0..20).try_for_each(|turn| count_members(comm, [1, 40_000][turn % 2]))?;
