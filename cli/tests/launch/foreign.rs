@@ -212,6 +212,8 @@ fn cluster_jobs_are_proved_deadlocked_only_with_nothing_in_flight() {
 #[ignore = "needs root"]
 fn root_alone_may_ask_a_job_of_roots() {
     let job = Running::start(twill("-n 2").args(playing("stuck:chain")));
+    // Until its ranks have spoken, there may be no job to find.
+    pids(&job, 2);
     let report = report_with(|| stuck(&[]), &["in recv"]);
     let id = report.split(' ').nth(1).unwrap();
     let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
