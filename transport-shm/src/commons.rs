@@ -3,7 +3,7 @@
 use std::{os::fd::OwnedFd, ptr};
 
 use rustix::{
-    fs,
+    fs::SealFlags,
     mm::{self, MapFlags, ProtFlags},
 };
 use twill_transport::{Commons, Invitation, Mapping, Region};
@@ -18,8 +18,7 @@ pub struct NodeCommons {
 
 impl Commons for NodeCommons {
     fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)> {
-        let (file, place) = Whereabouts::create(PURPOSE)?;
-        fs::ftruncate(&file, len as u64).ok()?;
+        let (file, place) = Whereabouts::create(PURPOSE, len, SealFlags::GROW)?;
         Some((View::map(file, len)?, Invitation(bytemuck::cast(place))))
     }
 
@@ -86,6 +85,13 @@ mod tests {
             made.region().start.add(5000).write_volatile(7);
             assert_eq!(joined.region().start.add(5000).read_volatile(), 7);
         }
+    }
+
+    #[test]
+    fn a_guest_cannot_change_its_length() {
+        let (_made, invitation) = COMMONS.create(4096).unwrap();
+        let (file, _) = bytemuck::cast::<_, Whereabouts>(invitation.0).open(PURPOSE).unwrap();
+        assert!([0, 8192].iter().all(|&len| rustix::fs::ftruncate(&file, len).is_err()));
     }
 
     #[test]

@@ -23,13 +23,15 @@ pub struct Whereabouts {
 }
 
 impl Whereabouts {
-    /// Makes an empty file that can grow, and never shrink. It can be opened while it is held.
-    pub fn create(purpose: &str) -> Option<(OwnedFd, Self)> {
+    /// Makes a file of `len` zeros that never shrinks, and has `seals` besides. It can be opened
+    /// while it is held.
+    pub fn create(purpose: &str, len: usize, seals: SealFlags) -> Option<(OwnedFd, Self)> {
         let mut place = Self { pid: std::process::id(), ..Self::zeroed() };
         getrandom(&mut place.nonce, GetRandomFlags::empty()).ok()?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = with_room(|| fs::memfd_create(place.name(purpose), flags)).ok()?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).ok()?;
+        fs::ftruncate(&file, len as u64).ok()?;
+        fs::fcntl_add_seals(&file, seals | SealFlags::SHRINK | SealFlags::SEAL).ok()?;
         place.descriptor = file.as_raw_fd();
         Some((file, place))
     }

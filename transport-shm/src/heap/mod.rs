@@ -19,7 +19,7 @@ use std::{
 
 use blocks::{Blocks, CAPACITY};
 use rustix::{
-    fs::{self, FallocateFlags},
+    fs::{self, FallocateFlags, SealFlags},
     mm::{self, MapFlags, MprotectFlags, ProtFlags},
     process::{Resource, getrlimit},
 };
@@ -93,7 +93,7 @@ fn make() -> Option<OwnedFd> {
     if node::read("/proc/sys/vm/overcommit_memory")? == "2" {
         return None;
     }
-    let (file, place) = Whereabouts::create(PURPOSE)?;
+    let (file, place) = Whereabouts::create(PURPOSE, 0, SealFlags::empty())?;
     // Peers open it the same way, and would fail too.
     place.open(PURPOSE)?;
     // SAFETY: the kernel chooses the address, so no other mapping is replaced.
