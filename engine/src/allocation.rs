@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 
 use twill_transport::{Mapping, Region, cache::LINE};
 
-use crate::{Buffer, Error, ErrorClass, Result, runtime::Engine};
+use crate::{Error, ErrorClass, Result, runtime::Engine};
 
 const PAGE: usize = 4096;
 
@@ -20,19 +20,20 @@ impl Allocation {
     /// `engine` it is ordinary memory.
     pub fn new(engine: Option<&Engine>, size: usize, alignment: usize) -> Result<Self> {
         let alignment = alignment.max(if size < PAGE { LINE } else { PAGE });
-        let engine = engine.filter(|_| size >= PAGE);
-        let special = engine.filter(|_| alignment == PAGE).and_then(|engine| {
-            let registries = engine.block_on(engine.registries());
-            registries.iter().find_map(|(_, registry)| registry.allocate(size))
-        });
+        let registries = match engine {
+            Some(engine) if size >= PAGE => engine.block_on(engine.registries()),
+            _ => Vec::new(),
+        };
+        let registries = || registries.iter().map(|(_, registry)| registry);
+        let special = registries().filter(|_| alignment == PAGE).find_map(|it| it.allocate(size));
         let memory = special.or_else(|| Ordinary::allocate(size, alignment)).ok_or_else(|| {
             let reason = format!("cannot allocate {size} bytes aligned to {alignment}");
             Error::new(ErrorClass::NoMem, reason)
         })?;
-        let start = memory.region().start;
         // SAFETY: the vouchers are dropped before the memory.
-        let vouchers = engine.map(|it| unsafe { it.vouch(&Buffer::contiguous(start, size)) });
-        Ok(Self { _vouchers: vouchers.unwrap_or_default(), memory })
+        let _vouchers =
+            registries().filter_map(|it| unsafe { it.vouch(memory.region()) }).collect();
+        Ok(Self { _vouchers, memory })
     }
 
     /// The first byte.

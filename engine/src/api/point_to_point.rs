@@ -179,17 +179,8 @@ impl<T: Threading> Communicator<'_, T> {
         tag: i32,
         mode: Mode,
     ) -> Result<Request<'s, E>> {
-        scope.ledger.admit(&self.raw)?;
-        // SAFETY: the borrow outlasts the scope, which waits for the send and then drops it.
-        unsafe {
-            let (buffer, data) = lend_to_request(data);
-            let send = self.raw.send_init(buffer.clone(), to, tag, mode)?;
-            Ok(Request::persistent(
-                &scope.ledger,
-                send.registering(self.raw.engine(), &buffer),
-                data,
-            ))
-        }
+        // SAFETY: the scope borrows the buffer, and a request lends it back only while inactive.
+        self.repeated(scope, data, |buffer| unsafe { self.raw.send_init(buffer, to, tag, mode) })
     }
 
     /// A receive to [start](Request::start) many times. [`Request::data`] reads it in between.
@@ -200,13 +191,23 @@ impl<T: Threading> Communicator<'_, T> {
         source: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
+        // SAFETY: as for `send_init`.
+        self.repeated(scope, room, |buffer| unsafe { self.raw.recv_init(buffer, source, tag) })
+    }
+
+    /// The request for what `init` makes of `data`, which stays registered between starts.
+    fn repeated<'s, E: Pod>(
+        &self,
+        scope: &'s Scope<'s, '_>,
+        data: &'s mut [E],
+        init: impl FnOnce(Buffer) -> Result<raw::Persistent>,
+    ) -> Result<Request<'s, E>> {
         scope.ledger.admit(&self.raw)?;
-        // SAFETY: the borrow outlasts the scope, which waits for the receive and then drops it.
+        // SAFETY: the borrow outlasts the scope, which waits for the operation and then drops it.
         unsafe {
-            let (buffer, room) = lend_to_request(room);
-            let receive = self.raw.recv_init(buffer.clone(), source, tag)?;
-            let receive = receive.registering(self.raw.engine(), &buffer);
-            Ok(Request::persistent(&scope.ledger, receive, room))
+            let (buffer, data) = lend_to_request(data);
+            let operation = init(buffer.clone())?.registering(self.raw.engine(), &buffer);
+            Ok(Request::persistent(&scope.ledger, operation, data))
         }
     }
 }

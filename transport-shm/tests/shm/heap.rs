@@ -6,13 +6,11 @@ use rustix::{
     mm::{self, MprotectFlags},
     process::{Resource, Rlimit, setrlimit},
 };
-use twill_transport::{
-    Access, Link, Mapping, Operation, Region, RemoteKey, Ticket, Transfer, settings::Settings,
-};
+use twill_transport::{Access, Link, Mapping, Operation, Region, RemoteKey, settings::Settings};
 
 use crate::{
     process::alone,
-    rank::{Rank, finish, pattern},
+    rank::{Rank, finish, pattern, start_transfer},
     seccomp,
 };
 
@@ -53,9 +51,8 @@ impl Block {
 }
 
 fn start(link: &mut dyn Link, operation: Operation, local: &mut [u8], remote: RemoteKey) {
-    let local = Region { start: local.as_mut_ptr(), len: local.len() };
     // SAFETY: every caller finishes the transfer before its buffer ends.
-    unsafe { link.start(Transfer { operation, local, remote }, Ticket(0)) }.unwrap();
+    unsafe { start_transfer(link, operation, local, remote) }.unwrap();
 }
 
 fn got(link: &mut dyn Link, remote: RemoteKey, len: usize) -> Vec<u8> {

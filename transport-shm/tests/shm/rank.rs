@@ -99,10 +99,22 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 /// # Safety
 /// As for `Link::start`.
 pub unsafe fn start_get(link: &mut dyn Link, into: *mut [u8], address: usize) -> Result<(), Error> {
-    let local = Region { start: into.cast(), len: into.len() };
     let remote = RemoteKey { address: address as u64, ..RemoteKey::default() };
     // SAFETY: the caller's terms are the same.
-    unsafe { link.start(Transfer { operation: Operation::Get, local, remote }, Ticket(0)) }
+    unsafe { start_transfer(link, Operation::Get, into, remote) }
+}
+
+/// # Safety
+/// As for `Link::start`.
+pub unsafe fn start_transfer(
+    link: &mut dyn Link,
+    operation: Operation,
+    local: *mut [u8],
+    remote: RemoteKey,
+) -> Result<(), Error> {
+    let local = Region { start: local.cast(), len: local.len() };
+    // SAFETY: the caller's terms are the same.
+    unsafe { link.start(Transfer { operation, local, remote }, Ticket(0)) }
 }
 
 /// Advances `link` until its one transfer ends, or it dies.
