@@ -24,6 +24,8 @@ mod comm;
 pub mod datatype;
 mod dynamic;
 mod error;
+#[doc(hidden)]
+pub mod fallible;
 mod fault;
 mod info;
 pub mod op;

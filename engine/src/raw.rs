@@ -28,5 +28,6 @@ pub use crate::{
 #[doc(hidden)]
 pub use crate::{
     attribute::{Attributes, Keyval},
+    fallible,
     runtime::{Account, Call, Census, Clock, Parts},
 };
