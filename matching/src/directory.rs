@@ -1,10 +1,13 @@
 //! Which contexts exist, and the messages of those that do not exist yet.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use rustc_hash::FxHashMap;
 
-use crate::ContextId;
+use crate::{ContextId, sync::AtomicU64};
 
 /// Where a context is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,16 +22,50 @@ pub enum ContextState {
     Retired,
 }
 
+/// Numbers a process's context-id allocations: the creations that learn their root from others.
+///
+/// The count is outside the [`Directory`], so that an allocation is known there from the moment it
+/// begins, whoever owns the directory. Its end comes in order, after the context that it gave.
+#[derive(Clone, Default)]
+pub struct IdAllocations(Arc<AtomicU64>);
+
+/// One allocation in flight, until it is given to [`Directory::end_allocation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct IdAllocation(u64);
+
+impl IdAllocations {
+    /// Begins an allocation. Call it before sending anything of that creation.
+    pub fn begin(&self) -> IdAllocation {
+        // What is sent next orders this before the arrival of any message that it explains.
+        IdAllocation(self.0.fetch_add(1, Relaxed))
+    }
+
+    fn begun(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
 /// The contexts of type `C` in one process, and the pending list of messages of type `M`.
 ///
 /// It keeps nothing for a retired context: an id is retired when nothing alive could explain it.
 /// Methods that can retire pending messages return them, so that their senders get an answer.
 pub struct Directory<C, M> {
     live: FxHashMap<ContextId, Live<C>>,
-    /// Each context's early messages, in arrival order.
-    pending: BTreeMap<ContextId, Vec<M>>,
-    /// Creations in flight that have yet to learn their root.
-    minting: usize,
+    pending: BTreeMap<ContextId, Pending<M>>,
+    allocations: IdAllocations,
+    /// The allocations from this number on are in flight, if they have begun.
+    unseen: u64,
+    /// The earlier ones that are in flight, oldest first.
+    open: Vec<u64>,
+}
+
+/// One context's early messages.
+struct Pending<M> {
+    /// In arrival order.
+    messages: Vec<M>,
+    /// The allocations that had begun when the first came. No later one can have given its id.
+    begun: u64,
 }
 
 struct Live<C> {
@@ -40,7 +77,8 @@ struct Live<C> {
 
 impl<C, M> Default for Directory<C, M> {
     fn default() -> Self {
-        Self { live: FxHashMap::default(), pending: BTreeMap::new(), minting: 0 }
+        let (live, pending, allocations, open) = Default::default();
+        Self { live, pending, allocations, unseen: 0, open }
     }
 }
 
@@ -61,14 +99,21 @@ impl<C, M> Directory<C, M> {
         self.live.keys().copied()
     }
 
-    /// The number of creations that have yet to learn their root.
-    pub fn minting(&self) -> usize {
-        self.minting
+    /// Where any thread begins an allocation.
+    pub fn allocations(&self) -> IdAllocations {
+        self.allocations.clone()
+    }
+
+    /// The number of allocations in flight.
+    pub fn open_allocations(&self) -> usize {
+        self.open.len() + (self.allocations.begun() - self.unseen) as usize
     }
 
     /// Every pending message.
     pub fn pending(&self) -> impl Iterator<Item = (ContextId, &M)> {
-        self.pending.iter().flat_map(|(&id, messages)| messages.iter().map(move |each| (id, each)))
+        self.pending
+            .iter()
+            .flat_map(|(&id, early)| early.messages.iter().map(move |each| (id, each)))
     }
 
     /// The state of the context with `id`.
@@ -76,25 +121,33 @@ impl<C, M> Directory<C, M> {
         let unissued = |(ancestor, number)| {
             self.live.get(&ancestor).is_some_and(|live: &Live<C>| number >= live.issued)
         };
+        let is_awaited = || {
+            let begun = self.pending.get(&id).map_or(self.allocations.begun(), |it| it.begun);
+            *self.open.first().unwrap_or(&self.unseen) < begun
+        };
         match self.live.get(&id) {
             Some(Live { context: Some(_), .. }) => ContextState::Active,
             Some(_) => ContextState::Reserved,
-            None if self.minting > 0 || id.lineage().any(unissued) => ContextState::NotYetCreated,
+            None if is_awaited() || id.lineage().any(unissued) => ContextState::NotYetCreated,
             None => ContextState::Retired,
         }
     }
 
-    /// Keeps a message for which [`Self::get`] found no context.
-    ///
-    /// If the id then looks retired, follow with [`Self::sweep`], but through the inbox: the
-    /// creation that explains the message may be waiting there.
-    pub fn defer(&mut self, id: ContextId, message: M) {
-        self.pending.entry(id).or_default().push(message);
+    /// Keeps a message for which [`Self::get`] found no context, or gives it back if its context is
+    /// retired.
+    #[must_use]
+    pub fn defer(&mut self, id: ContextId, message: M) -> Option<M> {
+        if self.state(id) == ContextState::Retired {
+            return Some(message);
+        }
+        let first = || Pending { messages: Vec::new(), begun: self.allocations.begun() };
+        self.pending.entry(id).or_insert_with(first).messages.push(message);
+        None
     }
 
     /// Removes the oldest pending message of `id` that is `chosen`.
     pub fn withdraw(&mut self, id: ContextId, chosen: impl Fn(&M) -> bool) -> Option<M> {
-        let messages = self.pending.get_mut(&id)?;
+        let messages = &mut self.pending.get_mut(&id)?.messages;
         let message = messages.remove(messages.iter().position(chosen)?);
         if messages.is_empty() {
             self.pending.remove(&id);
@@ -102,17 +155,13 @@ impl<C, M> Directory<C, M> {
         Some(message)
     }
 
-    /// Notes a creation that will learn its root from other processes. Call it before sending
-    /// anything of that creation.
-    pub fn begin_minting(&mut self) {
-        self.minting += 1;
-    }
-
-    /// Ends such a creation, after its context was reserved or activated, or it gave none.
+    /// Ends an allocation, after its context was reserved or activated, or it gave none.
     #[must_use]
-    pub fn end_minting(&mut self) -> Vec<M> {
-        self.minting -= 1;
-        if self.minting > 0 || self.pending.is_empty() {
+    pub fn end_allocation(&mut self, IdAllocation(number): IdAllocation) -> Vec<M> {
+        self.open.extend(self.unseen..number);
+        self.unseen = self.unseen.max(number + 1);
+        self.open.retain(|&other| other != number);
+        if self.pending.is_empty() {
             return Vec::new();
         }
         self.evict(self.pending.keys().copied().collect())
@@ -133,7 +182,7 @@ impl<C, M> Directory<C, M> {
         let slot = &mut self.issue(id).context;
         assert!(slot.is_none(), "context {id:?} was created twice");
         let context = slot.insert(context);
-        early.into_iter().flatten().for_each(|message| replay(context, message));
+        early.into_iter().flat_map(|it| it.messages).for_each(|message| replay(context, message));
     }
 
     /// Ends `id` for good, whether it was active, reserved, or a child that this process is no
@@ -143,21 +192,20 @@ impl<C, M> Directory<C, M> {
         if self.live.remove(&id).is_none() {
             self.note_issued(id);
         }
-        self.sweep(id)
-    }
-
-    /// Removes the pending messages of `id` and its descendants that nothing explains.
-    #[must_use]
-    pub fn sweep(&mut self, id: ContextId) -> Vec<M> {
         if self.pending.is_empty() {
             return Vec::new();
         }
         self.evict(self.pending.range(id.family()).map(|(&id, _)| id).collect())
     }
 
+    /// Removes the pending messages of those `suspects` that nothing explains.
     fn evict(&mut self, mut suspects: Vec<ContextId>) -> Vec<M> {
         suspects.retain(|&id| self.state(id) == ContextState::Retired);
-        suspects.iter().filter_map(|id| self.pending.remove(id)).flatten().collect()
+        suspects
+            .iter()
+            .filter_map(|id| self.pending.remove(id))
+            .flat_map(|it| it.messages)
+            .collect()
     }
 
     fn issue(&mut self, id: ContextId) -> &mut Live<C> {

@@ -1,5 +1,7 @@
 //! The deep part of a queue: entries in order of age, and by key.
 
+use rustc_hash::FxHashMap;
+
 use crate::envelope::Key;
 
 const NONE: u32 = u32::MAX;
@@ -15,8 +17,9 @@ struct Node<T> {
     older: u32,
     newer: u32,
     next_of_key: u32,
-    /// These two mean something only in the oldest node of a key.
-    newest_of_key: u32,
+    /// In the oldest node of a key, this is the newest.
+    previous_of_key: u32,
+    /// Means something only in the oldest node of a key.
     next_in_bucket: u32,
     /// `None` in a hole.
     item: Option<T>,
@@ -31,6 +34,10 @@ pub(crate) struct Index<T> {
     buckets: Vec<u32>,
     oldest: u32,
     wildcards: usize,
+    /// Where entries are or once were, by identity. Only cancels fill it, so matching pays nothing.
+    identities: FxHashMap<u128, u32>,
+    /// The nodes below this are in `identities`.
+    identified: usize,
 }
 
 /// Where a key's oldest node is or would be, and the node before it in its bucket.
@@ -43,7 +50,8 @@ struct Chain {
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
-        Self { nodes: Vec::new(), buckets: vec![NONE], oldest: 0, wildcards: 0 }
+        let (nodes, identities) = Default::default();
+        Self { nodes, buckets: vec![NONE], oldest: 0, wildcards: 0, identities, identified: 0 }
     }
 }
 
@@ -54,7 +62,7 @@ impl<T> Node<T> {
         let slot = slot as u32;
         let (older, newer) = (slot.wrapping_sub(1), slot + 1);
         let (next_of_key, next_in_bucket) = (NONE, NONE);
-        Self { key, older, newer, next_of_key, newest_of_key: slot, next_in_bucket, item }
+        Self { key, older, newer, next_of_key, previous_of_key: slot, next_in_bucket, item }
     }
 }
 
@@ -98,6 +106,7 @@ impl<T> Index<T> {
         if entries.len() > self.nodes.capacity() - self.nodes.len() {
             self.make_room(entries.len());
         }
+        self.identified = self.identified.min(self.nodes.len());
         entries.for_each(|(key, item)| self.push(key, Some(item)));
     }
 
@@ -115,8 +124,9 @@ impl<T> Index<T> {
         if chain.head == NONE {
             self.relink(chain, slot);
         } else {
-            let last = std::mem::replace(&mut self.node(chain.head).newest_of_key, slot);
+            let last = std::mem::replace(&mut self.node(chain.head).previous_of_key, slot);
             self.node(last).next_of_key = slot;
+            self.node(slot).previous_of_key = last;
         }
     }
 
@@ -128,7 +138,7 @@ impl<T> Index<T> {
         assert!(room < NONE as usize, "a queue holds under 2^31 entries");
         self.nodes.reserve_exact(room - self.nodes.len());
         self.buckets = vec![NONE; (2 * self.nodes.capacity()).next_power_of_two()];
-        (self.oldest, self.wildcards) = (0, 0);
+        (self.oldest, self.wildcards, self.identified) = (0, 0, 0);
         for slot in 0..self.nodes.len() {
             let node = &mut self.nodes[slot];
             let key = node.key;
@@ -158,6 +168,24 @@ impl<T> Index<T> {
         self.follow(self.chain(key).head, |node| node.next_of_key)
     }
 
+    /// The entry to which `identify` gives `identity`.
+    pub(crate) fn identified(
+        &mut self,
+        identity: u128,
+        identify: impl Fn(&T) -> Option<u128>,
+    ) -> Option<Slot> {
+        if self.identities.len() > 2 * self.nodes.capacity() {
+            self.identities.clear();
+            self.identified = 0;
+        }
+        let identity_at = |slot: u32| identify(self.nodes.get(slot as usize)?.item.as_ref()?);
+        let newer = self.identified as u32..self.nodes.len() as u32;
+        self.identities.extend(newer.filter_map(|slot| Some((identity_at(slot)?, slot))));
+        self.identified = self.nodes.len();
+        let slot = *self.identities.get(&identity)?;
+        (identity_at(slot) == Some(identity)).then_some(Slot(slot))
+    }
+
     fn follow(&self, first: u32, link: fn(&Node<T>) -> u32) -> impl Iterator<Item = Slot> {
         let slot = |at: u32| ((at as usize) < self.nodes.len()).then_some(Slot(at));
         std::iter::successors(slot(first), move |at| slot(link(&self.nodes[at.0 as usize])))
@@ -176,7 +204,7 @@ impl<T> Index<T> {
         chosen: impl FnOnce(&T) -> bool,
     ) -> Option<T> {
         let chain = self.chain(key);
-        let &Node { next_of_key, newest_of_key, next_in_bucket, ref item, .. } =
+        let &Node { next_of_key, previous_of_key, next_in_bucket, ref item, .. } =
             self.nodes.get(chain.head as usize)?;
         if !chosen(item.as_ref()?) {
             return None;
@@ -185,27 +213,21 @@ impl<T> Index<T> {
             self.relink(chain, next_in_bucket);
         } else {
             let heir = self.node(next_of_key);
-            (heir.newest_of_key, heir.next_in_bucket) = (newest_of_key, next_in_bucket);
+            (heir.previous_of_key, heir.next_in_bucket) = (previous_of_key, next_in_bucket);
             self.relink(chain, next_of_key);
         }
         self.vacate(chain.head)
     }
 
-    /// Takes constant time for the oldest entry of a key, which is all that matching removes.
     pub(crate) fn remove(&mut self, Slot(slot): Slot) -> Option<(Key, T)> {
-        let &Node { key, next_of_key, .. } = self.nodes.get(slot as usize)?;
+        let &Node { key, next_of_key, previous_of_key, .. } = self.nodes.get(slot as usize)?;
         let head = self.chain(key).head;
         if head == slot {
             return Some((key, self.take_oldest_under(key, |_| true)?));
         }
-        let mut before = head;
-        while self.node(before).next_of_key != slot {
-            before = self.node(before).next_of_key;
-        }
-        self.node(before).next_of_key = next_of_key;
-        if next_of_key == NONE {
-            self.node(head).newest_of_key = before;
-        }
+        self.node(previous_of_key).next_of_key = next_of_key;
+        let after = if next_of_key == NONE { head } else { next_of_key };
+        self.node(after).previous_of_key = previous_of_key;
         Some((key, self.vacate(slot)?))
     }
 

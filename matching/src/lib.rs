@@ -13,7 +13,7 @@ mod index;
 mod queues;
 mod sync;
 
-pub use directory::{ContextState, Directory};
+pub use directory::{ContextState, Directory, IdAllocation, IdAllocations};
 pub use envelope::{Envelope, Pattern};
 pub use handover::{Handover, Owner, Sharing};
 pub use id::ContextId;

@@ -124,6 +124,27 @@ impl<R, M> Queues<R, M> {
         self.unexpected.withdraw(Key::of(envelope), chosen)
     }
 
+    /// Removes the receive that has `identity`, if it is `chosen`, in amortised constant time.
+    /// `identify` gives no two entries the same, and is the same function in every call.
+    pub fn remove_posted(
+        &mut self,
+        identity: u128,
+        identify: impl Fn(&R) -> Option<u128>,
+        chosen: impl Fn(&R) -> bool,
+    ) -> Option<R> {
+        self.posted.remove_identified(identity, identify, chosen)
+    }
+
+    /// As [`Self::remove_posted`], for a message.
+    pub fn remove_unexpected(
+        &mut self,
+        identity: u128,
+        identify: impl Fn(&M) -> Option<u128>,
+        chosen: impl Fn(&M) -> bool,
+    ) -> Option<M> {
+        self.unexpected.remove_identified(identity, identify, chosen)
+    }
+
     /// Removes every receive whose pattern is `chosen`, oldest first.
     pub fn drain_posted(&mut self, chosen: impl Fn(Pattern) -> bool) -> Vec<R> {
         self.posted.drain(|key| chosen(key.pattern()))
@@ -278,6 +299,21 @@ impl<T> Queue<T> {
         let recent = || self.recent.iter().position(|(its, item)| *its == key && chosen(item));
         let place = indexed.map(Place::Indexed).or_else(|| recent().map(Place::Recent))?;
         self.remove(place).map(|(_, item)| item)
+    }
+
+    fn remove_identified(
+        &mut self,
+        identity: u128,
+        identify: impl Fn(&T) -> Option<u128>,
+        chosen: impl Fn(&T) -> bool,
+    ) -> Option<T> {
+        if self.recent.len() > SHORT {
+            self.index_all();
+        }
+        let recent = self.recent.iter().position(|(_, item)| identify(item) == Some(identity));
+        let indexed = || self.index.as_mut()?.identified(identity, &identify).map(Place::Indexed);
+        let place = recent.map(Place::Recent).or_else(indexed)?;
+        chosen(self.get(place).1).then(|| self.remove(place))?.map(|(_, item)| item)
     }
 
     fn drain(&mut self, chosen: impl Fn(Key) -> bool) -> Vec<T> {

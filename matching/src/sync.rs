@@ -1,9 +1,12 @@
 //! The primitives that `loom` replaces when it checks the orderings.
 
 #[cfg(loom)]
-pub(crate) use loom::{cell::UnsafeCell, sync::atomic::AtomicPtr};
+pub(crate) use loom::{
+    cell::UnsafeCell,
+    sync::atomic::{AtomicPtr, AtomicU64},
+};
 #[cfg(not(loom))]
-pub(crate) use std::sync::atomic::AtomicPtr;
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 /// The standard cell behind the interface of loom's.
 #[cfg(not(loom))]

@@ -129,7 +129,7 @@ impl Process {
         for message in 0..2 {
             self.directory.run(SHARED, move |directory| match directory.get(child_id()) {
                 Some(context) => arrive(context, message),
-                None => directory.defer(child_id(), message),
+                None => assert_eq!(directory.defer(child_id(), message), None),
             });
         }
     }
@@ -152,14 +152,18 @@ fn messages_that_race_with_activation_are_matched_once_and_in_order() {
 }
 
 #[test]
-fn a_sweep_through_the_inbox_spares_a_message_whose_creation_began_before_it_came() {
+fn the_end_of_one_allocation_spares_a_message_that_the_next_explains() {
     loom::model(|| {
         let id = ContextId::root(2, 0).unwrap();
-        let directory = Arc::new(Handover::new(Directory::<(), u32>::default()));
+        let directory = Directory::<(), u32>::default();
+        let (allocations, directory) =
+            (directory.allocations(), Arc::new(Handover::new(directory)));
         let begun = Arc::new(loom::sync::atomic::AtomicBool::new(false));
         let (shared, announced) = (directory.clone(), begun.clone());
         let creator = thread::spawn(move || {
-            shared.run(SHARED, Directory::begin_minting);
+            let first = allocations.begin();
+            shared.run(SHARED, move |directory| assert_eq!(directory.end_allocation(first), []));
+            let _second = allocations.begin();
             announced.store(true, std::sync::atomic::Ordering::Release);
         });
         // The progress thread owns the directory while it polls, and the peer answers meanwhile.
@@ -167,8 +171,7 @@ fn a_sweep_through_the_inbox_spares_a_message_whose_creation_began_before_it_cam
         if let Some(mut owner) = directory.enter(SHARED) {
             arrived = begun.load(std::sync::atomic::Ordering::Acquire);
             if arrived {
-                owner.defer(id, 7);
-                directory.hand_over(move |directory| assert_eq!(directory.sweep(id), []));
+                assert_eq!(owner.defer(id, 7), None);
             }
         }
         creator.join().unwrap();

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use twill_matching::ContextId;
 
-use super::{Comm, create::Minting};
+use super::Comm;
 use crate::{
     Result,
     error::fail,
@@ -64,7 +64,7 @@ impl Conference<'_> {
     /// Makes the intercommunicator between two groups that may know nothing of each other.
     pub(crate) async fn join(self) -> Result<Comm> {
         let Tree { engine, group, .. } = self.tree;
-        let (_minting, _meeting) = (Minting::begin(engine), engine.begin_meeting(None));
+        let (_allocation, _meeting) = (engine.begin_id_allocation(), engine.begin_meeting(None));
         let accord = self.round(self.leaders(|| Roster::of(engine, group))).await?;
         let [theirs] = &accord.theirs[..] else { fail!(Intern, "the other leader sent no group") };
         let is_mixed =

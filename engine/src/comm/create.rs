@@ -15,23 +15,6 @@ use crate::{
     runtime::Engine,
 };
 
-/// A creation that learns its root from others. While one exists, any unknown id may be early.
-pub(crate) struct Minting<'a>(&'a Engine);
-
-impl<'a> Minting<'a> {
-    /// Must come before this process's first message of the creation.
-    pub(crate) fn begin(engine: &'a Engine) -> Self {
-        engine.with_routes(|_, routes| routes.contexts.begin_minting());
-        Self(engine)
-    }
-}
-
-impl Drop for Minting<'_> {
-    fn drop(&mut self) {
-        self.0.with_routes(|engine, routes| engine.discard_all(routes.contexts.end_minting()));
-    }
-}
-
 /// What each member tells the others in a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -104,7 +87,7 @@ impl Comm {
             return Box::pin(self.split_inter(colour, key)).await;
         }
         let engine = self.engine();
-        let _minting = Minting::begin(engine);
+        let _allocation = engine.begin_id_allocation();
         let [_, path] = engine.mint().to_words();
         let mine = Ballot { path, colour: colour.unwrap_or(NO_COLOUR), key };
         let ballots = self.allgather_values(mine).await?;
@@ -173,7 +156,7 @@ impl Comm {
                 Ok(None)
             }
             (None, group) => {
-                let _minting = Minting::begin(engine);
+                let _allocation = engine.begin_id_allocation();
                 let id = Box::pin(agree_on_root(self.tree(0, number))).await?;
                 Ok(group.map(|group| Self::intra(engine, id, group)))
             }
@@ -184,7 +167,7 @@ impl Comm {
         if group.rank().is_none() {
             return Ok(None);
         }
-        let (_minting, _meeting) = (Minting::begin(engine), engine.begin_meeting(None));
+        let (_allocation, _meeting) = (engine.begin_id_allocation(), engine.begin_meeting(None));
         let id = agree_on_root(Tree { engine, group, leader: 0, subject }).await?;
         engine.locate(group).await?;
         Ok(Some(Self::intra(engine, id, group.clone())))

@@ -7,7 +7,7 @@ use twill_matching::ContextId;
 use super::{
     Comm,
     conference::Conference,
-    create::{Minting, check_elected, check_tag, elect, groups_subject},
+    create::{check_elected, check_tag, elect, groups_subject},
 };
 use crate::{
     Result,
@@ -85,7 +85,7 @@ impl Comm {
         if self.local().is_none() {
             fail!(Comm, "only an intercommunicator can be merged");
         }
-        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
         let accord = conference.round(conference.leaders(|| high)).await?;
         let group = match accord.ours.cmp(&accord.theirs) {
             std::cmp::Ordering::Less => self.group().union(self.targets()),
@@ -109,16 +109,17 @@ impl Comm {
         let (group, remote) = (self.group().clone(), self.targets().clone());
         let number = self.take_numbers(2);
         if let (Some(local), Some(id)) = (self.id().child(number), self.id().child(number + 1)) {
-            self.check_unrevoked().inspect_err(|_| self.engine().retire(id))?;
+            let pass_over = |_: &_| [local, id].into_iter().for_each(|it| self.engine().retire(it));
+            self.check_unrevoked().inspect_err(pass_over)?;
             return Ok(Self::inter(self.engine(), [local, id], group, remote));
         }
-        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
         let accord = Box::pin(conference.round::<Nothing>(Ok(Vec::new()))).await?;
         Self::inter_from_root(self.engine(), accord.root(), group, remote)
     }
 
     pub(super) async fn split_inter(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let (conference, _minting) = (self.conference()?, Minting::begin(self.engine()));
+        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
         let accord = conference.round(Ok(vec![(colour, key)])).await?;
         let Some(colour) = colour else { return Ok(None) };
         let group = elect(self.group(), accord.ours.iter().copied(), colour);

@@ -77,6 +77,8 @@ impl Comm {
 
     /// A new communicator of this process alone.
     pub fn alone(engine: &Arc<Engine>) -> Self {
+        // Its first message may reach the poller before its activation does.
+        let _allocation = engine.begin_id_allocation();
         Self::intra(engine, engine.mint(), engine.self_group())
     }
 

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::atomic::Ordering::Relaxed};
 
 use twill_matching::ContextId;
 
-use super::{Comm, create::Minting};
+use super::Comm;
 use crate::{
     Consensus, Error, ErrorClass, Result,
     error::fail,
@@ -91,7 +91,7 @@ impl Comm {
     /// all that survive it get the same. An intercommunicator fails if a whole group is dead.
     pub async fn shrink(&self) -> Result<Self> {
         let engine = self.engine();
-        let _minting = Minting::begin(engine);
+        let _allocation = engine.begin_id_allocation();
         let (members, Verdict { tally, root }) = self.deliberate("shrink", 0).await;
         let lives =
             |&peer: &Address| members.rank_of(peer).is_some_and(|it| !tally.dead.contains(&it));

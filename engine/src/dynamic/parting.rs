@@ -45,6 +45,7 @@ impl Comm {
         for comm in self.local().into_iter().chain([&self]) {
             engine.lobby.unregister(comm.id());
         }
+        let _disconnecting = engine.begin_disconnect(context);
         self.free_and_drain().await;
 
         let tree = Tree { engine: &engine, group: &group, leader: 0, subject };

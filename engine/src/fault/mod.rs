@@ -4,7 +4,7 @@
 //! it is *gone* once that is certain. Operations end at the first; agreement rests on the second.
 //!
 //! - `deaths` takes in failures, and sweeps the communicators.
-//! - `revocation` takes a revoke to every living member.
+//! - `revocation` takes a revoke to every living member, and finds out when to forget it.
 //! - `agreement` is the protocol under agree and shrink, over the `tree` of the living, and
 //!   `assembly` carries its notes.
 
@@ -14,7 +14,7 @@ mod deaths;
 mod revocation;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use agreement::{Tally, Verdict};
 use rustc_hash::FxHashSet;
@@ -39,6 +39,10 @@ pub(crate) struct Faults {
     failed: Vec<(Address, Error)>,
     gone: Gone,
     revocations: BTreeMap<ContextId, revocation::Revocation>,
+    /// Contexts that are not active, for which a revoke, a halt or letters may be kept.
+    inactive: BTreeSet<ContextId>,
+    /// Contexts whose disconnect still exchanges letters, though they may be retired.
+    disconnecting: BTreeSet<ContextId>,
     assemblies: assembly::Assemblies,
 }
 

@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     process::Address,
     protocol::Halt,
-    runtime::{Engine, lock},
+    runtime::{Engine, Routes, lock},
 };
 
 /// Only creations use it, so a lock costs no message anything.
@@ -31,12 +31,18 @@ struct Sender {
     lost: Option<Error>,
 }
 
+impl Sender {
+    fn is_empty(&self) -> bool {
+        self.parts.is_empty() && self.letters.is_empty() && self.lost.is_none()
+    }
+}
+
 impl Mailbox {
     fn with<T>(&self, peer: Address, operation: impl FnOnce(&mut Sender) -> T) -> T {
         let mut senders = lock(&self.senders);
         let sender = senders.entry(peer).or_default();
         let result = operation(sender);
-        if sender.parts.is_empty() && sender.letters.is_empty() && sender.lost.is_none() {
+        if sender.is_empty() {
             senders.remove(&peer);
         }
         result
@@ -71,6 +77,20 @@ impl Mailbox {
         }
     }
 
+    /// Drops the halt of the context `id`, which is retired, and the letters about it.
+    pub(crate) fn forget(&self, id: ContextId) {
+        lock(&self.senders).retain(|_, sender| {
+            sender.letters.retain(|(subject, _)| subject.halted_by().is_none_or(|it| it.0 != id));
+            !sender.is_empty()
+        });
+        lock(&self.halts).remove(&id);
+    }
+
+    /// The number of halted contexts that are `chosen`.
+    pub(crate) fn halts(&self, chosen: impl Fn(ContextId) -> bool) -> usize {
+        lock(&self.halts).keys().filter(|&&id| chosen(id)).count()
+    }
+
     /// Drops what has come from `peer`.
     pub(crate) fn empty(&self, peer: Address) {
         self.with(peer, |sender| (sender.parts, sender.letters) = Default::default());
@@ -92,31 +112,41 @@ impl Mailbox {
     }
 }
 
-impl Engine {
+impl Routes {
     /// Takes in a part of a letter, after which there may be `more`.
     #[cold]
-    pub(crate) fn take_letter(&self, from: Address, part: &[u8], more: bool) {
-        let whole = self.mailbox.with(from, |sender| {
+    pub(crate) fn take_letter(&mut self, engine: &Engine, from: Address, part: &[u8], more: bool) {
+        let whole = engine.mailbox.with(from, |sender| {
             sender.parts.extend_from_slice(part);
             (!more).then(|| std::mem::take(&mut sender.parts))
         });
         let Some(whole) = whole else { return };
         match postcard::take_from_bytes(&whole) {
             Ok((Subject::Probe, _)) => {}
-            Ok((Subject::Knock { port }, body)) => self.hear_knock(from, port, body),
-            Ok((Subject::Leaving, _)) => self.bid_farewell(from),
+            Ok((Subject::Knock { port }, body)) => engine.hear_knock(from, port, body),
+            Ok((Subject::Leaving, _)) => engine.bid_farewell(from),
             Ok((Subject::Revocation { context }, body)) => {
-                self.hear_revocation(from, ContextId::from_words(context), body);
+                engine.hear_revocation(from, ContextId::from_words(context), body);
             }
             Ok((Subject::Agreement { context, number }, body)) => {
-                self.hear_agreement(from, (ContextId::from_words(context), number), body);
+                engine.hear_agreement(from, (ContextId::from_words(context), number), body);
             }
-            Ok((subject, body)) => self.mailbox.with(from, |sender| {
-                if self.mailbox.halt_of(&subject).is_none() {
-                    sender.letters.push_back((subject, body.into()));
-                }
-            }),
-            Err(error) => self.reject(from, format_args!("a letter with no subject ({error})")),
+            Ok((subject, body)) => self.keep_letter(engine, from, subject, body),
+            Err(error) => engine.reject(from, format_args!("a letter with no subject ({error})")),
+        }
+    }
+
+    fn keep_letter(&mut self, engine: &Engine, from: Address, subject: Subject, body: &[u8]) {
+        let parent = subject.halted_by().map(|(id, _)| id);
+        engine.mailbox.with(from, |sender| {
+            if engine.mailbox.halt_of(&subject).is_none() {
+                sender.letters.push_back((subject, body.into()));
+            }
+        });
+        // A creation that failed here may have left its parent, and that may be freed by now.
+        if let Some(parent) = parent.filter(|&id| self.contexts.get(id).is_none()) {
+            self.faults.forget_when_retired(parent);
+            self.forget_retired(engine);
         }
     }
 }

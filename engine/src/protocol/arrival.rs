@@ -1,6 +1,6 @@
 //! Takes each message from a transport to its context, the pending list or its channel.
 
-use twill_matching::{ContextId, ContextState, Handover, Sharing};
+use twill_matching::{ContextId, Handover, Sharing};
 use twill_transport::{Flow, Header, ProcessName, ShortMessage, Sink};
 
 use super::{
@@ -103,11 +103,7 @@ impl Router<'_> {
         if let Some(context) = contexts.get(id) {
             return engine.with(context, move |engine, it| it.replay(engine, envelope, &message));
         }
-        contexts.defer(id, (envelope, message));
-        if contexts.state(id) == ContextState::Retired {
-            // This runs after whatever other threads have handed over, which may explain the id.
-            engine.with_routes(move |engine, routes| engine.discard_all(routes.contexts.sweep(id)));
-        }
+        engine.discard_all(contexts.defer(id, (envelope, message)));
     }
 
     #[inline(never)]
@@ -126,7 +122,7 @@ impl Router<'_> {
                 return self.route(&header, message);
             }
             Some((Verb::Piece, _)) => return engine.take_piece(from, header.context, payload),
-            Some((Verb::Letter, more)) => engine.take_letter(from, payload, more != 0),
+            Some((Verb::Letter, more)) => self.routes.take_letter(engine, from, payload, more != 0),
             Some((Verb::Errand, _)) => self.routes.windows.take(engine, from, &header, payload),
             Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id != 0, payload),
             Some((Verb::Marker, id)) => {
@@ -159,9 +155,11 @@ impl Routes {
     fn withdraw(&mut self, engine: &Engine, sender: Address, header: Header, id: usize) {
         let context_id = ContextId::from_words(header.context);
         let chosen = move |message: &Unexpected| message.is_open_send(sender, id);
+        let identity = Unexpected::identity_of(sender, id);
         if let Some(context) = self.contexts.get(context_id) {
             engine.with(context, move |engine, context| {
-                let found = context.queues.cancel_unexpected(wire::envelope(&header), chosen);
+                let found =
+                    context.queues.remove_unexpected(identity, Unexpected::identity, chosen);
                 found.inspect(|message| engine.confirm_withdrawal(message));
             });
         } else if let Some((_, message)) = self.contexts.withdraw(context_id, |it| chosen(&it.1)) {

@@ -47,6 +47,8 @@ pub(super) enum Queued {
     Fetch(usize),
     /// A request to cancel the entry in `open_sends` with this index.
     Withdraw(usize),
+    /// The place of a send that was cancelled, which keeps the others' numbers.
+    Cancelled,
 }
 
 /// A receive that has its data, and the answer that its sender waits for. It completes once that
@@ -71,6 +73,8 @@ pub(crate) struct Channel {
     pub(super) credit: usize,
     /// Nothing that is sent later passes this.
     pub(super) backlog: VecDeque<Queued>,
+    /// Counts what has been added to the backlog, round and round.
+    pub(super) queued: u32,
     /// Sends that wait for the receiver's answer, by id.
     pub(super) open_sends: Slab<Send>,
     /// Accepted and pushed sends that go in pieces, one after the other.
@@ -100,6 +104,7 @@ impl Channel {
             state: State::Unused,
             credit: 0,
             backlog: VecDeque::new(),
+            queued: 0,
             open_sends: Slab::new(),
             streams: VecDeque::new(),
             fetches: Slab::new(),
@@ -129,6 +134,10 @@ impl Channel {
     /// Adds to the backlog, which progress looks after as long as it is not empty.
     #[inline(always)]
     pub(super) fn queue(&mut self, engine: &Engine, item: Queued) {
+        if let Queued::Send(send) = &item {
+            send.completer.set_position(self.queued);
+        }
+        self.queued = self.queued.wrapping_add(1);
         self.backlog.push_back(item);
         engine.note_length(Queue::Backlog, || self.backlog.len());
     }
@@ -136,6 +145,7 @@ impl Channel {
     /// Gives `item` back if it has to wait.
     fn transmit(&mut self, engine: &Engine, item: Queued) -> Option<Queued> {
         match (&mut self.state, item) {
+            (_, Queued::Cancelled) => None,
             (State::Unused | State::Connecting, item) => Some(item),
             (State::Failed(error), item) => {
                 match item {
@@ -144,7 +154,7 @@ impl Channel {
                     Queued::Letter(letter) => letter.fail(error),
                     Queued::Errand(errand) => errand.fail(error),
                     Queued::Fetch(id) => self.fetches.remove(id).fail(error),
-                    Queued::Control(_) | Queued::Withdraw(_) => {}
+                    Queued::Control(_) | Queued::Withdraw(_) | Queued::Cancelled => {}
                 }
                 None
             }

@@ -90,6 +90,15 @@ impl Unexpected {
         self.view().offer().map_or(self.payload.len(), |offer| offer.len())
     }
 
+    /// Tells a message whose sender waits for an answer from all others in its queue.
+    pub(super) fn identity(&self) -> Option<u128> {
+        self.view().is_open().then(|| Self::identity_of(self.from, self.view().id()))
+    }
+
+    pub(super) fn identity_of(sender: Address, id: usize) -> u128 {
+        u128::from(sender.world) << 96 | u128::from(sender.rank) << 64 | id as u128
+    }
+
     /// Whether this is the send `id` of `sender`, which waits for an answer.
     pub(super) fn is_open_send(&self, sender: Address, id: usize) -> bool {
         self.from == sender && self.view().is_open() && self.view().id() == id

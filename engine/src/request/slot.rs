@@ -5,7 +5,7 @@ use std::{
     mem::ManuallyDrop,
     ptr::NonNull,
     sync::atomic::{
-        AtomicBool,
+        AtomicBool, AtomicU32,
         Ordering::{Acquire, Relaxed, Release},
     },
 };
@@ -36,6 +36,9 @@ pub(crate) struct Slot {
     stalled: AtomicBool,
     /// It is of a blocking call, which cannot return while its operation goes on.
     pub(crate) is_blocking: bool,
+    /// For a send that waits, its number in the backlog or among the open sends, so that a cancel
+    /// need not search. Only the owner of its channel writes it.
+    position: AtomicU32,
     /// Written by the completer before `done` is set, and read only after. Has no error until then.
     outcome: UnsafeCell<Outcome>,
     pub(crate) origin: Origin,
@@ -61,6 +64,7 @@ impl Slot {
             unwanted: AtomicBool::new(false),
             stalled: AtomicBool::new(false),
             is_blocking: false,
+            position: AtomicU32::new(0),
             outcome: UnsafeCell::new(Outcome::SUCCESS),
             origin: Origin::Other,
             next_spare: ManuallyDrop::new(None),
@@ -92,7 +96,7 @@ impl Slot {
         if !done {
             mention(|| match self.origin {
                 Origin::Receive { context, pattern } => Some(Mention::Receive(context, pattern)),
-                Origin::Send { .. } => Some(Mention::Send(std::ptr::from_ref(self).addr())),
+                Origin::Send { .. } => Some(Mention::Send(self.address())),
                 Origin::Other => None,
             });
         }
@@ -113,6 +117,15 @@ impl Slot {
     #[inline(always)]
     pub(super) fn is_stalled(&self) -> bool {
         self.stalled.load(Relaxed) && !self.is_done()
+    }
+
+    /// Tells it from all other slots that are in use.
+    pub(crate) fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    pub(crate) fn position(&self) -> u32 {
+        self.position.load(Relaxed)
     }
 
     pub(crate) fn mark_unwanted(&self) {
@@ -161,6 +174,12 @@ impl Completer {
         // SAFETY: the slot is alive until this completer finishes.
         let slot = unsafe { self.0.as_ref() };
         matches!(slot.origin, Origin::Receive { .. }) && !slot.is_blocking
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_position(&self, position: u32) {
+        // SAFETY: the slot is alive until this completer finishes.
+        unsafe { self.0.as_ref() }.position.store(position, Relaxed);
     }
 
     pub(crate) fn set_stalled(&self, stalled: bool) {

@@ -19,9 +19,11 @@ pub struct Census {
     /// Messages that wait for their context.
     pub pending: Vec<(ContextId, Envelope)>,
     /// Creations that have yet to learn their root.
-    pub minting: usize,
+    pub id_allocations: usize,
     /// Letters of creations that nobody has read.
     pub letters: usize,
+    /// Records of revokes, and of halts whose context is not active.
+    pub revocations: usize,
     /// Sends and control messages that have not ended.
     pub sends: usize,
     /// Matched receives whose data has yet to come.
@@ -51,14 +53,15 @@ impl Census {
         self.counts().iter().all(|(count, _)| *count == 0)
     }
 
-    fn counts(&self) -> [(usize, &'static str); 9] {
+    fn counts(&self) -> [(usize, &'static str); 10] {
         [
             (self.contexts.len(), "contexts"),
             (self.posted.len(), "posted receives"),
             (self.unexpected.len(), "unexpected messages"),
             (self.pending.len(), "pending messages"),
-            (self.minting, "creations"),
+            (self.id_allocations, "creations"),
             (self.letters, "unread letters"),
+            (self.revocations, "revokes"),
             (self.sends, "sends"),
             (self.fetches, "fetches"),
             (self.tasks, "tasks"),
@@ -88,8 +91,10 @@ impl Engine {
         let mut census = Census { tasks: self.tasks.len(self), ..Census::default() };
         let poller = self.await_turn(&self.poller);
         let contexts = &poller.routes.contexts;
-        census.minting = contexts.minting();
+        census.id_allocations = contexts.open_allocations();
         census.letters = self.mailbox.unread() + poller.routes.faults.agreements();
+        census.revocations = poller.routes.faults.revocations()
+            + self.mailbox.halts(|id| contexts.get(id).is_none());
         census.pending = contexts.pending().map(|(id, (envelope, _))| (id, *envelope)).collect();
         for id in contexts.ids() {
             census.contexts.extend((id != ContextId::CONTROL).then_some(id));

@@ -12,7 +12,7 @@ use twill_bootstrap::{
     Bootstrap, Job, Question,
     locality::{Domains, Survey, faked_kernel},
 };
-use twill_matching::{ContextId, Handover, Sharing};
+use twill_matching::{ContextId, Handover, IdAllocations, Sharing};
 use twill_transport::{
     ProcessName, Transport,
     settings::{self, Settings},
@@ -91,6 +91,9 @@ pub struct Engine {
     world: Group,
     world_taken: AtomicBool,
     next_root: AtomicU64,
+    pub(super) id_allocations: IdAllocations,
+    /// Each copy of a send's data that is charged to this process holds a clone.
+    pub(crate) send_copies: Arc<()>,
     dropped: AtomicU64,
     me: Weak<Self>,
 }
@@ -122,6 +125,8 @@ impl Engine {
             concurrent: AtomicBool::new(threads == Threads::Concurrent),
             kernel: poller.kernel,
             domains,
+            id_allocations: poller.routes.contexts.allocations(),
+            send_copies: Arc::default(),
             poller: Handover::new(poller),
             processes: ProcessTable::new(name.world(), job.size),
             busy_channels: Agenda::default(),
@@ -208,13 +213,14 @@ impl Engine {
             return;
         }
         request.slot().mark_unwanted();
+        let address = request.slot().address();
         match request.slot().origin {
-            Origin::Receive { context, pattern } => self.with_routes(move |engine, routes| {
+            Origin::Receive { context, .. } => self.with_routes(move |engine, routes| {
                 if let Some(context) = routes.contexts.get(context) {
-                    engine.with(context, move |engine, context| context.cancel(engine, pattern));
+                    engine.with(context, move |engine, context| context.cancel(engine, address));
                 }
             }),
-            Origin::Send { peer } => self.with_channel(peer, |engine, it| it.cancel(engine)),
+            Origin::Send { peer } => self.cancel_send(peer, request.slot()),
             Origin::Other => {}
         }
         self.rouse();
@@ -235,14 +241,22 @@ impl Engine {
     /// Fails every operation in flight and closes the transports, without waiting for anybody.
     pub fn close(&self) {
         let error = Error::new(ErrorClass::Other, "the engine has been finalized");
+        // Tasks may hold the engine alive, so they go too, but only after all that can reach their
+        // buffers. Another thread may be the one to close a channel or the poller.
+        let last = Arc::new(ClearTasks(self.shared()));
         for peer in self.processes.peers() {
-            let error = error.clone();
-            self.with(&peer.channel, move |_, channel| channel.fail(&error));
+            let (error, last) = (error.clone(), Arc::clone(&last));
+            self.with(&peer.channel, move |_, channel| {
+                channel.fail(&error);
+                drop(last);
+            });
         }
         self.close_door();
-        self.with(&self.poller, Poller::close);
-        // Nothing can reach their buffers now, and they may hold the engine alive.
-        self.tasks.clear(self);
+        let closing = Arc::clone(&last);
+        self.with(&self.poller, move |engine, poller| {
+            Poller::close(engine, poller);
+            drop(closing);
+        });
     }
 
     /// Asks the launcher to end the job with `status`, and exits with it.
@@ -314,6 +328,15 @@ impl Engine {
             // The thread that this was done for may have gone to sleep since.
             engine.rouse();
         });
+    }
+}
+
+/// Drops an engine's tasks when it is dropped.
+struct ClearTasks(Arc<Engine>);
+
+impl Drop for ClearTasks {
+    fn drop(&mut self) {
+        self.0.tasks.clear(&self.0);
     }
 }
 

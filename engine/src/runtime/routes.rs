@@ -3,7 +3,7 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use rustc_hash::FxHashMap;
-use twill_matching::{ContextId, Directory, Handover};
+use twill_matching::{ContextId, Directory, Handover, IdAllocation};
 use twill_transport::WorldName;
 
 use super::{Engine, diagnosis::Arrivals};
@@ -65,9 +65,13 @@ impl Routes {
     }
 
     /// The only way in which an active context leaves the directory.
-    fn retire(&mut self, id: ContextId) -> Vec<Early> {
+    fn retire(&mut self, engine: &Engine, id: ContextId) {
         self.recent = None;
-        self.contexts.retire(id)
+        if self.contexts.get(id).is_some_and(|context| context.halt().is_some()) {
+            self.faults.forget_when_retired(id);
+        }
+        engine.discard_all(self.contexts.retire(id));
+        self.forget_retired(engine);
     }
 
     fn activate(&mut self, engine: &Engine, id: ContextId, context: SharedContext) {
@@ -82,7 +86,26 @@ impl Routes {
     }
 }
 
+/// A creation that learns its root from others. While it lives, an unknown id may be that root.
+pub(crate) struct AllocationGuard<'a>(&'a Engine, IdAllocation);
+
+impl Drop for AllocationGuard<'_> {
+    fn drop(&mut self) {
+        let Self(engine, allocation) = *self;
+        engine.with_routes(move |engine, routes| {
+            engine.discard_all(routes.contexts.end_allocation(allocation));
+            routes.forget_retired(engine);
+        });
+    }
+}
+
 impl Engine {
+    /// Must come before this process's first message of the creation, and the result must live
+    /// until its context has been activated.
+    pub(crate) fn begin_id_allocation(&self) -> AllocationGuard<'_> {
+        AllocationGuard(self, self.id_allocations.begin())
+    }
+
     #[inline]
     pub(crate) fn with_routes(&self, operation: impl FnOnce(&Self, &mut Routes) + Send + 'static) {
         self.with(&self.poller, |engine, poller| operation(engine, &mut poller.routes));
@@ -120,13 +143,13 @@ impl Engine {
 
     /// Ends the context `id`, or passes over a child id that this process has no use for.
     pub(crate) fn retire(&self, id: ContextId) {
-        self.with_routes(move |engine, routes| engine.discard_all(routes.retire(id)));
+        self.with_routes(move |engine, routes| routes.retire(engine, id));
     }
 
-    pub(crate) fn discard_all(&self, messages: Vec<Early>) {
-        for (envelope, message) in &messages {
-            self.note_unreceived(None, *envelope, message);
-            self.discard(message);
+    pub(crate) fn discard_all(&self, messages: impl IntoIterator<Item = Early>) {
+        for (envelope, message) in messages {
+            self.note_unreceived(None, envelope, &message);
+            self.discard(&message);
         }
     }
 

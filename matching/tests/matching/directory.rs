@@ -6,7 +6,7 @@ use proptest::{collection::vec, prelude::*};
 use twill_matching::{
     ContextId,
     ContextState::{self, Active, NotYetCreated, Reserved, Retired},
-    Directory,
+    Directory, IdAllocation,
 };
 
 /// A root's counter, then child numbers.
@@ -21,8 +21,8 @@ fn id(path: &[u64]) -> ContextId {
 enum Step {
     Arrive(Path),
     Withdraw(usize),
-    BeginMinting,
-    EndMinting { member: bool },
+    BeginAllocation,
+    EndAllocation { choice: usize, member: bool },
     NextChild { parent: usize, becomes: ContextState },
     Activate(usize),
     Retire(usize),
@@ -33,18 +33,22 @@ struct Pair {
     directory: Directory<Path, usize>,
     known: BTreeMap<Path, ContextState>,
     pending: Vec<(Path, usize)>,
-    minting: usize,
+    /// Each allocation in flight, with the number of the step that began it.
+    allocations: Vec<(IdAllocation, usize)>,
+    /// For each path with pending messages, the step in which the first of them came.
+    first_arrivals: BTreeMap<Path, usize>,
 }
 
 impl Pair {
     /// Whether some future could still bring `path` to life, judged from its nearest known ancestor.
     fn state(&self, path: &[u64]) -> ContextState {
         let nearest = (1..=path.len()).rev().find_map(|n| Some((n, *self.known.get(&path[..n])?)));
+        let arrived = self.first_arrivals.get(path).copied().unwrap_or(usize::MAX);
         match nearest {
             Some((depth, state @ (Active | Reserved))) if depth == path.len() => state,
             Some((_, Active | Reserved)) => NotYetCreated,
-            // Without tombstones, nothing can be ruled out while a root is awaited.
-            _ if self.minting > 0 => NotYetCreated,
+            // Without tombstones, any id may be the root that an earlier allocation awaits.
+            _ if self.allocations.iter().any(|&(_, began)| began < arrived) => NotYetCreated,
             _ => Retired,
         }
     }
@@ -81,9 +85,9 @@ impl Pair {
     fn apply(&mut self, number: usize, step: Step) -> Option<Vec<usize>> {
         match step {
             Step::Arrive(path) if self.state(&path) != Active => {
-                self.directory.defer(id(&path), number);
+                self.first_arrivals.entry(path.clone()).or_insert(number);
                 self.pending.push((path.clone(), number));
-                Some(self.directory.sweep(id(&path)))
+                Some(self.directory.defer(id(&path), number).into_iter().collect())
             }
             Step::Withdraw(choice) => {
                 let (path, message) = self.pending.remove(choice.checked_rem(self.pending.len())?);
@@ -91,17 +95,16 @@ impl Pair {
                 assert_eq!(self.directory.withdraw(id(&path), |m| *m == message), None);
                 None
             }
-            Step::BeginMinting if self.minting < 2 => {
-                self.minting += 1;
-                self.directory.begin_minting();
+            Step::BeginAllocation if self.allocations.len() < 3 => {
+                self.allocations.push((self.directory.allocations().begin(), number));
                 None
             }
-            Step::EndMinting { member } if self.minting > 0 => {
+            Step::EndAllocation { choice, member } => {
+                let at = choice.checked_rem(self.allocations.len())?;
                 if member {
                     self.set(self.next_child(&[]), Active);
                 }
-                self.minting -= 1;
-                Some(self.directory.end_minting())
+                Some(self.directory.end_allocation(self.allocations.remove(at).0))
             }
             Step::NextChild { parent, becomes } => {
                 let parent = self.pick(parent, &[Active]).filter(|parent| parent.len() < 5)?;
@@ -119,9 +122,11 @@ impl Pair {
         let pending = std::mem::take(&mut self.pending).into_iter();
         let (due, kept): (Vec<_>, _) = pending.partition(|(path, _)| self.state(path) == Retired);
         self.pending = kept;
+        self.first_arrivals.retain(|path, _| self.pending.iter().any(|(its, _)| its == path));
         dropped.sort_unstable();
         assert!(due.iter().map(|(_, message)| message).eq(&dropped), "{due:?} {dropped:?}");
         assert_eq!(self.directory.pending().count(), self.pending.len());
+        assert_eq!(self.directory.open_allocations(), self.allocations.len());
 
         for path in self.known.keys().chain(self.pending.iter().map(|(path, _)| path)) {
             let state = self.state(path);
@@ -140,8 +145,8 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         12 => vec(0..3_u64, 1..4).prop_map(Step::Arrive),
         1 => choice().prop_map(Step::Withdraw),
-        1 => Just(Step::BeginMinting),
-        3 => any::<bool>().prop_map(|member| Step::EndMinting { member }),
+        2 => Just(Step::BeginAllocation),
+        3 => (choice(), any::<bool>()).prop_map(|(choice, member)| Step::EndAllocation { choice, member }),
         5 => (choice(), fate).prop_map(|(parent, becomes)| Step::NextChild { parent, becomes }),
         2 => choice().prop_map(Step::Activate),
         2 => choice().prop_map(Step::Retire),

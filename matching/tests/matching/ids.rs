@@ -43,8 +43,7 @@ proptest! {
             let shown = format!("{id:?}");
             prop_assert!(shown == "control" || shown.starts_with("1:"), "{}", shown);
             prop_assert_eq!(directory.state(id), ContextState::Retired);
-            directory.defer(id, path);
-            prop_assert_eq!(directory.sweep(id), [path]);
+            prop_assert_eq!(directory.defer(id, path), Some(path));
         }
     }
 }

@@ -54,7 +54,7 @@ fn retired_contexts_leave_nothing_behind() {
     let before = HELD.get();
     for number in 0..50_000 {
         let child = parent.child(number).unwrap();
-        directory.defer(child, number);
+        assert_eq!(directory.defer(child, number), None);
         directory.activate(child, (), |(), _| ());
         assert_eq!(directory.retire(child), []);
     }

@@ -30,6 +30,10 @@ fn take_first<T>(list: &mut Vec<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
     list.iter().position(wanted).map(|at| list.remove(at))
 }
 
+fn identify(number: &usize) -> Option<u128> {
+    Some(*number as u128)
+}
+
 /// The matcher and its model. Receives and messages are the numbers of their steps.
 #[derive(Default)]
 struct Pair {
@@ -102,12 +106,20 @@ impl Pair {
 
     fn cancel_posted(&mut self, entry: (Pattern, usize)) {
         let due = take_first(&mut self.posted, |other| *other == entry).map(|_| entry.1);
-        assert_eq!(self.queues.cancel_posted(entry.0, |receive| *receive == entry.1), due);
+        let cancelled = match entry.1 % 4 {
+            0 => self.queues.cancel_posted(entry.0, |receive| *receive == entry.1),
+            _ => self.queues.remove_posted(entry.1 as u128, identify, |_| due.is_some()),
+        };
+        assert_eq!(cancelled, due);
     }
 
     fn cancel_unexpected(&mut self, entry: (Envelope, usize)) {
         let due = take_first(&mut self.unexpected, |other| *other == entry).map(|_| entry.1);
-        assert_eq!(self.queues.cancel_unexpected(entry.0, |message| *message == entry.1), due);
+        let cancelled = match entry.1 % 4 {
+            0 => self.queues.cancel_unexpected(entry.0, |message| *message == entry.1),
+            _ => self.queues.remove_unexpected(entry.1 as u128, identify, |_| due.is_some()),
+        };
+        assert_eq!(cancelled, due);
     }
 
     fn assert_same_contents(&self) {
@@ -174,6 +186,28 @@ fn very_deep_queues_match_in_any_order() {
             assert_eq!(queues.take_unexpected(its.into()), Some((its, number)));
         }
         assert_eq!((queues.posted_len(), queues.unexpected_len()), (0, 0));
+    }
+}
+
+#[test]
+fn a_cancel_looks_at_a_few_entries_whatever_the_depth_and_the_order() {
+    const DEPTH: usize = 20_000;
+    let (pattern, looks) = (Pattern { source: 0, tag: 0 }, std::cell::Cell::new(0));
+    let counting = |number: &usize| {
+        looks.set(looks.get() + 1);
+        identify(number)
+    };
+    for stride in [1, 7919, DEPTH - 1] {
+        let mut queues = Queues::<usize, ()>::default();
+        (0..DEPTH).for_each(|number| queues.push_posted(pattern, number));
+        looks.set(0);
+        for step in 0..DEPTH {
+            let number = step * stride % DEPTH;
+            assert_eq!(queues.remove_posted(number as u128, counting, |_| true), Some(number));
+            queues.push_posted(pattern, DEPTH + step);
+        }
+        assert!(looks.get() < 16 * DEPTH, "{} looks with stride {stride}", looks.get());
+        assert!(queues.posted().map(|(_, number)| *number).eq(DEPTH..2 * DEPTH));
     }
 }
 

@@ -50,6 +50,9 @@ programs! {
     every_access_works_in_every_epoch_and_window: "one_sided",
     a_passive_target_need_not_call_mpi: "passive_target",
     windows_answer_queries_and_refuse_misuse: "windows",
+    a_short_send_is_copied_before_its_call_returns: "reused_buffers",
+    sends_and_receives_are_cancelled_in_any_order: "cancels",
+    a_revoked_communicator_leaves_nothing_behind: "revoke_churn",
     an_early_message_reaches_its_communicator: "early_message",
 }
 

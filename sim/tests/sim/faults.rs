@@ -51,6 +51,31 @@ fn a_revoke_gets_past_dead_members_and_those_that_have_freed_the_communicator() 
 }
 
 #[test]
+fn a_revoke_is_forgotten_once_all_have_heard_though_a_member_died_before_it() {
+    for seed in seeds(0..30) {
+        Simulation::new(seed).ranks(6).fault_tolerant().run(async |rank| {
+            let (world, mut random) = (rank.world(), rank.random(0));
+            if world.rank() == 5 {
+                rank.die::<()>().await;
+            }
+            rank.settle().await;
+            for _ in 0..5 {
+                let (comm, revokers) = (world.dup().await?, random.u32(1..32));
+                if revokers >> comm.rank() & 1 == 1 {
+                    comm.revoke();
+                }
+                if random.bool() {
+                    comm.shrink().await?;
+                }
+            }
+            rank.settle().await;
+            assert_eq!(rank.engine().census().revocations, 0);
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn a_broken_connection_between_the_living_costs_one_of_them() {
     for seed in seeds(0..30) {
         let run = Simulation::new(seed).ranks(5).fault_tolerant().run(async |rank| {

@@ -205,10 +205,11 @@ impl Context {
         engine.discard(&message);
     }
 
-    /// Cancels the receive posted with `pattern` that is marked as unwanted.
-    pub(crate) fn cancel(&mut self, engine: &Engine, pattern: Pattern) {
+    /// Cancels the receive whose slot is at `address`, if it is marked as unwanted.
+    pub(crate) fn cancel(&mut self, engine: &Engine, address: usize) {
+        let identity = |receive: &Receive| Some(receive.completer.address() as u128);
         let unwanted = |receive: &Receive| receive.completer.is_unwanted();
-        if let Some(receive) = self.queues.cancel_posted(pattern, unwanted) {
+        if let Some(receive) = self.queues.remove_posted(address as u128, identity, unwanted) {
             receive.completer.complete(Outcome::CANCELLED);
             self.retire_if_drained(engine);
         }

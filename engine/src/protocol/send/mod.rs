@@ -1,10 +1,11 @@
 //! The sender's half of the protocols.
 
+mod cancel;
+mod payload;
 mod start;
 
-use rustc_hash::FxHashSet;
+use payload::Payload;
 use twill_diagnosis::Hold;
-use twill_matching::ContextId;
 use twill_transport::{Access, Exposure, Header, Link, Sent};
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
     wire::{MAX_OPEN_SENDS, Offer, Verb},
 };
 use crate::{
-    Buffer, Error, ErrorClass,
+    Error, ErrorClass,
     request::{Completer, Outcome},
     runtime::{Engine, Queue},
 };
@@ -22,7 +23,7 @@ use crate::{
 /// A send that could not end at once.
 pub(crate) struct Send {
     header: Header,
-    buffer: Buffer,
+    buffer: Payload,
     synchronous: bool,
     /// Whether a request to cancel it has been submitted.
     withdrawing: bool,
@@ -30,7 +31,7 @@ pub(crate) struct Send {
     halted: Option<Error>,
     /// Dropped before the send completes, so that no peer can read a buffer that was given back.
     exposure: Option<Box<Exposure>>,
-    completer: Completer,
+    pub(super) completer: Completer,
 }
 
 /// What a report says of a [`Send`].
@@ -44,7 +45,7 @@ pub(crate) struct HeldSend {
 
 /// An accepted or pushed send, going in pieces.
 pub(super) struct Stream {
-    buffer: Buffer,
+    buffer: Payload,
     /// The receiver's id for it, or its number if it is pushed.
     receive: u64,
     offset: usize,
@@ -54,7 +55,7 @@ pub(super) struct Stream {
 
 impl Send {
     #[inline(always)]
-    fn new(header: Header, buffer: Buffer, synchronous: bool, completer: Completer) -> Self {
+    fn new(header: Header, buffer: Payload, synchronous: bool, completer: Completer) -> Self {
         let (withdrawing, halted, exposure) = (false, None, None);
         Self { header, buffer, synchronous, withdrawing, halted, exposure, completer }
     }
@@ -89,13 +90,13 @@ impl Send {
 fn send_part(
     link: &mut dyn Link,
     header: &Header,
-    buffer: &Buffer,
+    buffer: &Payload,
     offset: usize,
     len: usize,
 ) -> Sent {
     match buffer.bytes() {
-        Some(bytes) => link.send(header, &bytes[offset..][..len]),
-        None => link.send_with(header, len, &mut |out| buffer.read(offset, out)),
+        Ok(bytes) => link.send(header, &bytes[offset..][..len]),
+        Err(buffer) => link.send_with(header, len, &mut |out| buffer.read(offset, out)),
     }
 }
 
@@ -141,6 +142,7 @@ impl Channel {
             self.credit -= credit::cost(len);
         }
         if stays_open {
+            send.completer.set_position(id as u32);
             self.open_sends.insert(send);
             engine.note_length(Queue::OpenSends, || self.open_sends.len());
         } else {
@@ -249,49 +251,5 @@ impl Channel {
             hold,
             slot: send.completer.address(),
         })
-    }
-
-    /// Cancels the sends that are marked as unwanted and have not left, and asks the receiver
-    /// about those that have.
-    pub(crate) fn cancel(&mut self, engine: &Engine) {
-        self.recall(engine, |send| send.completer.is_unwanted(), None);
-    }
-
-    /// As [`Self::cancel`], for the sends on `contexts` that `halt` covers, which fail. One that has
-    /// left still needs its answer, since the receiver may be reading its buffer.
-    pub(super) fn halt(&mut self, engine: &Engine, contexts: &FxHashSet<ContextId>, halt: &Halt) {
-        let covered = |Send { header, .. }: &Send| {
-            contexts.contains(&ContextId::from_words(header.context)) && halt.covers(header.tag)
-        };
-        self.recall(engine, covered, Some(halt.error()));
-    }
-
-    fn recall(&mut self, engine: &Engine, chosen: impl Fn(&Send) -> bool, error: Option<&Error>) {
-        let (mut at, is_chosen) =
-            (0, |item: &Queued| matches!(item, Queued::Send(it) if chosen(it)));
-        while let Some(ahead) = self.backlog.range(at..).position(is_chosen) {
-            at += ahead;
-            if let Some(Queued::Send(send)) = self.backlog.remove(at) {
-                send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
-            }
-        }
-        let mut ids = Vec::new();
-        for (id, send) in &mut self.open_sends {
-            if !send.withdrawing && chosen(send) {
-                (send.withdrawing, send.halted) = (true, error.cloned());
-                ids.push(id);
-            }
-        }
-        ids.into_iter().for_each(|id| self.submit(engine, Queued::Withdraw(id)));
-    }
-
-    /// Gives the request back if the link has no room.
-    pub(super) fn withdraw(&mut self, engine: &Engine, id: usize) -> Option<Queued> {
-        // The id may have passed to another send while the request waited.
-        let send = self.open_sends.get(id).filter(|send| send.withdrawing)?;
-        let State::Up(connection) = &mut self.state else { return None };
-        let sent =
-            connection.link.send(&Header { control: Verb::Withdraw.with(id), ..send.header }, &[]);
-        (!self.note(engine, sent)).then_some(Queued::Withdraw(id))
     }
 }

@@ -3,7 +3,7 @@
 use twill_matching::{ContextId, Envelope};
 use twill_transport::{Link, Sent, cold_path};
 
-use super::{Send, send_part};
+use super::{Payload, Send};
 use crate::{
     Buffer,
     process::Address,
@@ -55,7 +55,8 @@ impl Engine {
             && buffer.bytes().is_none()
             && let Some(mut channel) = self.processes.peer(peer).channel.enter(self.sharing())
         {
-            let send = |link: &mut dyn Link| send_part(link, &header, &buffer, 0, buffer.len());
+            let mut pack = |out: &mut [u8]| buffer.read(0, out);
+            let send = |link: &mut dyn Link| link.send_with(&header, buffer.len(), &mut pack);
             sent = channel.send_eagerly(buffer.len(), send);
             if sent == Sent::Gone {
                 return Request::succeeded();
@@ -67,21 +68,21 @@ impl Engine {
             return Request::succeeded();
         }
         let (request, completer) = Request::start(Origin::Send { peer });
-        if sent == Sent::Full
-            && let Some(mut channel) = self.processes.peer(peer).channel.enter(self.sharing())
-            && !channel.backlog.is_empty()
-        {
-            channel.queue(self, Queued::Send(Send::new(header, buffer, synchronous, completer)));
+        if sent != Sent::Full {
+            self.with_channel(peer, move |engine, channel| match &channel.state {
+                State::Failed(error) => completer.complete(error.clone()),
+                _ => channel.finish_send(engine, sent, completer),
+            });
             return request;
         }
-        self.with_channel(peer, move |engine, channel| match (sent, &channel.state) {
-            (Sent::Full, _) => {
-                let send = Send::new(header, buffer, synchronous, completer);
-                channel.submit(engine, Queued::Send(send));
-            }
-            (_, State::Failed(error)) => completer.complete(error.clone()),
-            _ => channel.finish_send(engine, sent, completer),
-        });
+        let payload = Payload::new(self, buffer, envelope.tag);
+        let send = Queued::Send(Send::new(header, payload, synchronous, completer));
+        let cell = &self.processes.peer(peer).channel;
+        match cell.enter(self.sharing()) {
+            Some(mut channel) if !channel.backlog.is_empty() => channel.queue(self, send),
+            Some(mut channel) => channel.submit(self, send),
+            None => self.hand_over(cell, move |engine, channel| channel.submit(engine, send)),
+        }
         request
     }
 }
@@ -124,7 +125,7 @@ impl Channel {
         let waiting = self.backlog.len();
         while let State::Up(connection) = &mut self.state
             && let Some(Queued::Send(send @ Send { synchronous: false, .. })) = self.backlog.front()
-            && let Some(bytes) = send.buffer.bytes()
+            && let Ok(bytes) = send.buffer.bytes()
             && let sent @ (Sent::Gone | Sent::Buffered) =
                 connection
                     .send_eagerly(&mut self.credit, bytes.len(), |it| it.send(&send.header, bytes))

@@ -1,0 +1,120 @@
+//! Taking sends back: those that the program cancels, and those on a context that was halted.
+
+use rustc_hash::FxHashSet;
+use twill_matching::ContextId;
+use twill_transport::Header;
+
+use super::Send;
+use crate::{
+    Error,
+    process::Address,
+    protocol::{
+        Halt,
+        channel::{Channel, Queued, State},
+        wire::Verb,
+    },
+    request::{Outcome, Slot},
+    runtime::Engine,
+};
+
+impl Engine {
+    /// Cancels the send of `slot`, which is marked as unwanted, if it has not left. If it has, this
+    /// asks the receiver.
+    pub(crate) fn cancel_send(&self, peer: Address, slot: &Slot) {
+        let cell = &self.processes.peer(peer).channel;
+        if let Some(mut channel) = cell.enter(self.sharing()) {
+            channel.cancel_at(self, slot.position(), slot.address());
+            return;
+        }
+        let (position, address) = (slot.position(), slot.address());
+        self.hand_over(cell, move |engine, channel| {
+            // The channel's owner may have moved the send since its position was read.
+            if !channel.cancel_at(engine, position, address) {
+                channel.recall_all(engine, |send| send.completer.is_unwanted(), None);
+            }
+        });
+    }
+}
+
+impl Channel {
+    /// Says whether the send whose slot has `address` was at `position`.
+    fn cancel_at(&mut self, engine: &Engine, position: u32, address: usize) -> bool {
+        let chosen = |it: &Send| it.completer.address() == address && it.completer.is_unwanted();
+        let first = self.queued.wrapping_sub(self.backlog.len() as u32);
+        self.recall_queued(position.wrapping_sub(first) as usize, chosen, None)
+            || self.recall_open(engine, position as usize, chosen, None)
+    }
+
+    /// Fails the sends on `contexts` that `halt` covers. One that has left still needs its answer,
+    /// since the receiver may be reading its buffer.
+    pub(in crate::protocol) fn halt(
+        &mut self,
+        engine: &Engine,
+        contexts: &FxHashSet<ContextId>,
+        halt: &Halt,
+    ) {
+        let covered = |Send { header, .. }: &Send| {
+            contexts.contains(&ContextId::from_words(header.context)) && halt.covers(header.tag)
+        };
+        self.recall_all(engine, covered, Some(halt.error()));
+    }
+
+    fn recall_all(
+        &mut self,
+        engine: &Engine,
+        chosen: impl Fn(&Send) -> bool + Copy,
+        error: Option<&Error>,
+    ) {
+        for at in 0..self.backlog.len() {
+            self.recall_queued(at, chosen, error);
+        }
+        for id in self.open_sends.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            self.recall_open(engine, id, chosen, error);
+        }
+    }
+
+    /// Ends what is at `at` in the backlog, and says so, if it is a send that is `chosen`.
+    fn recall_queued(
+        &mut self,
+        at: usize,
+        chosen: impl Fn(&Send) -> bool,
+        error: Option<&Error>,
+    ) -> bool {
+        let is_chosen = |item: &&mut Queued| matches!(item, Queued::Send(send) if chosen(send));
+        let item = self.backlog.get_mut(at).filter(is_chosen);
+        let Some(Queued::Send(send)) = item.map(|it| std::mem::replace(it, Queued::Cancelled))
+        else {
+            return false;
+        };
+        send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
+        true
+    }
+
+    /// Asks the receiver to give back the open send `id`, and says so, if it is `chosen`.
+    fn recall_open(
+        &mut self,
+        engine: &Engine,
+        id: usize,
+        chosen: impl Fn(&Send) -> bool,
+        error: Option<&Error>,
+    ) -> bool {
+        let Some(send) = self.open_sends.get_mut(id).filter(|send| chosen(send)) else {
+            return false;
+        };
+        if !std::mem::replace(&mut send.withdrawing, true) {
+            send.halted = error.cloned();
+            self.submit(engine, Queued::Withdraw(id));
+        }
+        true
+    }
+
+    /// Gives the request back if the link has no room.
+    pub(in crate::protocol) fn withdraw(&mut self, engine: &Engine, id: usize) -> Option<Queued> {
+        // The id may have passed to another send while the request waited.
+        let send = self.open_sends.get(id).filter(|send| send.withdrawing)?;
+        let State::Up(connection) = &mut self.state else { return None };
+        let sent =
+            connection.link.send(&Header { control: Verb::Withdraw.with(id), ..send.header }, &[]);
+        (!self.note(engine, sent)).then_some(Queued::Withdraw(id))
+    }
+}
