@@ -1,12 +1,10 @@
-//! The virtual launcher, and the virtual clock.
+//! The virtual launcher.
 
 use std::{
     collections::{BTreeMap, VecDeque, btree_map::Entry},
     os::fd::RawFd,
-    time::Duration,
 };
 
-use twill::raw::Clock;
 use twill_bootstrap::{Answer, Bootstrap, Command, Error, Job, Notice, Question};
 use twill_transport::{JobKey, ProcessName, WorldName};
 
@@ -168,20 +166,5 @@ impl Bootstrap for VirtualBootstrap {
 
     fn abort(&mut self, status: i32, reason: &str) {
         panic!("it aborted the job with status {status}: {reason}");
-    }
-}
-
-pub(crate) struct VirtualClock(pub(crate) Shared);
-
-impl Clock for VirtualClock {
-    fn now(&self) -> Duration {
-        const SPINNING: u32 = 100_000;
-        let mut network = self.0.lock();
-        network.clock_readings += 1;
-        assert!(
-            network.clock_readings < SPINNING,
-            "it is in a blocking call, during which no other rank can run; await instead"
-        );
-        Duration::from_nanos(network.now)
     }
 }

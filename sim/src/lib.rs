@@ -22,6 +22,7 @@
 //! A program awaits where a real one would block: a blocking call that has to wait is a failure.
 
 mod audit;
+mod clock;
 mod conditions;
 mod costs;
 mod epitaph;

@@ -55,6 +55,18 @@ impl Rank {
         Rng::with_seed(Rng::with_seed(self.seed).u64(..) ^ Rng::with_seed(!stream).u64(..))
     }
 
+    /// Runs `body` on `count` threads at once, each with its number, and waits for them.
+    ///
+    /// # Panics
+    /// If one fails.
+    #[cfg(shuttle)]
+    pub fn threads(&self, count: u32, body: impl AsyncFn(u32) -> twill::Result<()>) {
+        let run = |number| self.engine().block_on(body(number)).expect("a thread has failed");
+        twill_preempt::schedule::scope(|scope| {
+            (0..count).for_each(|number| scope.spawn(move || run(number)));
+        });
+    }
+
     /// Says how far the program has come, for the report of a failure.
     pub fn mark_step(&self, step: usize) {
         self.step.set(Some(step));

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap, fmt, ops::Range, time::Duration};
 
 use fastrand::Rng;
-use twill::Result;
+use twill::{Result, raw::Threads};
 use twill_transport::ProcessName;
 
 use crate::{
@@ -36,6 +36,7 @@ pub struct Simulation<'a> {
     other_jobs: Vec<(u32, Box<dyn Program + 'a>)>,
     most_turns: u64,
     fault_tolerant: bool,
+    threads: Threads,
 }
 
 /// A run that ended well.
@@ -87,6 +88,7 @@ impl<'a> Simulation<'a> {
             other_jobs: Vec::new(),
             most_turns: 20_000_000,
             fault_tolerant: false,
+            threads: Threads::OneAtATime,
         }
     }
 
@@ -123,6 +125,13 @@ impl<'a> Simulation<'a> {
         Self { fault_tolerant: true, ..self }
     }
 
+    /// Runs each program beside a thread that polls or waits, and lets it call [`Rank::threads`].
+    /// A failure then aborts the process, after its seed is printed.
+    #[cfg(shuttle)]
+    pub fn with_threads(self) -> Self {
+        Self { threads: Threads::Concurrent, ..self }
+    }
+
     /// Sets the rounds of progress, over all ranks, after which the run counts as endless.
     pub fn most_turns(self, most_turns: u64) -> Self {
         Self { most_turns, ..self }
@@ -153,11 +162,15 @@ impl<'a> Simulation<'a> {
     }
 
     /// As [`Self::run`], but gives a failure back.
-    pub fn try_run<T>(
-        mut self,
-        program: impl AsyncFn(Rank) -> Result<T>,
-    ) -> Result<Run<T>, Failure> {
+    pub fn try_run<T>(self, program: impl AsyncFn(Rank) -> Result<T>) -> Result<Run<T>, Failure> {
         let _epitaph = crate::epitaph::Epitaph::new(self.seed);
+        #[cfg(shuttle)]
+        return twill_preempt::schedule::explore(self.seed, || self.execute(program));
+        #[cfg(not(shuttle))]
+        self.execute(program)
+    }
+
+    fn execute<T>(mut self, program: impl AsyncFn(Rank) -> Result<T>) -> Result<Run<T>, Failure> {
         let results = RefCell::new(BTreeMap::new());
         let main = async |rank: Rank| {
             let number = rank.world().rank();
@@ -168,8 +181,14 @@ impl<'a> Simulation<'a> {
         let layout = self.layout.unwrap_or_else(|| Layout::random(&mut self.rng, self.ranks));
         let network = Shared::new(self.rng, self.conditions);
         network.lock().launcher.fault_tolerant = self.fault_tolerant;
-        let scheduler =
-            Scheduler::new(self.seed, network.clone(), layout, self.settings, &self.programs);
+        let scheduler = Scheduler::new(
+            self.seed,
+            network.clone(),
+            layout,
+            self.settings,
+            &self.programs,
+            self.threads,
+        );
         let others = self.other_jobs.iter().map(|(ranks, program)| (*ranks, &**program));
         let jobs = [(self.ranks, &main as &dyn Program)].into_iter().chain(others);
         scheduler

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use rustix::event::{PollFd, Timespec, poll};
 use twill_bootstrap::{
     Bootstrap, Job, Question,
     locality::{Domains, Survey, faked_kernel},
@@ -36,10 +37,15 @@ const DEFAULT_BUDGET: u64 = 32 << 20;
 const WORLD_ROOT: u64 = 0;
 const FIRST_MINTED_ROOT: u64 = 1;
 
-/// Tells the time. A simulator's is virtual.
+/// Tells the time, and sleeps. A simulator's is virtual.
 pub trait Clock: Send + Sync {
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
+
+    /// Sleeps for up to `limit`, and says how many of `watched` are ready. It may end early.
+    fn sleep(&self, watched: &mut [PollFd<'_>], limit: Option<Duration>) -> usize {
+        poll(watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref()).unwrap_or(0)
+    }
 }
 
 /// Whether threads may be inside an engine at the same time.

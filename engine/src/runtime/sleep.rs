@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use smallvec::SmallVec;
 use twill_transport::Rest;
 
@@ -205,7 +205,7 @@ impl Engine {
         let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
         let mut watched: SmallVec<[_; 8]> = descriptors.map(readable).collect();
         let limit = rests.iter().filter_map(|rest| rest.limit).min();
-        let mut ready = wait_on(&mut watched, limit);
+        let mut ready = self.clock.sleep(&mut watched, limit);
         let Some(door) = &door else { return };
 
         let work = watched.len() - 1;
@@ -213,7 +213,7 @@ impl Engine {
             // Threads that the last watch woke get a moment to fall asleep again.
             for _ in 0..SETTLING_STEPS {
                 if self.all_sleep_in(repose.watch)
-                    || wait_on(&mut watched[..work], Some(SETTLING_STEP)) > 0
+                    || self.clock.sleep(&mut watched[..work], Some(SETTLING_STEP)) > 0
                 {
                     break;
                 }
@@ -223,7 +223,8 @@ impl Engine {
                 true => &mut watched[..],
                 false => &mut watched[..work],
             };
-            ready = wait_on(watched, limit.map(|it| it.saturating_sub(self.now() - began)));
+            ready =
+                self.clock.sleep(watched, limit.map(|it| it.saturating_sub(self.now() - began)));
             ready *= usize::from(watched.len() > work);
         }
         let now = self.now();
@@ -243,9 +244,4 @@ impl Engine {
         }
         heard
     }
-}
-
-/// How many of `watched` are ready. A signal ends the wait early, and the caller sleeps again.
-fn wait_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> usize {
-    poll(watched, limit.and_then(|it| Timespec::try_from(it).ok()).as_ref()).unwrap_or(0)
 }

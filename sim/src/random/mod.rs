@@ -27,6 +27,16 @@ pub struct Scenario {
 impl Scenario {
     /// Runs it. Each rank's result is the number of receives that it checked.
     pub fn run(self) -> Result<Run<u64>, Failure> {
+        self.run_as(|simulation| simulation)
+    }
+
+    /// Runs it [with threads](Simulation::with_threads).
+    #[cfg(shuttle)]
+    pub fn run_with_threads(self) -> Result<Run<u64>, Failure> {
+        self.run_as(|simulation| simulation.with_threads())
+    }
+
+    fn run_as(self, adjust: fn(Simulation<'_>) -> Simulation<'_>) -> Result<Run<u64>, Failure> {
         let (plan, ledger) = (self.plan(), Ledger::default());
         let play = async |rank: Rank, world, step| {
             Player::new(&plan, &ledger, &rank, world).play(step).await
@@ -35,7 +45,7 @@ impl Scenario {
             let [world, step] = [0, 1].map(|at| rank.arguments()[at].parse().expect("a number"));
             play(rank, world, step).await.map(drop)
         };
-        let mut simulation = Simulation::new(self.seed)
+        let mut simulation = adjust(Simulation::new(self.seed))
             .ranks(plan.jobs[0])
             .layout(plan.layout.clone())
             .most_turns(plan.most_turns())

@@ -2,14 +2,15 @@
 
 use std::{cell::Cell, collections::BTreeMap, rc::Rc};
 
-use twill::raw::{Comm, Engine, Parts, Threads};
+use twill::raw::{Clock, Comm, Engine, Parts, Threads};
 use twill_bootstrap::{Answer, Command, Job, NodeMap};
 use twill_transport::{Identity, JobKey, ProcessName, Transport, WorldName, settings::Settings};
 
 use super::{Process, Program, Scheduler};
 use crate::{
     Rank,
-    launcher::{VirtualBootstrap, VirtualClock},
+    clock::VirtualClock,
+    launcher::VirtualBootstrap,
     network::{Reach, VirtualTransport},
     rank::Wish,
 };
@@ -78,14 +79,21 @@ impl<'a> Scheduler<'a> {
         let open = |reach| -> Box<dyn Transport> {
             Box::new(VirtualTransport { network: network(), pid, reach })
         };
+        let (clock, threads): (Box<dyn Clock>, _) = match self.threads {
+            #[cfg(shuttle)]
+            Threads::Concurrent => {
+                (Box::new(crate::clock::SteppingClock::new(network(), pid)), Threads::Concurrent)
+            }
+            _ => (Box::new(VirtualClock(network())), Threads::OneAtATime),
+        };
         let parts = Parts {
             bootstrap: Box::new(VirtualBootstrap { network: network(), pid, job }),
             transports: vec![open(Reach::Node), open(Reach::Cluster)],
-            clock: Box::new(VirtualClock(network())),
+            clock,
             settings,
         };
-        // SAFETY: a simulation runs on one thread.
-        let engine = unsafe { Engine::new(parts, Threads::OneAtATime) }?;
+        // SAFETY: a simulation has threads only where its engines are concurrent.
+        let engine = unsafe { Engine::new(parts, threads) }?;
         let (wish, world) = (Rc::new(Cell::new(Wish::Nothing)), Comm::world(&engine)?);
         let (_, program, arguments) = part.clone();
         let (seed, step) = (self.seed, Rc::<Cell<_>>::default());

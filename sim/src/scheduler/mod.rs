@@ -2,10 +2,13 @@
 
 mod launch;
 mod process;
+#[cfg(shuttle)]
+mod threads;
 
 use std::{collections::BTreeMap, pin::Pin};
 
 use process::{Process, Turn};
+use twill::raw::Threads;
 
 use crate::{
     Layout, Rank, audit,
@@ -39,6 +42,7 @@ pub(crate) struct Scheduler<'a> {
     /// By [`Pid`].
     processes: Vec<Process<'a>>,
     worlds: u32,
+    threads: Threads,
 }
 
 impl<'a> Scheduler<'a> {
@@ -48,8 +52,18 @@ impl<'a> Scheduler<'a> {
         layout: Layout,
         settings: Vec<(String, String)>,
         programs: &'a Programs<'a>,
+        threads: Threads,
     ) -> Self {
-        Self { seed, network, layout, settings, programs, processes: Vec::new(), worlds: 0 }
+        Self {
+            seed,
+            network,
+            layout,
+            settings,
+            programs,
+            processes: Vec::new(),
+            worlds: 0,
+            threads,
+        }
     }
 
     pub(crate) fn run(
@@ -61,7 +75,11 @@ impl<'a> Scheduler<'a> {
             .try_for_each(|(ranks, program)| {
                 self.launch(&[(ranks, program, Vec::new())], None).map(drop)
             })
-            .and_then(|()| self.run_to_the_end(most_turns))
+            .and_then(|()| match self.threads {
+                #[cfg(shuttle)]
+                Threads::Concurrent => self.run_on_threads(),
+                _ => self.run_to_the_end(most_turns),
+            })
             .and_then(|()| self.audit());
         if outcome.is_err() {
             // Operations in flight still point into the programs' memory.

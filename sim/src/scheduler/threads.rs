@@ -1,0 +1,161 @@
+//! Runs each process as threads that meet in its engine, and are preempted where the seed says.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use twill::raw::{ANY_SOURCE, Comm, Completer, Engine, Outcome, Request};
+use twill_preempt::schedule::{Scope, scope, steps, yield_now};
+
+use super::{Running, Scheduler};
+use crate::{audit, conditions::pick, network::Event, rank::Wish};
+
+/// The steps without a delivery after which the threads count as hung.
+const PATIENCE: u64 = 5_000_000;
+
+/// What a process's second thread does beside its program.
+#[derive(Clone, Copy)]
+enum Beside {
+    Progress,
+    Probe,
+    /// It waits, so that it sleeps on the descriptors or behind the thread that does.
+    Wait,
+}
+
+/// A process, from when its threads start until every program has ended or settles.
+struct Threaded<'a> {
+    /// Set when the program leaves off, with the program if it has not ended.
+    outcome: Rc<RefCell<Option<twill::Result<Option<Running<'a>>>>>>,
+    stop: Completer,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn run_on_threads(&mut self) -> Result<(), String> {
+        loop {
+            self.run_until_settled()?;
+            let engines = || self.processes.iter().map(|it| &it.engine);
+            while engines().any(|it| it.last_look(&mut || false))
+                || self.network.lock().next_event().is_some()
+            {}
+            if self.running().next().is_none() {
+                return Ok(());
+            }
+            self.release();
+        }
+    }
+
+    fn run_until_settled(&mut self) -> Result<(), String> {
+        scope(|scope| {
+            let mut started: Vec<Threaded<'a>> = Vec::new();
+            let (mut deliveries, mut deadline) = (u64::MAX, 0);
+            loop {
+                self.serve_spawns().unwrap_or_else(|reason| fail(&reason));
+                for pid in started.len()..self.processes.len() {
+                    started.push(self.start_threads(&scope, pid));
+                }
+                for (process, it) in self.processes.iter().zip(&started) {
+                    if let Some(Err(error)) = &*it.outcome.borrow() {
+                        fail(&format!("{} failed: {error:?}", process.whereabouts()));
+                    }
+                }
+                if started.iter().all(|it| it.outcome.borrow().is_some()) {
+                    break;
+                }
+                let mut network = self.network.lock();
+                if std::mem::replace(&mut deliveries, network.deliveries) != deliveries {
+                    deadline = steps() + PATIENCE;
+                }
+                for _ in 0..network.rng.u32(1..8) {
+                    if let Some(Event::Wake(pid)) = network.next_event() {
+                        network.set_woken(pid, true);
+                    }
+                }
+                drop(network);
+                if steps() > deadline {
+                    let waits = |it: &super::Process<'_>| {
+                        let (census, dropped) = (it.engine.census(), it.engine.dropped_messages());
+                        format!(
+                            "{} has dropped {dropped} messages, and has {census}",
+                            it.whereabouts()
+                        )
+                    };
+                    fail(&audit::list("hang", self.processes.iter().map(waits).collect()));
+                }
+                yield_now();
+            }
+            for (process, Threaded { outcome, stop }) in self.processes.iter_mut().zip(started) {
+                process.program = outcome.take().and_then(|it| it.ok()?);
+                process.engine.complete(stop, Outcome::SUCCESS);
+            }
+            Ok(())
+        })
+    }
+
+    fn start_threads<'scope>(&mut self, scope: &Scope<'scope, '_>, pid: usize) -> Threaded<'a>
+    where
+        'a: 'scope,
+    {
+        let beside = [Beside::Progress, Beside::Probe, Beside::Wait];
+        let beside = pick(&mut self.network.lock().rng, beside);
+        let process = &mut self.processes[pid];
+        let (engine, wish) = (Arc::clone(&process.engine), Rc::clone(&process.wish));
+        let (stopped, stop) = Request::pending();
+        let (stopped, program) = (Rc::new(stopped), process.program.take());
+        let threaded = Threaded { outcome: Rc::default(), stop };
+
+        let (outcome, second) = (Rc::clone(&threaded.outcome), (engine.clone(), stopped.clone()));
+        scope.spawn(move || {
+            let left = program.map_or(Ok(None), |program| run_program(&engine, program, &wish));
+            outcome.replace(Some(left));
+            engine.wait(&stopped);
+        });
+        scope.spawn(move || run_beside(beside, &second.0, &second.1));
+        threaded
+    }
+}
+
+/// Ends the test program, since threads that hang cannot be ended alone.
+fn fail(reason: &str) -> ! {
+    let _ = std::panic::catch_unwind(|| panic!("{reason}"));
+    std::process::abort()
+}
+
+/// Runs `program` to its end, or gives it back when it settles.
+fn run_program<'a>(
+    engine: &Engine,
+    mut program: Running<'a>,
+    wish: &Cell<Wish>,
+) -> twill::Result<Option<Running<'a>>> {
+    loop {
+        let ended = engine.wait_for(|| {
+            match program.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(result) => Some(Some(result)),
+                Poll::Pending => {
+                    matches!(wish.get(), Wish::Compute(_) | Wish::Settle).then_some(None)
+                }
+            }
+        });
+        match (ended, wish.get()) {
+            (Some(result), _) => return result.map(|()| None),
+            (None, Wish::Settle) => return Ok(Some(program)),
+            (None, _) => {
+                wish.set(Wish::Nothing);
+                yield_now();
+            }
+        }
+    }
+}
+
+fn run_beside(what: Beside, engine: &Arc<Engine>, stopped: &Request) {
+    let alone = Comm::alone(engine);
+    while !stopped.is_complete() {
+        match what {
+            Beside::Progress => engine.progress(),
+            Beside::Probe => assert_eq!(alone.iprobe(ANY_SOURCE, 0), Ok(None)),
+            Beside::Wait => _ = engine.wait(stopped),
+        }
+    }
+}
