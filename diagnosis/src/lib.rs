@@ -12,6 +12,7 @@ mod findings;
 mod names;
 pub mod proof;
 mod report;
+mod signals;
 mod statement;
 
 pub use canvass::{Acquaintance, acquaintances, ask_launcher, canvass};
@@ -19,6 +20,7 @@ pub use case::{Case, Process, Rank, Silence, State, World};
 pub use door::{Door, JobId, Notice, Sign, Visitor};
 pub use findings::{Finding, FindingKind, findings};
 pub use report::{Detail, report};
+pub use signals::is_handler_due;
 pub use statement::{
     Agreement, Awaited, Call, Collective, Comm, Hindrance, Hold, Markers, Members, Message,
     Question, Route, Sample, Send, Statement, Wait, Who,

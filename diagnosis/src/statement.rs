@@ -303,6 +303,8 @@ pub enum Hindrance {
     Launcher,
     /// A debugger is attached to it.
     Debugger,
+    /// A timer, a child or a descriptor may send it a signal that it handles.
+    Signal,
 }
 
 /// A rank's counts for proving that nothing is in flight.

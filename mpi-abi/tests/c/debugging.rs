@@ -127,6 +127,18 @@ fn a_job_that_is_only_slow_is_left_alone() {
 }
 
 #[test]
+fn a_signal_that_is_due_and_has_a_handler_is_waited_for() {
+    let names = ["signal-alarm", "signal-timer", "signal-child", "signal-input"];
+    all_end(Abi::Standard, 42, "status 42", &names.map(|name| ("2", name, &[][..])));
+}
+
+#[test]
+fn a_signal_that_only_kills_or_is_not_due_does_not_hold_up_a_proof() {
+    let names = ["signal-unhandled", "signal-unarmed"];
+    all_end(Abi::Standard, 124, "twill: deadlock", &names.map(|name| ("2", name, &[][..])));
+}
+
+#[test]
 fn a_time_limit_ends_what_cannot_be_proved_with_a_report() {
     let cases: &[Case] = &[
         (

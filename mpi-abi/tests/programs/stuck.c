@@ -1,5 +1,8 @@
 /* Jobs that hang, and jobs that only seem to. The argument names the case. */
+#include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
+#include <time.h>
 
 #include "check.h"
 
@@ -28,6 +31,16 @@ static void *send_late(void *unused) {
     sleep(SLOW_SECONDS);
     send_to(1 - rank, 0, WORLD);
     return unused;
+}
+
+/* Ends the job with a status that no proof of deadlock gives. */
+static void leave(int signal) { _exit(signal ? 42 : 1); }
+
+static void arm_timer(int signal, int seconds) {
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = signal};
+    CHECK(!timer_create(CLOCK_MONOTONIC, &event, &timer));
+    CHECK(!timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_sec = seconds}, NULL));
 }
 
 static MPI_Comm named(const char *name) {
@@ -132,6 +145,27 @@ int main(int argc, char **argv) {
         receive_from_the_other((void *)2);
     }
     CASE("worlds") receive(0, 0, family("worlds"));
+
+    if (strstr(argv[1], "signal-") && rank == 0) {
+        int ends[2];
+        CASE("signal-alarm") signal(SIGALRM, leave), alarm(SLOW_SECONDS);
+        CASE("signal-timer") signal(SIGRTMIN, leave), arm_timer(SIGRTMIN, SLOW_SECONDS);
+        CASE("signal-child") {
+            signal(SIGCHLD, leave);
+            if (!fork()) sleep(SLOW_SECONDS), _exit(0);
+        }
+        CASE("signal-input") {
+            signal(SIGIO, leave);
+            CHECK(!pipe(ends) && !fcntl(ends[0], F_SETOWN, getpid()) && !fcntl(ends[0], F_SETFL, O_ASYNC));
+            /* The writer is no child. */
+            char command[64];
+            sprintf(command, "(sleep %d; echo >/dev/fd/%d) &", SLOW_SECONDS, ends[1]);
+            CHECK(!system(command));
+        }
+        CASE("signal-unhandled") signal(SIGUSR1, leave), alarm(1000), arm_timer(SIGUSR2, 1000);
+        CASE("signal-unarmed") signal(SIGALRM, leave), arm_timer(SIGALRM, 0);
+    }
+    if (strstr(argv[1], "signal-")) receive(next, 5, WORLD);
 
     CASE("slow") {
         if (rank == 0) sleep(SLOW_SECONDS);

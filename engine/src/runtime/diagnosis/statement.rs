@@ -83,6 +83,7 @@ impl Engine {
             (self.lobby.has_open_ports(), Hindrance::OpenPort),
             (threads != Some(waiters.len()), Hindrance::OtherThread),
             (is_traced(), Hindrance::Debugger),
+            (twill_diagnosis::is_handler_due(), Hindrance::Signal),
             (self.longest_sleep().is_some(), Hindrance::Timer),
             (questions > usize::from(self.diagnosis.fenced.load(Relaxed)), Hindrance::Launcher),
             (in_flight || self.busy_channels.is_occupied(), Hindrance::InFlight),

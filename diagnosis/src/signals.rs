@@ -1,0 +1,102 @@
+//! Whether this process has arranged for a signal whose handler could end a wait.
+//!
+//! A signal with no handler at most kills. One from outside the job cannot be foreseen, and counts
+//! as little as a debugger that has yet to attach.
+
+use std::{fs, mem, ptr};
+
+use libc::c_int;
+use rustix::process::{Resource, WaitId, WaitIdOptions, getrlimit, waitid};
+
+/// Runtimes handle these for a process's own faults or for Ctrl-C, so a handler shows no plan.
+const ROUTINE: [c_int; 8] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGABRT,
+    libc::SIGINT,
+];
+/// `fcntl` command, the same on every architecture that Twill runs on.
+const F_GETSIG: c_int = 11;
+
+/// Whether a timer, a limit, a child or a descriptor may yet run one of this process's handlers.
+pub fn is_handler_due() -> bool {
+    let has_any_handler =
+        || (1..=libc::SIGRTMAX()).any(|it| !ROUTINE.contains(&it) && is_handled(it));
+    has_interval_timer()
+        || is_handled(libc::SIGXCPU) && getrlimit(Resource::Cpu).current.is_some()
+        || has_posix_timer().unwrap_or_else(has_any_handler)
+        || has_any_handler() && (has_child() || has_signalling_descriptor())
+}
+
+fn is_handled(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid action, and with no new one the call only stores the old one.
+    let handler = unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &raw mut action);
+        action.sa_sigaction
+    };
+    ![libc::SIG_DFL, libc::SIG_IGN].contains(&handler)
+}
+
+/// From `alarm` or `setitimer`. Those of CPU time count too, since a wait uses a little.
+fn has_interval_timer() -> bool {
+    let is_armed = |which: c_int| {
+        // SAFETY: zeros are a valid timer, and the call stores one.
+        let left = unsafe {
+            let mut timer: libc::itimerval = mem::zeroed();
+            libc::syscall(libc::SYS_getitimer, which, &raw mut timer);
+            timer.it_value
+        };
+        (left.tv_sec, left.tv_usec) != (0, 0)
+    };
+    let timers = [
+        (libc::ITIMER_REAL, libc::SIGALRM),
+        (libc::ITIMER_VIRTUAL, libc::SIGVTALRM),
+        (libc::ITIMER_PROF, libc::SIGPROF),
+    ];
+    timers.into_iter().any(|(which, signal)| is_armed(which) && is_handled(signal))
+}
+
+/// From `timer_create`, if the kernel lists those. One that starts a thread has a helper thread,
+/// which counts as a thread outside MPI.
+fn has_posix_timer() -> Option<bool> {
+    let is_due = |timer: &str| {
+        let field = |name| timer.lines().find_map(|line| line.strip_prefix(name));
+        let id: c_int = timer.lines().next()?.parse().ok()?;
+        let signal = field("signal: ")?.split('/').next()?.parse().ok()?;
+        // SAFETY: zeros are a valid timer, and the call stores one or fails.
+        let left = unsafe {
+            let mut timer: libc::itimerspec = mem::zeroed();
+            libc::syscall(libc::SYS_timer_gettime, id, &raw mut timer);
+            timer.it_value
+        };
+        let is_armed = (left.tv_sec, left.tv_nsec) != (0, 0);
+        Some(is_armed && !field("notify: ")?.starts_with("none") && is_handled(signal))
+    };
+    let timers = fs::read_to_string("/proc/self/timers").ok()?;
+    // Each begins with "ID: ", in which "ClockID: " ends too.
+    Some(format!("\n{timers}").split("\nID: ").skip(1).any(|timer| is_due(timer) != Some(false)))
+}
+
+/// A child sends `SIGCHLD` when it ends, and may send any other signal before.
+fn has_child() -> bool {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    waitid(WaitId::All, options).is_ok()
+}
+
+/// One with `O_ASYNC`. That of `twill run` sends `SIGKILL`, which has no handler.
+fn has_signalling_descriptor() -> bool {
+    let signals = |descriptor: c_int| {
+        // SAFETY: these only read numbers, and fail if the descriptor has been closed.
+        let [flags, signal] =
+            [libc::F_GETFL, F_GETSIG].map(|it| unsafe { libc::fcntl(descriptor, it) });
+        let signal = if signal == 0 { libc::SIGIO } else { signal };
+        flags >= 0 && flags & libc::O_ASYNC != 0 && is_handled(signal)
+    };
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).any(signals)
+}
