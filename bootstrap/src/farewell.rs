@@ -8,13 +8,14 @@ use std::{
 };
 
 use rustix::fs::{FileType, fstat};
+use twill_diagnosis::visible_lines;
 
 use crate::{Job, serve::abort_message};
 
 /// Says why the job ends.
 pub(crate) fn announce_abort(job: &Job, status: i32, reason: &str) {
     let who = format!("rank {}", job.identity.name.rank());
-    let line = format!("twill: {}\n", abort_message(&who, status, reason));
+    let line = format!("twill: {}\n", visible_lines(&abort_message(&who, status, reason)));
     // There is nowhere left to report a failure to.
     let _ = io::stderr().write_all(line.as_bytes());
 }

@@ -8,6 +8,7 @@ use std::{
     time::Instant,
 };
 
+use twill_diagnosis::visible_lines;
 use twill_transport::settings::Settings;
 
 use crate::{
@@ -84,7 +85,7 @@ fn serve(mut coordinator: Coordinator, mut host: Host) -> io::Result<u8> {
                     let reason = "only a job started by twill run can spawn on another host";
                     coordinator.host_lost(id, reason, Instant::now());
                 }
-                Action::Say(message) => eprintln!("twill: {message}"),
+                Action::Say(message) => eprintln!("twill: {}", visible_lines(&message)),
             }
         }
         if let Some(status) = coordinator.outcome() {

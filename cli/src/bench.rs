@@ -97,7 +97,7 @@ pub fn main(options: &Options) -> ExitCode {
     let is_rank = options.is_rank || launched && options.launch.words().is_empty();
     let outcome = if is_rank { take_part(options) } else { start_ranks(options) };
     outcome.unwrap_or_else(|error| {
-        eprintln!("twill: {error:#}");
+        crate::complain(&error);
         ExitCode::FAILURE
     })
 }
@@ -144,7 +144,7 @@ fn measure(world: &Communicator, options: &Options) -> Result<()> {
             Progress::Measured(benchmark, row) => table::line(benchmark, row) + "\n",
         };
         // A reader that has left, such as `head`, is no reason to lose the report.
-        _ = screen.write_all(text.as_bytes());
+        _ = screen.write_all(twill_diagnosis::visible_lines(&text).as_bytes());
     };
 
     let Options { benchmarks, sizes, time, .. } = options;

@@ -54,7 +54,12 @@ fn parse() -> Command {
 }
 
 fn status(outcome: anyhow::Result<()>) -> ExitCode {
-    ExitCode::from(u8::from(outcome.inspect_err(|error| eprintln!("twill: {error:#}")).is_err()))
+    ExitCode::from(u8::from(outcome.inspect_err(|error| complain(error)).is_err()))
+}
+
+/// Prints an error, which may quote a file or a peer.
+fn complain(error: &anyhow::Error) {
+    eprintln!("twill: {}", twill_diagnosis::visible_lines(&format!("{error:#}")));
 }
 
 /// Writes a command's result. A reader that has left, as `head` does, is no failure.

@@ -45,6 +45,7 @@ pub fn screen(files: &Destinations) -> Box<dyn Write> {
 }
 
 pub fn print(table: &str, files: &Destinations) -> Result<()> {
+    let table = twill_diagnosis::visible_lines(table);
     crate::print(screen(files), table.as_bytes()).context("cannot print the table")
 }
 

@@ -8,6 +8,7 @@
 mod canvass;
 mod case;
 mod door;
+mod escape;
 mod findings;
 mod names;
 pub mod proof;
@@ -18,6 +19,7 @@ mod statement;
 pub use canvass::{Acquaintance, acquaintances, ask_launcher, canvass};
 pub use case::{Case, Process, Rank, Silence, State, World};
 pub use door::{Door, JobId, Notice, Sign, Visitor};
+pub use escape::{visible, visible_json, visible_lines};
 pub use findings::{Finding, FindingKind, findings};
 pub use report::{Detail, report};
 pub use signals::is_handler_due;

@@ -35,12 +35,6 @@ pub(crate) fn plural<'a>(count: usize, one: &'a str, many: &'a str) -> &'a str {
     if count == 1 { one } else { many }
 }
 
-/// Text from a program, on one line and with no control of the terminal.
-pub(crate) fn plain(text: &str) -> String {
-    let shown = |it: char| if it.is_control() { it.escape_default().collect() } else { vec![it] };
-    text.chars().flat_map(shown).collect()
-}
-
 impl Case {
     /// Such as `ranks 0-3` or `rank 2 of world 1`.
     pub(crate) fn names(&self, ranks: impl IntoIterator<Item = Who>) -> String {

@@ -7,6 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use twill_diagnosis::visible_json;
+
 use crate::show::visible;
 
 /// The forms of a report.
@@ -73,6 +75,7 @@ impl Destinations {
     pub fn write_with(&self, render: impl Fn(Format) -> String) -> Result<(), WriteError> {
         let outcomes = self.0.iter().map(|(format, path)| {
             let (text, mut stdout) = (render(*format), io::stdout());
+            let text = if *format == Format::Json { visible_json(&text) } else { text };
             let written = match is_stdout(path) {
                 true => stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()),
                 false => fs::write(path, text),

@@ -18,7 +18,7 @@ const MAX_BACKLOG: usize = 256 << 10;
 pub fn agent() -> ExitCode {
     serve().map_or_else(
         |error| {
-            eprintln!("twill: remote agent: {error:#}");
+            crate::complain(&error.context("remote agent"));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -87,6 +87,7 @@ impl Console {
     }
 
     pub fn say(&mut self, message: &str) {
+        let message = twill_diagnosis::visible_lines(message);
         self.enqueue(None, Stream::Err, format!("twill: {message}\n").into());
     }
 

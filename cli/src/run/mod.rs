@@ -34,7 +34,7 @@ pub fn main(words: &[OsString]) -> ExitCode {
 
 pub(crate) fn launch(words: &[OsString], unread: Unread) -> ExitCode {
     let complain = |status, error: anyhow::Error| {
-        eprintln!("twill: {error:#}");
+        crate::complain(&error);
         status
     };
     ExitCode::from(match options::parse(words) {

@@ -104,9 +104,9 @@ fn ask_hosts(names: &[String], job: Option<&str>, hosts: &Hosts) -> Result<Vec<C
         for (name, errand) in names.iter().zip(errands) {
             match errand.and_then(Errand::finish) {
                 Ok(output) => cases.extend(read_answers(&output)),
-                Err(error) => {
-                    eprintln!("twill: cannot ask {name}: {error:#}; --rsh chooses the remote shell")
-                }
+                Err(error) => crate::complain(&anyhow::anyhow!(
+                    "cannot ask {name}: {error:#}; --rsh chooses the remote shell"
+                )),
             }
         }
     }
@@ -140,8 +140,9 @@ fn ask_slurm(step: &str, job: &str) -> Vec<Case> {
         srun.arg(own_file()?).args(agent_arguments(Some(job)));
         Errand::start(srun)?.finish()
     };
-    let output =
-        ask().inspect_err(|error| eprintln!("twill: cannot ask Slurm job {allocation}: {error:#}"));
+    let output = ask()
+        .with_context(|| format!("cannot ask Slurm job {allocation}"))
+        .inspect_err(crate::complain);
     read_answers(&output.unwrap_or_default())
 }
 

@@ -7,7 +7,7 @@ use std::io;
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
-use twill_diagnosis::{Case, Detail, Finding, findings, report};
+use twill_diagnosis::{Case, Detail, Finding, findings, report, visible_json};
 
 use crate::{hosts::Hosts, process::raise_descriptor_limit};
 
@@ -74,7 +74,10 @@ fn output(options: &Options) -> Result<String> {
     let show = |mut case: Case| {
         case.add_unreached();
         Ok(match (options.json, options.all) {
-            (true, _) => serde_json::to_string(&Json { findings: findings(&case), case })? + "\n",
+            (true, _) => {
+                visible_json(&serde_json::to_string(&Json { findings: findings(&case), case })?)
+                    + "\n"
+            }
             (_, true) => report(&case, Detail::Everything),
             _ => report(&case, Detail::Summary),
         })

@@ -18,7 +18,8 @@ pub fn jobs() -> Result<Vec<Job>> {
 /// A line for each job, under a heading. It is empty if there are none.
 pub fn table(jobs: &[Job]) -> String {
     let line = |id: &str, pid: &str, ranks: &str, slurm: &str, program: &str| {
-        format!("{id:<10}{pid:<9}{ranks:<12}{slurm:<12}{}\n", program.escape_debug())
+        let [slurm, program] = [slurm, program].map(twill_diagnosis::visible);
+        format!("{id:<10}{pid:<9}{ranks:<12}{slurm:<12}{program}\n")
     };
     let row = |job: &Job| {
         let Acquaintance { pid, notice, .. } = &job.members[0];

@@ -7,10 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{
-    Awaited, Case, Hold, Route, State, Statement, Who,
-    names::{plain, plural},
-};
+use crate::{Awaited, Case, Hold, Route, State, Statement, Who, names::plural};
 
 /// One conclusion.
 #[derive(Clone, Debug, Serialize)]
@@ -55,7 +52,7 @@ pub enum FindingKind {
 
 impl Finding {
     fn new(kind: FindingKind, ranks: Vec<Who>, text: String) -> Self {
-        Self { kind, ranks, text: plain(&text) }
+        Self { kind, ranks, text: crate::visible(&text) }
     }
 }
 

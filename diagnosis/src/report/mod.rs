@@ -8,7 +8,8 @@ use portrait::{GAP, Portrait, Value};
 
 use crate::{
     Case, Rank, Sample, Who, findings,
-    names::{numbers, plain, plural},
+    names::{numbers, plural},
+    visible,
 };
 
 /// So few similar ranks are shown apart, unless they agree in every value.
@@ -37,7 +38,7 @@ pub fn report(case: &Case, detail: Detail) -> String {
     let mut text = format!(
         "job {} ({}): {ranks} {} on {hosts} {}\n",
         case.job,
-        plain(&case.program),
+        visible(&case.program),
         plural(ranks, "rank", "ranks"),
         plural(hosts, "host", "hosts"),
     );
@@ -127,7 +128,7 @@ fn heading(case: &Case, group: &Group<'_>) -> String {
     let hosts: BTreeSet<_> = group.iter().filter_map(|(rank, _)| rank.host.as_deref()).collect();
     let place = match hosts.len() {
         0 => String::new(),
-        1..=3 => format!(" on {}", plain(&Vec::from_iter(hosts).join(", "))),
+        1..=3 => format!(" on {}", visible(&Vec::from_iter(hosts).join(", "))),
         many => format!(" on {many} hosts"),
     };
     match &group[..] {

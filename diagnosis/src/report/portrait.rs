@@ -41,7 +41,7 @@ impl Portrait {
     }
 
     fn say(&mut self, text: &str) -> &mut Self {
-        self.words += &crate::names::plain(text);
+        self.words += &crate::visible(text);
         self
     }
 

@@ -4,23 +4,7 @@ pub mod hosts;
 pub mod table;
 pub mod units;
 
-/// `text` with nothing in it that a terminal obeys, that reorders a line or that XML forbids.
-pub fn visible(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        let steers = matches!(
-            character,
-            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
-        );
-        match character {
-            '\n' | '\r' | '\t' => shown.push(' '),
-            '\u{fffe}' | '\u{ffff}' => shown.extend(character.escape_unicode()),
-            _ if steers || character.is_control() => shown.extend(character.escape_unicode()),
-            _ => shown.push(character),
-        }
-    }
-    shown
-}
+pub use twill_diagnosis::visible;
 
 /// Such as `1 node` or `3 nodes`.
 pub fn count(number: usize, noun: &str) -> String {

@@ -32,6 +32,17 @@ fn what_cannot_be_written_is_refused_beforehand_and_no_file_changes() {
 }
 
 #[test]
+fn json_keeps_control_characters_only_as_escapes() {
+    let [json, page] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+    let run =
+        Validation { obstacle: Some("\x1b\x7f\u{9b}2J\u{202e}".into()), ..Default::default() };
+    prepare(json.path(), page.path()).unwrap().write_with(|it| run.render(it)).unwrap();
+    let text = fs::read_to_string(json).unwrap();
+    assert!(!text.contains(['\x1b', '\x7f', '\u{9b}', '\u{202e}']), "{text:?}");
+    assert_eq!(Validation::from_json(&text).unwrap().obstacle, run.obstacle);
+}
+
+#[test]
 fn a_full_disk_under_one_report_does_not_cost_the_others() {
     let page = tempfile::NamedTempFile::new().unwrap();
     let files = prepare("/dev/full".as_ref(), page.path()).unwrap();

@@ -31,7 +31,9 @@ impl List {
 
     fn print(&self, rank: u32, kind: &str) {
         let more = (self.count > MOST).then(|| format!("and {} more", self.count - MOST));
-        let line = |item: &String| format!("twill: check: rank {rank}: {kind}: {item}\n");
+        let line = |item: &String| {
+            format!("twill: check: rank {rank}: {kind}: {}\n", twill_diagnosis::visible(item))
+        };
         eprint!("{}", self.first.iter().chain(&more).map(line).collect::<String>());
     }
 }

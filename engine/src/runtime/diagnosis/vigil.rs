@@ -87,6 +87,7 @@ impl<'a> Vigil<'a> {
         for mention in &mentions {
             if let Mention::FailedScope(error) = mention {
                 let rank = engine.job().identity.name.rank();
+                let error = twill_diagnosis::visible_lines(error);
                 eprintln!(
                     "twill: rank {rank}: a scope waits for its collectives after failing with: {error}"
                 );
