@@ -15,13 +15,17 @@ use rustix::{
     },
 };
 
-use crate::{descriptors::with_room, wire::Signal};
+use twill_transport::descriptors;
+
+use crate::wire::Signal;
 
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
 pub fn new_socket() -> Result<OwnedFd> {
-    with_room(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None))
+    descriptors::open(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+    })
 }
 
 /// What a connection has to say.
@@ -60,7 +64,8 @@ impl Connection {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(files));
         let packet = [IoSlice::new(packet)];
-        with_room(|| net::sendmsg(&self.0, &packet, &mut control, SendFlags::NOSIGNAL)).map(drop)
+        descriptors::retry(|| net::sendmsg(&self.0, &packet, &mut control, SendFlags::NOSIGNAL))
+            .map(drop)
     }
 
     /// A failure does not matter: the peer is gone, or has a socket full of reasons to wake.
@@ -79,7 +84,7 @@ impl Connection {
     /// the descriptors when there is no room for them.
     pub fn peek(&self, packet: &mut [u8]) -> Option<Peeked> {
         let mut len = None;
-        let files = with_room(|| {
+        let files = descriptors::retry(|| {
             let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;

@@ -14,12 +14,13 @@ use rustix::{
 };
 use twill_transport::{
     Contact, Error, Identity, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
-    settings::Settings,
+    descriptors,
+    settings::{SHM_SINGLE_COPY, Settings},
 };
 
 use crate::{
     connection::new_socket,
-    descriptors::{explain, with_room},
+    descriptors::explain,
     inbound::{DAMAGED, Inbound},
     inbox::Inbox,
     link::RingLink,
@@ -60,7 +61,8 @@ impl Endpoint {
     pub fn open(identity: Identity, settings: &Settings) -> Result<Self, Errno> {
         let (local, bell) = Local::new(identity, settings)?;
         let listener = Listener::open(&local)?;
-        let alarm = with_room(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
+        let alarm =
+            descriptors::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
         local.watch(&listener.socket, LISTENER)?;
         local.watch(&alarm, ALARM)?;
         Ok(Self {
@@ -281,6 +283,10 @@ impl Transport for Endpoint {
         }
         self.drop_outbound(peer, "the peer was forgotten");
         self.listener.pairs.forget(peer);
+    }
+
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        crate::open(identity, &Settings::default().with(&SHM_SINGLE_COPY, "off"))
     }
 
     fn commons(&self) -> Option<Arc<dyn twill_transport::Commons>> {

@@ -10,12 +10,11 @@ use rustix::{
     io::{Errno, Result, fcntl_dupfd_cloexec},
     net,
 };
-use twill_transport::{JobKey, ProcessName};
+use twill_transport::{JobKey, ProcessName, descriptors};
 
 use crate::{
     attach::PeerMemory,
     connection::{Connection, SOCKET_FLAGS, new_socket},
-    descriptors::with_room,
     help::Helper,
     inbound::Inbound,
     local::{Local, Token},
@@ -49,7 +48,7 @@ impl Listener {
         net::bind(&socket, &local.address.socket()?)?;
         // The kernel cuts this down to its own limit.
         net::listen(&socket, i32::MAX)?;
-        let spare = Some(with_room(|| fcntl_dupfd_cloexec(&local.bell_file, 0))?);
+        let spare = Some(descriptors::open(|| fcntl_dupfd_cloexec(&local.bell_file, 0))?);
         Ok(Self { socket, spare, callers: BTreeMap::new(), pairs: Pairs::default() })
     }
 
@@ -77,7 +76,7 @@ impl Listener {
 
     fn accept(&mut self) -> Option<Connection> {
         loop {
-            match with_room(|| net::accept_with(&self.socket, SOCKET_FLAGS)) {
+            match descriptors::open(|| net::accept_with(&self.socket, SOCKET_FLAGS)) {
                 Ok(socket) => return Some(Connection(socket)),
                 Err(Errno::MFILE | Errno::NFILE) => drop(self.spare.take()?),
                 Err(_) => return None,

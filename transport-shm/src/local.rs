@@ -7,14 +7,13 @@ use std::{
 
 use rustix::{event::epoll, io::Result, rand};
 use twill_transport::{
-    Access, Error, Exposure, Identity, Mapping, Region, Registry,
+    Access, Error, Exposure, Identity, Mapping, Region, Registry, descriptors,
     settings::{SHM_HEAP, SHM_SINGLE_COPY, Settings},
 };
 
 use crate::{
     attach,
     bell::Bell,
-    descriptors::with_room,
     heap,
     huge_pages::HugePages,
     segment::Segment,
@@ -62,7 +61,7 @@ impl Local {
             }
         }
         let (bell, bell_file) = Segment::create()?;
-        let epoll = with_room(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+        let epoll = descriptors::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let local = Self {
             identity,
             address,

@@ -13,7 +13,9 @@ use rustix::{
     mm::{self, MapFlags, ProtFlags},
 };
 
-use crate::{bell::Bell, descriptors::with_room, ring::Ring};
+use twill_transport::descriptors;
+
+use crate::{bell::Bell, ring::Ring};
 
 /// A type that can live in a segment.
 ///
@@ -52,7 +54,7 @@ impl<T: Shared> Segment<T> {
     /// A segment of zeros, and the descriptor by which a peer maps it.
     pub fn create() -> Result<(Self, OwnedFd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = with_room(|| fs::memfd_create(T::NAME, flags))?;
+        let file = descriptors::open(|| fs::memfd_create(T::NAME, flags))?;
         fs::ftruncate(&file, size_of::<T>() as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::map(file.as_fd())?, file))

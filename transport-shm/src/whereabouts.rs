@@ -10,7 +10,7 @@ use rustix::{
     rand::{GetRandomFlags, getrandom},
 };
 
-use crate::descriptors::with_room;
+use twill_transport::descriptors;
 
 /// All that another process needs to open it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,7 +29,7 @@ impl Whereabouts {
         let mut place = Self { pid: std::process::id(), ..Self::zeroed() };
         getrandom(&mut place.nonce, GetRandomFlags::empty()).ok()?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = with_room(|| fs::memfd_create(place.name(purpose), flags)).ok()?;
+        let file = descriptors::open(|| fs::memfd_create(place.name(purpose), flags)).ok()?;
         fs::ftruncate(&file, len as u64).ok()?;
         fs::fcntl_add_seals(&file, seals | SealFlags::SHRINK | SealFlags::SEAL).ok()?;
         place.descriptor = file.as_raw_fd();
@@ -44,7 +44,8 @@ impl Whereabouts {
             return None;
         }
         let file =
-            with_room(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())).ok()?;
+            descriptors::open(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()))
+                .ok()?;
         let len = fs::fstat(&file).ok()?.st_size.try_into().ok()?;
         fs::fcntl_get_seals(&file).ok()?.contains(SealFlags::SHRINK).then_some((file, len))
     }

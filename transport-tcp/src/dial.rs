@@ -28,9 +28,6 @@ use crate::{
 /// How long an address is tried alone before the next one joins it.
 const HEAD_START: Duration = Duration::from_millis(900);
 
-/// How long a peer's kernel gets to accept. Its process may then take as long as it likes.
-const CONNECT_TIME: Duration = Duration::from_secs(20);
-
 /// How often a peer may hang up before answering, as it does on a dialler who is slow to speak.
 const MOST_REDIALS: u32 = 16;
 
@@ -46,12 +43,14 @@ struct Attempt {
 
 impl Attempt {
     /// The proof to send, once the right process has answered.
-    fn step(&mut self, peer: Identity, now: Instant) -> io::Result<Option<Tag>> {
+    ///
+    /// The peer's kernel gets `timeout` to accept. Its process may then take as long as it likes.
+    fn step(&mut self, peer: Identity, now: Instant, timeout: Duration) -> io::Result<Option<Tag>> {
         if self.answer.is_none() {
             match handshake::write(&self.socket, &self.hello) {
                 Ok(()) => self.answer = Some(Awaited::new()),
                 Err(error) if error.kind() != ErrorKind::WriteZero => return Err(error),
-                Err(_) if now - self.began < CONNECT_TIME => {}
+                Err(_) if now - self.began < timeout => {}
                 Err(_) => return Err(io::Error::other("no answer; is a firewall in the way?")),
             }
         }
@@ -59,7 +58,9 @@ impl Attempt {
         let refused = || io::Error::other("another process is there, or the job key is wrong");
         match answer.read(&self.socket)? {
             Some(answer) => self.hello.prove(peer.key, &answer).map(Some).ok_or_else(refused),
-            None if self.pulse.has_stopped(&self.socket, now) => Err(io::Error::other(silence())),
+            None if self.pulse.has_stopped(&self.socket, now, timeout) => {
+                Err(io::Error::other(silence(timeout)))
+            }
             None => Ok(None),
         }
     }
@@ -75,6 +76,7 @@ pub struct Dial {
     /// Best first.
     attempts: Vec<Attempt>,
     began: Instant,
+    timeout: Duration,
     redials: u32,
     failures: Vec<String>,
 }
@@ -86,10 +88,23 @@ impl Dial {
         routes: Vec<SocketAddr>,
         source: Source,
         events: Arc<Events>,
+        timeout: Duration,
     ) -> Self {
         let (promise, attempts, failures) = Default::default();
         let (untried, began) = (routes.into(), Instant::now());
-        Self { peer, promise, me, source, events, untried, attempts, began, redials: 0, failures }
+        Self {
+            peer,
+            promise,
+            me,
+            source,
+            events,
+            untried,
+            attempts,
+            began,
+            timeout,
+            redials: 0,
+            failures,
+        }
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -104,7 +119,7 @@ impl Dial {
         let mut index = 0;
         while index < self.attempts.len() || self.widen(now) {
             let attempt = &mut self.attempts[index];
-            let proved = attempt.step(self.peer, now).and_then(|proof| match proof {
+            let proved = attempt.step(self.peer, now, self.timeout).and_then(|proof| match proof {
                 Some(proof) if !give_way => handshake::write(&attempt.socket, &proof).map(Some),
                 _ => Ok(None),
             });
@@ -138,7 +153,7 @@ impl Dial {
     }
 
     fn attempt(&self, remote: SocketAddr) -> io::Result<Attempt> {
-        let socket = socket::create(remote.ip())?;
+        let socket = socket::create(remote.ip(), self.timeout)?;
         match net::connect(&socket, &remote) {
             Ok(()) | Err(Errno::INPROGRESS) => self.events.watch(&socket, self.source)?,
             Err(error) => return Err(error.into()),

@@ -10,7 +10,7 @@ use std::{
 
 use rustix::{io::Errno, net};
 use slab::Slab;
-use twill_transport::{Identity, ProcessName};
+use twill_transport::{Identity, ProcessName, descriptors};
 
 use crate::{
     connection::Connection,
@@ -65,8 +65,9 @@ impl Door {
         identity: Identity,
         events: Arc<Events>,
         hosts: &[IpAddr],
+        timeout: Duration,
     ) -> io::Result<(Self, u16)> {
-        let listener = socket::create(listening_host(hosts))?;
+        let listener = socket::create(listening_host(hosts), timeout)?;
         if listening_host(hosts).is_ipv6() {
             net::sockopt::set_ipv6_v6only(&listener, false)?;
         }
@@ -95,7 +96,7 @@ impl Door {
     pub fn accept(&mut self) {
         for _ in 0..ACCEPT_BATCH {
             let accept = || net::acceptfrom_with(&self.listener, socket::FLAGS);
-            match socket::with_more_descriptors(accept) {
+            match descriptors::retry(accept) {
                 Ok((socket, remote)) => self.receive(socket, remote.and_then(socket::plain)),
                 Err(Errno::AGAIN) => break,
                 Err(Errno::MFILE | Errno::NFILE) => self.turn_one_away(),
@@ -112,6 +113,7 @@ impl Door {
     }
 
     fn receive(&mut self, socket: OwnedFd, remote: Option<SocketAddr>) {
+        descriptors::announce(&socket);
         let local = net::getsockname(&socket).ok().and_then(socket::plain);
         let (Some(local), Some(remote)) = (local, remote) else { return };
         let key = self.visitors.vacant_key();

@@ -9,7 +9,7 @@ use std::{
 use slab::Slab;
 use twill_transport::{
     Contact, Error, Flow, Identity, Kind, Link, ProcessName, Rest, Sink, Transport,
-    settings::{Settings, TCP_INTERFACE},
+    settings::{PEER_TIMEOUT, Settings, TCP_INTERFACE},
 };
 
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
     link::{Promise, TcpLink},
     pace::Pace,
     readers::Readers,
+    socket::DEFAULT_TIMEOUT,
 };
 
 /// How often deadlines are checked.
@@ -39,24 +40,34 @@ pub struct End {
     /// Counts pauses, so that the reader who caused one is not always the first to be heard.
     turn: usize,
     last_tick: Instant,
+    timeout: Duration,
 }
 
 impl End {
     pub fn open(identity: Identity, settings: &Settings) -> io::Result<Self> {
         let interfaces = interfaces::list(settings.get(&TCP_INTERFACE).as_deref())?;
+        Self::listen(identity, interfaces, settings.get(&PEER_TIMEOUT).unwrap_or(DEFAULT_TIMEOUT))
+    }
+
+    fn listen(
+        identity: Identity,
+        interfaces: Vec<Interface>,
+        timeout: Duration,
+    ) -> io::Result<Self> {
         let (events, hosts) = (Arc::new(Events::new()?), address::hosts(&interfaces));
-        let (door, port) = Door::open(identity, events.clone(), &hosts)?;
+        let (door, port) = Door::open(identity, events.clone(), &hosts, timeout)?;
         Ok(Self {
             identity,
             address: Address { stack: Stack::current(), port, hosts },
             interfaces,
             door,
             dials: Slab::new(),
-            readers: Readers::new(events.clone()),
+            readers: Readers::new(events.clone(), timeout),
             events,
             pace: Pace::default(),
             turn: 0,
             last_tick: Instant::now(),
+            timeout,
         })
     }
 
@@ -84,7 +95,14 @@ impl End {
             )));
         }
         let (me, key) = (self.identity.name, self.dials.vacant_key());
-        let dial = Dial::new(me, peer.identity, routes, Source::Dial(key), self.events.clone());
+        let dial = Dial::new(
+            me,
+            peer.identity,
+            routes,
+            Source::Dial(key),
+            self.events.clone(),
+            self.timeout,
+        );
         let promise = dial.promise.clone();
         self.dials.insert(dial);
         self.step_dial(key);
@@ -215,5 +233,9 @@ impl Transport for End {
     fn forget(&mut self, peer: ProcessName) {
         self.dials.retain(|_, dial| dial.peer.name != peer);
         self.readers.forget(peer);
+    }
+
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        crate::boxed(Self::listen(identity, self.interfaces.clone(), self.timeout))
     }
 }

@@ -74,7 +74,7 @@ pub struct Events {
 
 impl Events {
     pub fn new() -> io::Result<Self> {
-        let create = || epoll::create(CreateFlags::CLOEXEC);
+        let create = || twill_transport::descriptors::open(|| epoll::create(CreateFlags::CLOEXEC));
         let events = Self { all: create()?, room: create()?, sent: AtomicBool::new(false) };
         events.watch(&events.room, Source::Room)?;
         Ok(events)

@@ -22,7 +22,11 @@ use twill_transport::{Error, Identity, Kind, Transport, settings::Settings};
 
 /// Starts listening. It looks up no name, starts no thread and allocates no buffer.
 pub fn open(identity: Identity, settings: &Settings) -> Result<Box<dyn Transport>, Error> {
-    match end::End::open(identity, settings) {
+    boxed(end::End::open(identity, settings))
+}
+
+fn boxed(opened: std::io::Result<end::End>) -> Result<Box<dyn Transport>, Error> {
+    match opened {
         Ok(end) => Ok(Box::new(end)),
         Err(error) => Err(Error::Unusable { kind: Kind::Tcp, reason: error.to_string() }),
     }

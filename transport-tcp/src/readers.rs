@@ -1,6 +1,11 @@
 //! The receiving side of every connection.
 
-use std::{io, ops::Range, sync::Arc, time::Instant};
+use std::{
+    io,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use rustix::net::{Shutdown, shutdown};
 use slab::Slab;
@@ -10,7 +15,7 @@ use crate::{
     connection::{Connection, Ending, Writer},
     events::{Events, Source},
     frame::{self, Frame, HEADER_LEN, LIMITS},
-    socket::{self, Pulse, SILENCE_LIMIT},
+    socket::{self, Pulse},
 };
 
 const LONGEST_FRAME: usize = HEADER_LEN + LIMITS.max_payload;
@@ -35,11 +40,19 @@ pub struct Readers {
     paused: Option<usize>,
     /// Connections that are no longer read, and stay open until their last messages have arrived.
     closing: Vec<Connection>,
+    timeout: Duration,
 }
 
 impl Readers {
-    pub fn new(events: Arc<Events>) -> Self {
-        Self { events, all: Slab::new(), spare: Vec::new(), paused: None, closing: Vec::new() }
+    pub fn new(events: Arc<Events>, timeout: Duration) -> Self {
+        Self {
+            events,
+            all: Slab::new(),
+            spare: Vec::new(),
+            paused: None,
+            closing: Vec::new(),
+            timeout,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,7 +106,7 @@ impl Readers {
                 self.deliver(key, sink).or((len > 0).then_some(Flow::Continue))
             }
             Err(error) => {
-                let cause = reader.explain(&error);
+                let cause = reader.explain(&error, self.timeout);
                 self.end(key, &cause, sink);
                 Some(Flow::Continue)
             }
@@ -137,11 +150,13 @@ impl Readers {
 
     /// Ends the connections whose other side has gone silent, and says whether there were any.
     pub fn check_pulses(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        let timeout = self.timeout;
         let silent = self.all.iter_mut().filter_map(|(key, Reader { connection, pulse, .. })| {
-            (!connection.is_local() && pulse.has_stopped(&connection.socket, now)).then_some(key)
+            (!connection.is_local() && pulse.has_stopped(&connection.socket, now, timeout))
+                .then_some(key)
         });
         let silent: Vec<_> = silent.collect();
-        silent.iter().for_each(|&key| self.end(key, &silence(), sink));
+        silent.iter().for_each(|&key| self.end(key, &silence(timeout), sink));
         !silent.is_empty()
     }
 
@@ -208,9 +223,9 @@ impl Drop for Readers {
 }
 
 impl Reader {
-    fn explain(&self, error: &io::Error) -> String {
+    fn explain(&self, error: &io::Error, timeout: Duration) -> String {
         match (error.kind(), self.connection.write_error()) {
-            (io::ErrorKind::TimedOut, _) => silence(),
+            (io::ErrorKind::TimedOut, _) => silence(timeout),
             (io::ErrorKind::UnexpectedEof, Some(earlier)) => earlier.into(),
             (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset, _) => {
                 "it closed the connection without warning, so it has probably died".into()
@@ -220,7 +235,10 @@ impl Reader {
     }
 }
 
-pub fn silence() -> String {
-    let seconds = SILENCE_LIMIT.as_secs();
-    format!("nothing has come from there for {seconds} s, so the node or the network is down")
+pub fn silence(timeout: Duration) -> String {
+    format!(
+        "nothing has come from there for {} s, so the node or the network is down; \
+         TWILL_PEER_TIMEOUT sets how long to wait",
+        timeout.as_secs()
+    )
 }

@@ -10,40 +10,41 @@ use std::{
 use rustix::{
     io::Errno,
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
-    process::{Resource, Rlimit, getrlimit, setrlimit},
+    process::{Resource, getrlimit},
 };
+use twill_transport::{descriptors, valgrind};
 
 pub const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-/// How long a peer's kernel may say nothing before it counts as gone.
-pub const SILENCE_LIMIT: Duration = Duration::from_secs(22);
+/// How long a peer's kernel may say nothing before it counts as gone, unless the user sets that.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(22);
+
+/// The most keepalive probes, and the most repeats of a SYN, that the kernel allows.
+const MOST_PROBES: u8 = 127;
 
 /// A socket for messages. Those accepted from a listener inherit its options.
-pub fn create(host: IpAddr) -> io::Result<OwnedFd> {
-    const QUIET: Duration = Duration::from_secs(5);
+pub fn create(host: IpAddr, timeout: Duration) -> io::Result<OwnedFd> {
     let family = if host.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket =
-        with_more_descriptors(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+    let socket = descriptors::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
     sockopt::set_tcp_nodelay(&socket, true)?;
     // Many probes, so that a lossy network does not look like a dead one. TCP_USER_TIMEOUT is no
     // use here: it also ends a connection whose receiver is merely not reading.
+    let idle = (timeout.as_secs() / 4).clamp(1, 5);
+    let probing = timeout.as_secs() - idle;
+    let interval = probing.div_ceil(MOST_PROBES.into());
     sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, QUIET)?;
-    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1))?;
-    sockopt::set_tcp_keepcnt(&socket, (SILENCE_LIMIT - QUIET).as_secs() as u32)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(idle))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(interval))?;
+    sockopt::set_tcp_keepcnt(&socket, probing.div_ceil(interval) as u32)?;
+    // The dial has the deadline. The kernel's own is about two minutes.
+    set_option(&socket, libc::TCP_SYNCNT, MOST_PROBES.into());
     Ok(socket)
 }
 
-/// Runs `make`, again with the soft limit on descriptors raised if that is what stopped it.
-pub fn with_more_descriptors<T>(make: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
-    make().or_else(|error| {
-        if error != Errno::MFILE {
-            return Err(error);
-        }
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(|_| error)?;
-        make()
-    })
+fn set_option(socket: &OwnedFd, option: libc::c_int, value: libc::c_int) {
+    let (pointer, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads at most `len` bytes.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, pointer, len) };
 }
 
 /// Words for a failure, with the remedy where there is one.
@@ -57,12 +58,14 @@ pub fn explain(error: &io::Error) -> String {
 
 /// Writes as much of `head` and then `tail` as there is room for.
 pub fn send(socket: &OwnedFd, head: &[u8], tail: &[u8]) -> io::Result<usize> {
-    let sent = if tail.is_empty() {
-        net::send(socket, head, SendFlags::NOSIGNAL)
-    } else {
-        let parts = [IoSlice::new(head), IoSlice::new(tail)];
-        net::sendmsg(socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
-    };
+    let sent = valgrind::unchecked(|| {
+        if tail.is_empty() {
+            net::send(socket, head, SendFlags::NOSIGNAL)
+        } else {
+            let parts = [IoSlice::new(head), IoSlice::new(tail)];
+            net::sendmsg(socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+        }
+    });
     match sent {
         Err(Errno::AGAIN) => Ok(0),
         sent => Ok(sent?),
@@ -98,12 +101,8 @@ fn queue_length(socket: &OwnedFd, request: libc::Ioctl) -> usize {
 
 /// Makes the socket count as writable only when nothing is [`unsent`], or undoes that.
 pub fn set_writable_when_drained(socket: &OwnedFd, on: bool) {
-    let mark = libc::c_int::from(on);
-    let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
-    // SAFETY: the option reads one int. Without it, a sleeper is only woken too early.
-    unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, len)
-    };
+    // If it fails, a sleeper is only woken too early.
+    set_option(socket, libc::TCP_NOTSENT_LOWAT, on.into());
 }
 
 /// An address without the IPv6 form that a dual-stack socket gives to IPv4.
@@ -119,12 +118,12 @@ pub fn plain(address: net::SocketAddrAny) -> Option<SocketAddr> {
 pub struct Pulse(Option<(u32, Instant)>);
 
 impl Pulse {
-    pub fn has_stopped(&mut self, socket: &OwnedFd, now: Instant) -> bool {
+    pub fn has_stopped(&mut self, socket: &OwnedFd, now: Instant, timeout: Duration) -> bool {
         let segments = segments_received(socket);
         match self.0 {
             Some((seen, since)) if seen == segments && segments != 0 => {
                 // A peer that waits for this process to read has reason to be silent.
-                now - since > SILENCE_LIMIT && rustix::io::ioctl_fionread(socket) == Ok(0)
+                now - since > timeout && rustix::io::ioctl_fionread(socket) == Ok(0)
             }
             _ => {
                 self.0 = Some((segments, now));

@@ -137,7 +137,7 @@ impl Drop for Connection {
     /// Leaves the control thread to see the messages delivered. Only pieces of transfers are
     /// waited for, since the adapter is using the caller's memory for them.
     fn drop(&mut self) {
-        let deadline = Instant::now() + self.node.options.timeout;
+        let deadline = Instant::now() + self.node.options.patience();
         while self.transfers.has_pieces_out() {
             if let Some(mut sender) = self.outgoing.take() {
                 sender.reap();

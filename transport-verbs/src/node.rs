@@ -25,6 +25,7 @@ use crate::{
 };
 
 pub struct Node {
+    pub library: Library,
     pub identity: Identity,
     pub options: Options,
     pub sizes: Sizes,
@@ -64,6 +65,7 @@ impl Node {
             let free_buffers = ArrayQueue::new(count);
             (0..count).for_each(|index| _ = free_buffers.push(index));
             Ok(Self {
+                library: library.clone(),
                 identity,
                 options: options.clone(),
                 sizes,

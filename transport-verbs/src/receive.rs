@@ -21,10 +21,12 @@ use queue::Queue;
 use rustc_hash::FxHashSet;
 use rustix::event::epoll;
 use twill_transport::{
-    Contact, Error, Flow, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
+    Contact, Error, Flow, Identity, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
+    descriptors,
 };
 
 use crate::{
+    Options,
     control::{Control, News},
     device::Completion,
     node::Node,
@@ -50,7 +52,7 @@ impl Endpoint {
     pub fn new(node: Arc<Node>) -> Result<Self, Error> {
         let open = || -> io::Result<Self> {
             let queue = Queue::new(&node)?;
-            let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let wakeups = descriptors::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
             let channels = node.rails.iter().map(|rail| rail.channel.as_fd());
             for source in channels.chain([node.news.as_fd()]) {
                 epoll::add(&wakeups, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
@@ -233,6 +235,14 @@ impl Transport for Endpoint {
         self.callers.forget(peer);
         self.losses.retain(|(_, lost, _)| *lost != peer);
         self.reported.remove(&peer);
+    }
+
+    /// It has its own protection domain, in which nothing is exposed.
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        let first = &self.node.rails[0];
+        let ports = vec![(first.domain.device().name().into(), Some(first.port.number))];
+        let options = Options { ports, receive_memory: 256 << 10, ..self.node.options.clone() };
+        crate::open_with(&self.node.library, identity, &options)
     }
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {

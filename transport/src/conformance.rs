@@ -132,6 +132,7 @@ macro_rules! with_conformance_cases {
             connections::an_unknown_world_with_its_own_key_may_connect
             connections::a_wrong_key_delivers_nothing_and_fails_the_link
             connections::an_answer_needs_the_right_key_too
+            connections::a_separate_end_has_its_own_key_and_lifetime
             connections::a_damaged_address_is_an_error
             connections::what_was_sent_arrives_after_the_link_is_dropped
             connections::what_was_sent_arrives_after_the_transport_is_dropped

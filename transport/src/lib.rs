@@ -12,6 +12,7 @@ mod commons;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod copy;
+pub mod descriptors;
 mod error;
 mod header;
 mod kernel;
@@ -20,6 +21,7 @@ mod memory;
 mod name;
 mod receive;
 pub mod settings;
+pub mod valgrind;
 
 pub use commons::{Commons, Invitation, Mapping};
 pub use copy::copy_short;

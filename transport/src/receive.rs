@@ -2,7 +2,9 @@
 
 use std::{os::fd::RawFd, sync::Arc, time::Duration};
 
-use crate::{Commons, Contact, Error, Header, Kind, Link, ProcessName, Registry, ShortMessage};
+use crate::{
+    Commons, Contact, Error, Header, Identity, Kind, Link, ProcessName, Registry, ShortMessage,
+};
 
 /// One process's end of a fabric.
 pub trait Transport: Send {
@@ -45,6 +47,13 @@ pub trait Transport: Send {
 
     /// Releases every descriptor and mapping held for `peer`. The engine has dropped its link.
     fn forget(&mut self, peer: ProcessName);
+
+    /// Opens another end on the same fabric, with a name and key of its own, for a few short
+    /// messages. Whoever connects to it can reach neither this end nor the process's memory.
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        let _ = identity;
+        Err(Error::Absent { kind: self.kind(), reason: "it has only one end".into() })
+    }
 
     /// How memory is exposed to peers, if this transport has remote memory access.
     fn registry(&self) -> Option<Arc<dyn Registry>> {

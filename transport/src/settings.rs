@@ -64,7 +64,9 @@ settings! {
     SHOW_TRANSPORTS: bool = switch;
     /// Whether `twill run` lets a job go on when a rank dies.
     FAULT_TOLERANT: bool = switch;
-    /// The seconds of silence after which such a job gives up a host.
+    /// How long a peer's machine may be silent, on any transport, before it is given up.
+    PEER_TIMEOUT: std::time::Duration = peer_timeout;
+    /// The seconds of silence after which a fault-tolerant job gives up a host.
     HOST_TIMEOUT: u8 = |value| byte(value, 1, 255);
     /// Whether collectives' arguments are compared between ranks, and leftovers listed at the end.
     CHECK: bool = switch;
@@ -138,6 +140,12 @@ impl Settings {
         Ok(Self(values))
     }
 
+    /// These settings, with `setting` at `value`. One that is malformed counts as unset.
+    pub fn with<T>(mut self, setting: &Setting<T>, value: &str) -> Self {
+        self.0.insert(setting.name, value.into());
+        self
+    }
+
     /// The value of `setting`, if it is set.
     pub fn get<T>(&self, setting: &Setting<T>) -> Option<T> {
         (setting.parse)(self.0.get(setting.name)?).ok()
@@ -159,6 +167,12 @@ fn lookup(name: &str) -> Result<(&'static str, Check), SettingError> {
 
 fn absolute_path(value: &str) -> Result<std::path::PathBuf, String> {
     value.starts_with('/').then(|| value.into()).ok_or_else(|| "expected an absolute path".into())
+}
+
+/// Linux gives up on unacknowledged TCP data after about 15 minutes, whatever is asked here.
+fn peer_timeout(value: &str) -> Result<std::time::Duration, String> {
+    let seconds = value.parse().ok().filter(|seconds| (5..=900).contains(seconds));
+    seconds.map(std::time::Duration::from_secs).ok_or_else(|| "expected 5 to 900 seconds".into())
 }
 
 fn switch(value: &str) -> Result<bool, String> {

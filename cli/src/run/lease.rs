@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use twill_bootstrap::serve::Poller;
 use twill_transport::settings::{self, Settings};
 
-const DEFAULT_SECONDS: u8 = 10;
+const DEFAULT_TERM: Duration = Duration::from_secs(10);
 const PULSES_IN_A_TERM: u32 = 10;
 /// An agent holds on for this many of them.
 const PULSES_UNANSWERED: u32 = 7;
 
-/// How long a host may be silent.
+/// How long a host may be silent. One that pauses for the peer timeout keeps its lease.
 pub fn term(settings: &Settings) -> Duration {
-    Duration::from_secs(settings.get(&settings::HOST_TIMEOUT).unwrap_or(DEFAULT_SECONDS).into())
+    let for_pause = |pause: Duration| pause * PULSES_IN_A_TERM / (PULSES_UNANSWERED - 1);
+    let own = settings.get(&settings::HOST_TIMEOUT).map(|it| Duration::from_secs(it.into()));
+    own.or(settings.get(&settings::PEER_TIMEOUT).map(for_pause)).unwrap_or(DEFAULT_TERM)
 }
 
 /// The agent's side. It does nothing until it is first renewed.
@@ -46,5 +48,20 @@ impl Lease {
 
     pub fn has_expired(&self, now: Instant) -> bool {
         self.expiry.is_some_and(|expiry| expiry <= now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_outlasts_a_pause_of_the_peer_timeout_unless_hosts_have_their_own() {
+        let settings = Settings::default().with(&settings::PEER_TIMEOUT, "300");
+        let (mut lease, start) = (Lease::default(), Instant::now());
+        lease.renew(Some(term(&settings)), start);
+        // The pause may begin just before the next pulse.
+        assert!(!lease.has_expired(start + lease.interval + Duration::from_secs(299)));
+        assert_eq!(term(&settings.with(&settings::HOST_TIMEOUT, "3")).as_secs(), 3);
     }
 }

@@ -16,7 +16,7 @@ pub struct Port<'u, T: Threading = Funneled> {
 }
 
 impl<T: Threading> Port<'_, T> {
-    /// What another job needs in order to connect. It holds this job's key, so keep it private.
+    /// What another job needs in order to connect. It is of no use once the port is closed.
     pub fn name(&self) -> &str {
         &self.name
     }

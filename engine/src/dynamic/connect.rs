@@ -1,109 +1,170 @@
 //! Ports: opening them, and connecting and accepting through them.
+//!
+//! The two leaders exchange four values through their [endpoints](super::endpoint):
+//!
+//! 1. the caller, the address of its endpoint;
+//! 2. the owner, when it accepts, its card;
+//! 3. the caller, if it still waits and can use that card, its own;
+//! 4. the owner, whether it can use that one.
+//!
+//! So a card, which holds its job's key, goes only to a process that is being connected to.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use twill_transport::Kind;
+use twill_transport::{Identity, JobKey, Kind, ProcessName};
 
-use super::{lobby::Meeting, port::Port};
+use super::{
+    endpoint::{Endpoint, port_error},
+    lobby::Meeting,
+    port::Port,
+};
 use crate::{
-    Error, ErrorClass, Info, Result,
+    Error, Info, Result,
     comm::{Comm, Conference},
     error::fail,
-    post::{self, Correspondent, Subject, Tree},
+    post::{Content, Correspondent, Subject, Tree},
     process::{Address, Card},
-    runtime::{Engine, lock, until},
+    runtime::{Engine, until},
 };
 
 /// How long a connect waits to be accepted, unless its hint says otherwise.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// The other group's leader, and what keeps the link to it until the communicator does.
-type Contact<'a> = (Correspondent, Meeting<'a>);
+/// The other group's leader, and what keeps the links to it until the communicator does.
+type Contact<'a> = (Correspondent, (Meeting<'a>, Handshake<'a>));
 
-fn port_error(reason: impl std::fmt::Display) -> Error {
-    Error::new(ErrorClass::Port, reason)
-}
+/// A value, or why its sender refuses to go on.
+type Reply<T> = Result<T, String>;
 
 fn closed() -> Error {
-    port_error("the port is closed; ask its owner for the name of an open one")
+    port_error("the port is closed, or is another process's; only its owner can use it so")
+}
+
+fn unreachable(reason: impl std::fmt::Display) -> Error {
+    port_error(format_args!(
+        "the port is closed, or its owner has ended or is out of reach: {reason}"
+    ))
+}
+
+fn random_identity() -> Result<Identity> {
+    let draw =
+        || JobKey::random().map_err(|error| port_error(format_args!("cannot draw a key: {error}")));
+    let [name, _]: [u64; 2] = bytemuck::cast(draw()?.0);
+    Ok(Identity { name: ProcessName::from_bits(name), key: draw()? })
+}
+
+/// The exchange between the endpoint `own` and the endpoint `peer`. Dropping it hangs up.
+struct Handshake<'a> {
+    engine: &'a Engine,
+    own: ProcessName,
+    peer: ProcessName,
+}
+
+impl Handshake<'_> {
+    fn with<T>(&self, operation: impl FnOnce(&mut Endpoint) -> Option<T>) -> Option<T> {
+        operation(self.engine.lobby.endpoints().get(self.own)?)
+    }
+
+    fn write(&self, value: &impl Content) {
+        self.with(|endpoint| endpoint.exchange(self.peer).map(|it| it.write(value)));
+        // A thread that sleeps may have to send the rest.
+        self.engine.rouse();
+    }
+
+    fn has_connected(&self) -> bool {
+        self.with(|endpoint| Some(endpoint.exchange(self.peer)?.sent > 0)) == Some(true)
+    }
+
+    /// The peer's next value or why none will come, unless `hope` fails first.
+    async fn read<T: Content>(&self, hope: impl Fn() -> Result<()>) -> Result<Result<T>> {
+        // Probes are due by time.
+        let _awake = self.engine.stopwatch();
+        let next = || self.with(|endpoint| endpoint.take(self.peer));
+        until(|| next().map(Ok).or_else(|| hope().err().map(Err))).await
+    }
+}
+
+impl Drop for Handshake<'_> {
+    fn drop(&mut self) {
+        self.with(|endpoint| {
+            endpoint.hang_up(self.peer);
+            Some(())
+        });
+        self.engine.close_unused_endpoints();
+    }
 }
 
 impl Engine {
-    /// Opens a port, and gives its name. Whoever has the name can connect to this job.
+    /// Opens a port, and gives its name. Whoever has the name can call at the port while it is open.
     pub async fn open_port(&self) -> String {
-        let card = self.outward_card().await;
-        let mut lobby = self.lobby.state();
-        let number = lobby.next_number();
-        lobby.ports.insert(number, Default::default());
-        Port::new(number, &card).to_string()
+        let identity = random_identity().expect("the job's key came from the same source");
+        let mut transports = Vec::new();
+        for (kind, _) in self.outward_card().await.addresses {
+            match self.open_separate(kind, identity).await {
+                Ok(transport) => transports.push(transport),
+                Err(_) if kind == Kind::Loopback => {}
+                Err(error) => {
+                    eprintln!("twill: warning: a port will not listen on {kind}: {error}")
+                }
+            }
+        }
+        let endpoint = Endpoint::new(identity, transports, true);
+        let port = Port::new(identity, endpoint.addresses());
+        self.lobby.endpoints().add(endpoint);
+        self.rouse();
+        port.to_string()
     }
 
     /// Closes a port that this process opened. Those who wait at it get an error.
     pub async fn close_port(&self, name: &str) -> Result<()> {
-        self.close_numbered(self.own_port(name)?).await
+        self.close_port_endpoint(Port::parse(name)?.identity.name)
     }
 
-    pub(super) async fn close_numbered(&self, number: u64) -> Result<()> {
-        let callers = self.lobby.state().ports.remove(&number).ok_or_else(closed)?;
-        // Another thread may be accepting at it.
-        self.rouse();
-        for caller in callers {
-            self.turn_away(caller).await;
-        }
-        self.forget_parted();
+    pub(super) fn close_port_endpoint(&self, name: ProcessName) -> Result<()> {
+        self.with_port(name, Endpoint::close_port)?;
+        self.close_unused_endpoints();
         Ok(())
     }
 
-    fn own_port(&self, name: &str) -> Result<u64> {
-        let Port { number, owner } = Port::parse(name)?;
-        if owner.identity != self.job().identity {
-            fail!(Port, "the port belongs to {}, which alone can use it so", owner.identity.name);
-        }
-        Ok(number)
+    fn with_port<T>(
+        &self,
+        name: ProcessName,
+        operation: impl FnOnce(&mut Endpoint) -> T,
+    ) -> Result<T> {
+        let mut endpoints = self.lobby.endpoints();
+        endpoints.get(name).filter(|it| it.is_open_port()).map(operation).ok_or_else(closed)
     }
 
-    /// Puts a caller in the queue of a port, or turns it away.
-    pub(crate) fn hear_knock(&self, peer: Address, port: u64, body: &[u8]) {
-        let caller = post::open(body).and_then(|(number, card): (u64, Vec<u8>)| {
-            let card = Card::decode(&card)?;
-            let subject = Subject::Call { caller: card.identity.name.bits(), number };
-            Ok(Correspondent { peer: self.admit(card)?, subject })
-        });
-        // Without a card that can be used there is no way to answer, and the caller times out.
-        let Some(caller) = caller.ok().filter(|caller| caller.peer == peer) else { return };
-        let mut lobby = self.lobby.state();
-        if let Some(callers) = lobby.ports.get_mut(&port) {
-            return callers.push_back(caller);
-        }
-        drop(lobby);
-        let engine = self.shared();
-        self.spawn_detached(async move { engine.turn_away(caller).await });
+    fn close_unused_endpoints(&self) {
+        let unused = self.lobby.endpoints().take_unused();
+        drop(unused);
+        // Another thread may be accepting at one, or be asleep on its descriptors.
+        self.rouse();
     }
 
-    async fn turn_away(&self, caller: Correspondent) {
-        let _meeting = self.begin_meeting(Some(caller.peer));
-        // A caller that has gone needs no answer.
-        let _ = caller.write::<()>(self, &Err(closed())).await;
-    }
-
-    /// Waits for a caller that is still there, and welcomes it, for as long as there is `hope`.
+    /// Waits for a caller that is still there, and takes its card, for as long as there is `hope`.
     async fn answer(&self, name: &str, hope: impl Fn() -> Result<()>) -> Result<Contact<'_>> {
-        let (port, card) = (self.own_port(name)?, self.outward_card().await.encode());
+        let (port, card) = (Port::parse(name)?, self.outward_card().await.encode());
+        let own = port.identity.name;
+        if port.addresses.is_empty() {
+            fail!(Port, "no transport could listen for this port; see the warning on opening it");
+        }
         loop {
-            let next = || match self.lobby.state().ports.get_mut(&port) {
-                Some(callers) => callers.pop_front().map(Ok),
-                None => Some(Err(closed())),
-            };
-            let caller = until(|| next().or_else(|| hope().err().map(Err))).await?;
-            let meeting = self.begin_meeting(Some(caller.peer));
-            drop(caller.write(self, &Ok(card.clone())));
-            if let Some(Ok(())) = self.read_from_stranger(&caller, |_| false).await {
-                return Ok((caller, meeting));
+            let next = || self.with_port(own, Endpoint::accept).transpose();
+            let peer = until(|| next().or_else(|| hope().err().map(Err))).await?;
+            let (handshake, _meeting) =
+                (Handshake { engine: self, own, peer }, self.begin_meeting(None));
+            handshake.write(&card);
+            let Ok(Ok(theirs)) = handshake.read::<Reply<Vec<u8>>>(&hope).await? else { continue };
+            let admitted = Card::decode(&theirs).and_then(|card| self.admit(card));
+            handshake.write(&admitted.as_ref().map(drop).map_err(Error::to_string));
+            if let Ok(leader) = admitted {
+                return Ok(self.contact(leader, peer, handshake));
             }
         }
     }
 
-    /// Knocks at a port, and waits to be welcomed.
+    /// Calls at a port by the first transport that reaches it, and waits to be accepted.
     async fn call(
         &self,
         name: &str,
@@ -111,57 +172,79 @@ impl Engine {
         tree: &Tree<'_>,
     ) -> Result<Contact<'_>> {
         tree.check()?;
-        let Port { number: port, owner: sketch } = Port::parse(name)?;
-        let peer = self.address_for(sketch.identity)?;
-        self.start_afresh(peer);
-        let meeting = self.begin_meeting(Some(peer));
-        if peer.world != 0 {
-            lock(&self.processes.peer(peer).card).get_or_insert_with(|| Arc::new(sketch));
-        }
-        let (card, number) = (self.outward_card().await, self.lobby.state().next_number());
-        let subject = Subject::Call { caller: card.identity.name.bits(), number };
-        let (owner, door) = (Correspondent { peer, subject }, Subject::Knock { port });
-        let knock = Correspondent { peer, subject: door }.write(self, &Ok((number, card.encode())));
-
-        let gives_up = |waited| timeout.is_some_and(|it| waited >= it) || tree.check().is_err();
-        let welcome = match self.read_from_stranger::<Vec<u8>>(&owner, gives_up).await {
-            Some(Ok(card)) => self.take_welcome(peer, &card).await,
-            Some(Err(error)) if error.class() == ErrorClass::Port => return Err(error),
-            Some(Err(error)) => {
-                fail!(Port, "the port's owner has ended or is out of reach: {error}")
-            }
-            None => tree.check().and(Err(port_error(format_args!(
-                "nobody accepted at the port within {:?}; the hint \"timeout\" gives the seconds \
-                 to wait",
-                timeout.unwrap_or_default()
-            )))),
+        let (port, card, watch) = (Port::parse(name)?, self.outward_card().await, self.stopwatch());
+        let hope = || match timeout.filter(|&timeout| watch.elapsed() >= timeout) {
+            None => tree.check(),
+            Some(timeout) => Err(port_error(format_args!(
+                "nobody accepted at the port within {timeout:?}; the hint \"timeout\" gives the \
+                 seconds to wait"
+            ))),
         };
-        if welcome.is_ok() || knock.is_complete() {
-            // The owner goes on only if this says so. If it is lost, the next step tells.
-            let _ = owner.write(self, &welcome).await;
+        let mut reasons = Vec::new();
+        for &(kind, _) in &card.addresses {
+            let Some((_, address)) = port.addresses.iter().find(|it| it.0 == kind) else {
+                continue;
+            };
+            let reason = match self.dial(port.identity, kind, address).await {
+                Err(error) => error,
+                Ok(handshake) => match handshake.read::<Vec<u8>>(hope).await? {
+                    Ok(theirs) => return self.confirm(handshake, &card, &theirs).await,
+                    Err(error) if handshake.has_connected() => return Err(unreachable(error)),
+                    Err(error) => error,
+                },
+            };
+            reasons.push(reason.to_string());
         }
-        welcome.map(|()| (owner, meeting))
+        reasons.push("see TWILL_TRANSPORTS".into());
+        Err(unreachable(reasons.join("; ")))
     }
 
-    /// Takes the owner's whole card, and leaves a link that only a short port name made necessary.
-    async fn take_welcome(&self, peer: Address, card: &[u8]) -> Result<()> {
-        let (before, card) = (self.card_of(peer).await?, Card::decode(card)?);
-        let used = self.transport_to(peer).await?;
-        let is_new = |kind| card.contact(kind).is_some() && before.contact(kind).is_none();
-        let can_do_better = [Kind::Shm, Kind::Verbs].into_iter().any(|it| it < used && is_new(it));
-        self.admit(card)?;
-        if can_do_better && !self.lobby.state().comms.values().any(|it| it.contains(peer)) {
-            let channel = &self.processes.peer(peer).channel;
-            self.watch(channel, |_, it| it.is_quiet().then(|| it.hang_up())).await;
-        }
-        Ok(())
+    /// Opens an endpoint for one call, and tells the `port` where that is.
+    async fn dial(&self, port: Identity, kind: Kind, address: &[u8]) -> Result<Handshake<'_>> {
+        let own = Identity { key: port.key, ..random_identity()? };
+        let transport = self.open_separate(kind, own).await?;
+        let own_address = transport.address();
+        let mut endpoint = Endpoint::new(own, vec![transport], false);
+        endpoint.connect(port.name, kind, address)?;
+        self.lobby.endpoints().add(endpoint);
+        let handshake = Handshake { engine: self, own: own.name, peer: port.name };
+        handshake.write(&own_address);
+        Ok(handshake)
+    }
+
+    /// Answers the card of an owner that accepts. Once the owner has `ours`, it may go on, so no
+    /// timeout counts any more.
+    async fn confirm<'a>(
+        &'a self,
+        handshake: Handshake<'a>,
+        ours: &Card,
+        theirs: &[u8],
+    ) -> Result<Contact<'a>> {
+        let _meeting = self.begin_meeting(None);
+        let admitted = Card::decode(theirs).and_then(|card| self.admit(card));
+        handshake.write(&admitted.as_ref().map(|_| ours.encode()).map_err(Error::to_string));
+        let (leader, caller) = (admitted?, handshake.own);
+        let verdict = handshake.read::<Reply<()>>(|| Ok(())).await?;
+        verdict.map_err(unreachable)?.map_err(port_error)?;
+        Ok(self.contact(leader, caller, handshake))
+    }
+
+    /// `caller` is the name of the caller's endpoint, which tells this call from all others.
+    fn contact<'a>(
+        &'a self,
+        peer: Address,
+        caller: ProcessName,
+        handshake: Handshake<'a>,
+    ) -> Contact<'a> {
+        let leader = Correspondent { peer, subject: Subject::Call { caller: caller.bits() } };
+        (leader, (self.begin_meeting(Some(peer)), handshake))
     }
 }
 
 /// Ends a meeting to which the leader has brought a `contact`, or an error for all.
 async fn conclude(tree: Tree<'_>, contact: Option<Result<Contact<'_>>>) -> Result<Comm> {
-    let (counterpart, _meeting) = match contact {
-        Some(Ok((counterpart, meeting))) => (Some(Ok(counterpart)), Some(meeting)),
+    let (counterpart, _links) = match contact {
+        Some(Ok((counterpart, links))) => (Some(Ok(counterpart)), Some(links)),
         Some(Err(error)) => (Some(Err(error)), None),
         None => (None, None),
     };
@@ -225,22 +308,24 @@ impl Comm {
 
 #[cfg(test)]
 mod tests {
-    use twill_transport::{Identity, JobKey, ProcessName, WorldName};
+    use twill_transport::WorldName;
 
     use super::*;
-    use crate::runtime::Threads;
+    use crate::{ErrorClass, runtime::Threads};
 
     #[test]
     fn a_job_that_has_drawn_the_name_of_a_known_world_is_refused() {
         // SAFETY: only this thread uses it.
         let engine = unsafe { Engine::from_environment(Threads::OneAtATime) }.unwrap();
-        let own = engine.job().identity.name;
-        let other = ProcessName::new(WorldName::from_bits(own.world().bits() + 1), 0);
-        engine.address_for(Identity { name: other, key: JobKey([1; 16]) }).unwrap();
-        for name in [own, other] {
-            let twin = Card::sketch(Identity { name, key: JobKey([2; 16]) }, Vec::new());
-            let (port, alone) = (Port::new(1, &twin).to_string(), Comm::alone(&engine));
-            let error = engine.block_on(alone.connect(&port, &Info::new(), 0)).err().unwrap();
+        let own = engine.block_on(engine.card_of(Address::own(0))).unwrap();
+        let other = ProcessName::new(WorldName::from_bits(own.identity.name.world().bits() + 1), 0);
+        let card = |name, key| Card {
+            identity: Identity { name, key: JobKey([key; 16]) },
+            ..(*own).clone()
+        };
+        engine.admit(card(other, 1)).unwrap();
+        for name in [own.identity.name, other] {
+            let error = engine.admit(card(name, 2)).unwrap_err();
             assert_eq!(error.class(), ErrorClass::Port);
             assert!(error.to_string().contains("two different jobs"), "{error}");
         }

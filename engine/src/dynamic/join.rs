@@ -43,12 +43,13 @@ async fn meet(engine: &Arc<Engine>, socket: BorrowedFd<'_>, ours: &str) -> Resul
     drop(awake);
 
     let theirs = String::from_utf8_lossy(&incoming);
-    let (identity, alone) = (Port::parse(&theirs)?.owner.identity, Comm::alone(engine));
-    engine.address_for(identity)?;
-    match engine.job().identity.name.cmp(&identity.name) {
-        std::cmp::Ordering::Less => accept(alone.delegation(0)?, Ok(ours), None).await,
-        std::cmp::Ordering::Equal => fail!(Arg, "both ends of the socket are in this process"),
-        std::cmp::Ordering::Greater => connect(alone.delegation(0)?, &theirs, Ok(None)).await,
+    let (alone, name) = (Comm::alone(engine), Port::parse(&theirs)?.identity.name);
+    if engine.lobby.endpoints().open_ports().any(|own| own == name) {
+        fail!(Arg, "both ends of the socket are in this process");
+    }
+    match Port::parse(ours)?.identity.name < name {
+        true => accept(alone.delegation(0)?, Ok(ours), None).await,
+        false => connect(alone.delegation(0)?, &theirs, Ok(None)).await,
     }
 }
 

@@ -1,28 +1,24 @@
 //! What a process keeps about other worlds: its open ports, and whom it still has a use for.
 
-use std::{
-    collections::VecDeque,
-    sync::{Mutex, MutexGuard},
-};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 use twill_matching::ContextId;
 
+use super::endpoint::Endpoints;
 use crate::{
-    post::Correspondent,
     process::{Address, Group},
     runtime::{Engine, lock},
 };
 
 #[derive(Default)]
-pub(crate) struct Lobby(Mutex<State>);
+pub(crate) struct Lobby {
+    state: Mutex<State>,
+    pub(crate) endpoints: Arc<Mutex<Endpoints>>,
+}
 
 #[derive(Default)]
 pub(super) struct State {
-    /// The callers that wait at each open port, oldest first.
-    pub(super) ports: FxHashMap<u64, VecDeque<Correspondent>>,
-    /// Numbers ports and calls.
-    last_number: u64,
     /// The targets of each communicator that reaches another world.
     pub(super) comms: FxHashMap<ContextId, Group>,
     /// The leaders with which a meeting is under way.
@@ -40,17 +36,12 @@ impl State {
         self.visitors.contains(&peer) || self.comms.values().any(|group| group.contains(peer))
     }
 
-    pub(super) fn next_number(&mut self) -> u64 {
-        self.last_number += 1;
-        self.last_number
-    }
-
     /// The processes that the transports can safely forget.
     ///
     /// Forgetting closes every connection from a process, also one that it has just made in order
-    /// to meet again. It can have made one only while a port is open or a creation is under way.
+    /// to meet again. It can have made one only while a creation is under way.
     pub(super) fn take_forgettable(&mut self) -> Vec<Address> {
-        if self.meetings > 0 || !self.ports.is_empty() {
+        if self.meetings > 0 {
             return Vec::new();
         }
         let parted = std::mem::take(&mut self.parted);
@@ -60,7 +51,12 @@ impl State {
 
 impl Lobby {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.0)
+        lock(&self.state)
+    }
+
+    /// No cell is entered while they are locked, so progress may lock them.
+    pub(crate) fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+        lock(&self.endpoints)
     }
 
     #[cold]
@@ -86,7 +82,7 @@ impl Lobby {
     }
 
     pub(crate) fn has_open_ports(&self) -> bool {
-        !self.state().ports.is_empty()
+        self.endpoints().open_ports().next().is_some()
     }
 
     /// The processes that wait to be forgotten, if that is safe now.

@@ -113,18 +113,13 @@ impl Engine {
     }
 
     /// The next letter from a process that may end in good order instead of writing it, which no
-    /// transport reports until something is sent there. `None` once `gives_up`, which is told how
-    /// long the wait has lasted.
-    pub(super) async fn read_from_stranger<T: Content>(
-        &self,
-        stranger: &Correspondent,
-        gives_up: impl Fn(Duration) -> bool,
-    ) -> Option<Result<T>> {
+    /// transport reports until something is sent there.
+    async fn read_from_stranger<T: Content>(&self, stranger: &Correspondent) -> Result<T> {
         let (watch, mut probed) = (self.stopwatch(), Duration::ZERO);
         let mut probe: Option<Request> = None;
         until(|| {
             if let Some(letter) = stranger.try_read(self) {
-                return Some(Some(letter));
+                return Some(letter);
             }
             let (waited, last) = (watch.elapsed(), probe.as_ref());
             if waited - probed >= PROBE_INTERVAL && last.is_none_or(|it| it.is_complete()) {
@@ -132,7 +127,7 @@ impl Engine {
                 // A link may take a message though it is closed, and say so only when it is asked.
                 self.with_channel(stranger.peer, |engine, channel| channel.schedule(engine));
             }
-            gives_up(waited).then_some(None)
+            None
         })
         .await
     }
@@ -142,9 +137,9 @@ impl Engine {
     /// Each is told and must answer, because it would otherwise take this process for dead as soon
     /// as it had credit to return, perhaps with this process's last messages still unread.
     pub(crate) async fn leave_other_worlds(&self) {
-        let ports: Vec<_> = self.lobby.state().ports.keys().copied().collect();
+        let ports: Vec<_> = self.lobby.endpoints().open_ports().collect();
         for port in ports {
-            let _ = self.close_numbered(port).await;
+            let _ = self.close_port_endpoint(port);
         }
         let mut connected = Vec::new();
         for peer in self.processes.strangers() {
@@ -155,7 +150,7 @@ impl Engine {
         }
         for other in connected {
             // An error means that it has gone first.
-            let _ = self.read_from_stranger::<()>(&other, |_| false).await;
+            let _ = self.read_from_stranger::<()>(&other).await;
             // If it is finalizing too, this process's own farewell has to leave.
             self.settle(other.peer).await;
         }

@@ -123,7 +123,6 @@ impl Routes {
         let Some(whole) = whole else { return };
         match postcard::take_from_bytes(&whole) {
             Ok((Subject::Probe, _)) => {}
-            Ok((Subject::Knock { port }, body)) => engine.hear_knock(from, port, body),
             Ok((Subject::Leaving, _)) => engine.bid_farewell(from),
             Ok((Subject::Revocation { context }, body)) => {
                 engine.hear_revocation(from, ContextId::from_words(context), body);

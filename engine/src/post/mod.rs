@@ -31,10 +31,8 @@ pub(crate) enum Subject {
     Groups { tag: String, groups: Vec<Roster> },
     /// A spawned world's meeting with its parents.
     Parents,
-    /// A request to connect to the port with this number.
-    Knock { port: u64 },
-    /// The connection that began with this knock.
-    Call { caller: u64, number: u64 },
+    /// The connection that began with a call at a port, from the endpoint with this name.
+    Call { caller: u64 },
     /// The last letter before its sender hangs up, in the disconnect of this context.
     Parting { context: [u64; 2] },
     /// The sender is finalizing.

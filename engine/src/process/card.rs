@@ -6,7 +6,7 @@ use twill_transport::{Contact, Identity, JobKey, Kind, ProcessName};
 use crate::{Result, error::fail};
 
 /// Raised whenever the card or the wire changes, since two versions cannot talk.
-const WIRE_VERSION: u64 = 2;
+const WIRE_VERSION: u64 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Card {
@@ -33,11 +33,6 @@ struct Front {
 }
 
 impl Card {
-    /// A card that serves only to reach its owner, who then sends the whole one.
-    pub(crate) fn sketch(identity: Identity, addresses: Vec<(Kind, Vec<u8>)>) -> Self {
-        Self { identity, window: 0, kernel: 0, domain: 0, addresses }
-    }
-
     pub(crate) fn contact(&self, kind: Kind) -> Option<Contact<'_>> {
         let (_, address) = self.addresses.iter().find(|(offered, _)| *offered == kind)?;
         Some(Contact { identity: self.identity, address })

@@ -1,14 +1,17 @@
 //! The engine of a real process: its launcher, the node's transports and the system's clock.
 
+mod presence;
+
 use std::{
     collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+pub(super) use presence::Presence;
 use twill_bootstrap::{Bootstrap, Job};
 use twill_transport::{
-    Error as TransportError, Kind, Transport,
+    Error as TransportError, Identity, Kind, Transport, descriptors,
     settings::{self, Settings},
 };
 
@@ -30,13 +33,18 @@ impl Engine {
     /// As for [`Self::new`].
     pub unsafe fn from_environment(threads: Threads) -> Result<Arc<Self>> {
         let settings = Settings::from_env()?;
+        descriptors::prepare();
         let mut bootstrap = twill_bootstrap::join()?;
         let hosts = Hosts::begin(&mut *bootstrap);
         let transports = open_transports(bootstrap.job(), &settings)?;
-        let late = late_verbs(bootstrap.job(), &settings, &transports);
+        let job = bootstrap.job();
+        let has_shm = transports.iter().any(|transport| transport.kind() == Kind::Shm);
+        let may_need_no_network = has_shm && job.size > 1 && !job.nodes.spans_nodes(job.size);
+        let presence =
+            may_need_no_network.then(|| Presence::announce(job.identity.name).ok()).flatten();
         // SAFETY: the caller's promise.
         let engine = unsafe { Self::in_real_time(bootstrap, transports, settings, threads)? };
-        engine.with(&engine.poller, |_, poller| poller.late_transport = late);
+        engine.put_off_network(presence);
         engine.open_door(hosts);
         if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
             engine.block_on(engine.show_transports())?;
@@ -62,6 +70,24 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Leaves the network transports that this world does not need until it meets another.
+    fn put_off_network(&self, presence: Option<Presence>) {
+        let (job, mut poller) = (self.job(), self.await_turn(&self.poller));
+        // Until now TCP had to listen, in case a rank that shared memory does not reach sent first.
+        let is_local = job.size == 1
+            || presence.is_some() && Presence::of_all(job.identity.name.world(), job.size);
+        let has_shm = poller.fabrics.iter().any(|fabric| fabric.transport.kind() == Kind::Shm);
+        let mut put_off = |open| poller.late_transports.push(late(open, job, self.settings()));
+        if allows(self.settings(), Kind::Verbs) && has_shm && !job.nodes.spans_nodes(job.size) {
+            put_off(twill_transport_verbs::open);
+        }
+        if allows(self.settings(), Kind::Tcp) && is_local {
+            put_off(twill_transport_tcp::open);
+            poller.fabrics.retain(|fabric| fabric.transport.kind() != Kind::Tcp);
+        }
+        poller.presence = presence;
+    }
+
     /// The first rank of each node prints how it reaches its own node and each later one.
     async fn show_transports(&self) -> Result<()> {
         let Job { identity, size, nodes, .. } = self.job();
@@ -82,10 +108,13 @@ impl Engine {
     }
 }
 
+fn allows(settings: &Settings, kind: Kind) -> bool {
+    settings.get(&settings::TRANSPORTS).is_none_or(|chosen| chosen.contains(&kind))
+}
+
 /// Opens the transports that are allowed. One that fails is an error only if the job needs it.
 fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transport>>> {
-    let chosen = settings.get(&settings::TRANSPORTS);
-    let allows = |kind| chosen.as_ref().is_none_or(|chosen| chosen.contains(&kind));
+    let allows = |kind| allows(settings, kind);
     let spans_nodes = job.nodes.spans_nodes(job.size);
     let mut opened = Vec::new();
     if allows(Kind::Shm) {
@@ -103,7 +132,7 @@ fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transpo
             Err(error) => warn_once_a_node(job, &error, "falling back to TCP"),
         }
     }
-    if allows(Kind::Tcp) {
+    if allows(Kind::Tcp) && job.size > 1 {
         let has = |kind| opened.iter().any(|transport| transport.kind() == kind);
         let needed = !has(Kind::Verbs) && (spans_nodes || !has(Kind::Shm));
         match twill_transport_tcp::open(job.identity, settings) {
@@ -115,26 +144,18 @@ fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transpo
     Ok(opened)
 }
 
-/// Verbs for a job on one node, which needs it only if it meets another world.
-fn late_verbs(
-    job: &Job,
-    settings: &Settings,
-    opened: &[Box<dyn Transport>],
-) -> Option<LateTransport> {
-    let allowed = settings.get(&settings::TRANSPORTS).is_none_or(|it| it.contains(&Kind::Verbs));
-    let has_shm = opened.iter().any(|transport| transport.kind() == Kind::Shm);
-    if !allowed || !has_shm || job.nodes.spans_nodes(job.size) {
-        return None;
-    }
+type Open = fn(Identity, &Settings) -> Result<Box<dyn Transport>, TransportError>;
+
+fn late(open: Open, job: &Job, settings: &Settings) -> LateTransport {
     let (job, settings) = (job.clone(), settings.clone());
-    Some(Box::new(move || match twill_transport_verbs::open(job.identity, &settings) {
-        Ok(verbs) => Some(verbs),
+    Box::new(move || match open(job.identity, &settings) {
+        Ok(transport) => Some(transport),
         Err(TransportError::Absent { .. }) => None,
         Err(error) => {
             warn_once_a_node(&job, &error, "other jobs cannot be reached by it");
             None
         }
-    }))
+    })
 }
 
 fn warn_once_a_node(job: &Job, error: &TransportError, consequence: &str) {

@@ -1,6 +1,9 @@
 //! The receiving side of an engine: its transports and its launcher. One thread uses it at a time.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use slab::Slab;
 use smallvec::SmallVec;
@@ -10,18 +13,24 @@ use twill_transport::{Registry, Rest, Sink, Transport};
 
 use super::{
     Engine, Router, Routes,
+    environment::Presence,
+    lock,
     loopback::Loopback,
     reply::{self, Replier},
     strangers::LateTransport,
 };
-use crate::{Error, Result, process::Card};
+use crate::{Error, Result, dynamic::Endpoints, process::Card};
 
 pub(crate) struct Poller {
     pub(super) routes: Routes,
     /// In order of preference.
     pub(super) fabrics: Vec<Fabric>,
     /// Opened when this process first meets another world.
-    pub(super) late_transport: Option<LateTransport>,
+    pub(super) late_transports: Vec<LateTransport>,
+    /// Shows the node's other ranks that shared memory reaches this one.
+    pub(super) presence: Option<Presence>,
+    /// Those of ports and calls, once there has been one.
+    pub(super) endpoints: Option<Arc<Mutex<Endpoints>>>,
     pub(super) bootstrap: Box<dyn Bootstrap>,
     pub(super) kernel: u64,
     pub(super) domain: u32,
@@ -67,7 +76,9 @@ impl Poller {
         Self {
             routes: Routes::default(),
             fabrics: [loopback].into_iter().chain(transports).map(Fabric::new).collect(),
-            late_transport: None,
+            late_transports: Vec::new(),
+            presence: None,
+            endpoints: None,
             kernel: bootstrap.kernel(),
             domain: 0,
             bootstrap,
@@ -109,7 +120,8 @@ impl Poller {
     pub(super) fn tend(&mut self, engine: &Engine, now: Duration) -> bool {
         self.last_tended = now;
         let heard = engine.is_fault_tolerant() && self.hear_launcher();
-        let happened = self.tend_transports(engine);
+        let happened = self.tend_transports(engine)
+            | self.endpoints.as_ref().is_some_and(|it| lock(it).tend(now));
         // An engine that is closed has nobody left to tell, and would blame them for that.
         if self.notices.is_empty() || self.fabrics.is_empty() {
             return heard | happened;
@@ -174,15 +186,21 @@ impl Poller {
     pub(super) fn arm(&mut self) -> SmallVec<[Rest; 6]> {
         let launcher = self.bootstrap.descriptor().filter(|_| self.launcher_gone.is_none());
         let transports = self.fabrics.iter_mut().map(|fabric| fabric.transport.arm());
-        transports.chain([Rest { descriptor: launcher, limit: None }]).collect()
+        let mut rests: SmallVec<_> =
+            transports.chain([Rest { descriptor: launcher, limit: None }]).collect();
+        self.endpoints.iter().for_each(|it| rests.extend(lock(it).arm()));
+        rests
     }
 
     pub(super) fn disarm(&mut self) {
         self.fabrics.iter_mut().for_each(|fabric| fabric.transport.disarm());
+        self.endpoints.iter().for_each(|it| lock(it).disarm());
     }
 
     pub(super) fn close(engine: &Engine, poller: &mut Self) {
         poller.fabrics.clear();
+        (poller.late_transports, poller.presence) = Default::default();
+        *engine.lobby.endpoints() = Default::default();
         for context in poller.routes.contexts.active() {
             engine.with(context, |_, context| drop(context.queues.drain_posted(|_| true)));
         }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use twill_transport::{Identity, Transport};
+use twill_transport::{Identity, Kind, Transport};
 
 use super::{Engine, lock, poller::Fabric};
 use crate::{
@@ -47,7 +47,7 @@ impl Engine {
     /// This process's card for another world, which may be on any node.
     pub(crate) async fn outward_card(&self) -> Card {
         self.query(&self.poller, |engine, poller| {
-            if let Some(transport) = poller.late_transport.take().and_then(|open| open()) {
+            for transport in poller.late_transports.drain(..).filter_map(|open| open()) {
                 poller.fabrics.push(Fabric::new(transport));
                 poller.fabrics.sort_by_key(|fabric| fabric.transport.kind());
                 // A thread that sleeps does not watch it yet.
@@ -58,8 +58,24 @@ impl Engine {
         .await
     }
 
+    /// Opens another end, as `identity`, of this process's transport of that `kind`.
+    pub(crate) async fn open_separate(
+        &self,
+        kind: Kind,
+        identity: Identity,
+    ) -> Result<Box<dyn Transport>> {
+        self.query(&self.poller, move |engine, poller| {
+            poller.endpoints = Some(engine.lobby.endpoints.clone());
+            match poller.fabrics.iter().find(|fabric| fabric.transport.kind() == kind) {
+                Some(fabric) => Ok(fabric.transport.open_separate(identity)?),
+                None => fail!(Other, "the engine has been finalized"),
+            }
+        })
+        .await
+    }
+
     /// The address of the process with `identity`, unless its world's name is another world's too.
-    pub(crate) fn address_for(&self, identity: Identity) -> Result<Address> {
+    fn address_for(&self, identity: Identity) -> Result<Address> {
         let Identity { name, key } = identity;
         let address =
             Address { world: self.processes.world_index(name.world()), rank: name.rank() };
@@ -89,7 +105,7 @@ impl Engine {
 
     /// Gives a process that is being met a new chance. A link that it closed on parting may have
     /// looked like its death.
-    pub(crate) fn start_afresh(&self, peer: Address) {
+    fn start_afresh(&self, peer: Address) {
         let may_live = peer.world != 0 && !self.processes.is_dead(peer);
         if may_live && !self.lobby.has_use_for(peer) && self.mailbox.pardon(peer) {
             self.with_routes(move |_, routes| routes.faults.pardon(peer));

@@ -9,8 +9,8 @@ use std::{
 };
 
 use twill::{
-    ANY_SOURCE, Communicator, ErrorClass, Info, Intercommunicator, Multiple, Program, Result,
-    TransportKind, Universe,
+    ANY_SOURCE, ErrorClass, Info, Intercommunicator, Multiple, Program, Result, TransportKind,
+    Universe,
 };
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Set in a process that a rank has started as a job of its own, to what the rank has to tell it.
-const STRANGER: &str = "TEST_STRANGER";
+pub const STRANGER: &str = "TEST_STRANGER";
 
 const TRANSPORTS: [(&str, TransportKind); 2] =
     [("shm,tcp", TransportKind::Shm), ("tcp", TransportKind::Tcp)];
@@ -31,7 +31,7 @@ pub fn children<F: Fn()>(count: u32, _marker: F) -> Program {
 }
 
 /// Starts the test in which `marker` was written as a separate job of one, with no launcher.
-fn stranger<F: Fn()>(message: &str, marker: F) -> Child {
+pub fn stranger<F: Fn()>(message: &str, marker: F) -> Child {
     let Program { path, arguments, .. } = children(1, marker);
     let mut command = Command::new(path);
     env::vars().filter(|(name, _)| name.starts_with("PMI_")).for_each(|(name, _)| {
@@ -40,7 +40,7 @@ fn stranger<F: Fn()>(message: &str, marker: F) -> Child {
     command.args(arguments).env(STRANGER, message).stdin(Stdio::piped()).spawn().unwrap()
 }
 
-fn succeeds(mut child: Child) {
+pub fn succeeds(mut child: Child) {
     assert!(child.wait().unwrap().success());
 }
 
@@ -52,8 +52,11 @@ fn holdings() -> (usize, usize) {
     (fs::read_dir("/proc/self/fd").unwrap().count(), inodes.len())
 }
 
-/// The [`holdings`] of a member of a world of one or two, with its link to the other.
-fn holdings_once_linked(world: &Communicator<Multiple>) -> Result<(usize, usize)> {
+/// The [`holdings`] of a member of a world of one or two, with its link to the other, and with
+/// the transports that it opens for other worlds.
+fn holdings_once_linked(universe: &Universe<Multiple>) -> Result<(usize, usize)> {
+    let world = universe.world();
+    drop(universe.open_port());
     // One rank speaks first. If both dial at once, the connection that gives way may still be
     // closing after the barrier, and would be counted.
     match (world.rank(), world.size()) {
@@ -93,7 +96,7 @@ fn spawned_worlds_share_the_node_and_leave_nothing_behind() {
                 return meet(parents, true);
             }
             let world = universe.world();
-            let before = holdings_once_linked(&world)?;
+            let before = holdings_once_linked(universe)?;
             for root in [0, 1, 0] {
                 meet(world.spawn(&[children(1, || ()), children(2, || ())], root)?, false)?;
                 assert_eq!(holdings(), before);
@@ -171,7 +174,7 @@ fn separate_jobs_find_each_other_by_name_and_connect_again_and_again() {
         let server = job(2).set("TWILL_NAME_DIR", names.path().join("names").to_str().unwrap());
         server.set("TWILL_TRANSPORTS", transports).run_multiple(|universe| {
             let world = universe.world();
-            let before = holdings_once_linked(&world)?;
+            let before = holdings_once_linked(universe)?;
             if let Ok(service) = env::var(STRANGER) {
                 let port = universe.lookup_name(&service)?;
                 for _ in 0..VISITS {

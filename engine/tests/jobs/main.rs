@@ -2,11 +2,13 @@
 
 mod collectives;
 mod creation;
+mod descriptors;
 mod dynamic;
 mod endings;
 mod faults;
 mod harness;
 mod killing;
+mod listening;
 mod locality;
 mod partitioned;
 mod point_to_point;

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use twill_transport::{Activity, Error, Header, Limits, Link, Sent, Ticket, Transfer, Transport};
+use twill_transport::{
+    Activity, Error, Header, Limits, Link, ProcessName, Sent, Ticket, Transfer, Transport,
+};
 
 use super::{Event, Network, Packet, Pid, VirtualTransport, Wire};
 use crate::Fabric;
@@ -30,7 +32,12 @@ struct Path {
 }
 
 impl VirtualLink {
-    pub(super) fn new(owner: VirtualTransport, network: &mut Network, to: Pid) -> Self {
+    pub(super) fn new(
+        owner: VirtualTransport,
+        network: &mut Network,
+        to: Pid,
+        ends: Option<[ProcessName; 2]>,
+    ) -> Self {
         let mut fabric = network.fabric(owner.reach).clone();
         fabric.latency += network.rng.u64(..=fabric.jitter);
         let (wire, up_at) = (network.wires.len(), network.within(fabric.connecting));
@@ -39,6 +46,7 @@ impl VirtualLink {
             from: owner.pid,
             to,
             reach: owner.reach,
+            ends,
             undelivered: 0,
             awaited: false,
             cut,

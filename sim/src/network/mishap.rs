@@ -102,6 +102,7 @@ impl Network {
 
     fn wires_of(&self, pid: Pid) -> Vec<usize> {
         let wires = self.wires.iter().enumerate();
+        let wires = wires.filter(|(_, it)| it.ends.is_none());
         wires.filter(|(_, it)| !it.cut && (it.from == pid || it.to == pid)).map(|it| it.0).collect()
     }
 

@@ -4,6 +4,7 @@ mod commons;
 mod link;
 mod memory;
 mod mishap;
+mod separate;
 mod traffic;
 mod transport;
 
@@ -75,6 +76,8 @@ struct Host {
     depth: Depth,
     /// The wires that lead here and have not been cut.
     incoming: Vec<usize>,
+    /// The ends that it has opened besides its own, for ports and calls.
+    separate: Vec<Identity>,
     exited: bool,
     /// It has exited, and not in good order.
     dead: bool,
@@ -85,11 +88,24 @@ struct Wire {
     from: Pid,
     to: Pid,
     reach: Reach,
+    /// The names of the sender and the receiver, if they are separate ends.
+    ends: Option<[ProcessName; 2]>,
     undelivered: usize,
     /// Whether the sender found it full, and so must be woken when there is room.
     awaited: bool,
     /// Whether the receiver has closed its end.
     cut: bool,
+}
+
+impl Wire {
+    fn sender(&self, hosts: &[Host]) -> ProcessName {
+        self.ends.map_or(hosts[self.from].identity.name, |[sender, _]| sender)
+    }
+
+    /// The separate end that it leads to.
+    fn end(&self) -> Option<ProcessName> {
+        self.ends.map(|[_, receiver]| receiver)
+    }
 }
 
 struct Packet {
@@ -141,6 +157,7 @@ impl Network {
             inboxes,
             depth,
             incoming,
+            separate: Vec::new(),
             exited: false,
             dead: false,
         });
@@ -163,14 +180,15 @@ impl Network {
     /// Ends `pid` in good order. What it has sent still arrives.
     pub(crate) fn exit(&mut self, pid: Pid) {
         self.hosts[pid].exited = true;
-        self.cut(pid, |_| true);
+        self.cut(pid, |_, _| true);
     }
 
-    /// Closes the wires to `pid` from the senders that are `chosen`, and loses what is on them.
-    fn cut(&mut self, pid: Pid, chosen: impl Fn(ProcessName) -> bool) {
+    /// Closes the wires to `pid` that are `chosen` by their sender and their separate end, and
+    /// loses what is on them.
+    fn cut(&mut self, pid: Pid, chosen: impl Fn(ProcessName, Option<ProcessName>) -> bool) {
         for index in std::mem::take(&mut self.hosts[pid].incoming) {
             let wire = &mut self.wires[index];
-            wire.cut = chosen(self.hosts[wire.from].identity.name);
+            wire.cut = chosen(wire.sender(&self.hosts), wire.end());
             match *wire {
                 Wire { cut: false, .. } => self.hosts[pid].incoming.push(index),
                 Wire { awaited: true, from, .. } => _ = self.schedule(self.now, Event::Wake(from)),

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use twill_transport::{
-    Commons, Contact, Error, Flow, Kind, Link, ProcessName, Registry, Rest, Sink, Transport,
+    Commons, Contact, Error, Flow, Identity, Kind, Link, ProcessName, Registry, Rest, Sink,
+    Transport,
 };
 
-use super::{Event, Network, Packet, Pid, Reach, Shared, link::VirtualLink};
+use super::{Event, Network, Packet, Pid, Reach, Shared, link::VirtualLink, separate::SeparateEnd};
 
 #[derive(Clone)]
 pub(crate) struct VirtualTransport {
@@ -28,39 +29,11 @@ impl Transport for VirtualTransport {
     }
 
     fn connect(&mut self, peer: &Contact<'_>) -> Result<Box<dyn Link>, Error> {
-        let mut network = self.network.lock();
-        let (kind, name) = (self.kind(), peer.identity.name);
-        let unreachable =
-            |reason: &str| Error::Unreachable { kind, peer: name, reason: reason.into() };
-        let to = peer.address.try_into().map(Pid::from_le_bytes).ok();
-        let to = to
-            .filter(|&to| network.hosts.get(to).is_some_and(|it| it.identity == peer.identity))
-            .ok_or_else(|| unreachable("nobody with that name and key has its address"))?;
-        let isolation = network.conditions.isolation;
-        if self.reach == Reach::Node
-            && (network.hosts[to].node != network.hosts[self.pid].node
-                || network.happens(isolation))
-        {
-            return Err(unreachable("the two share no memory"));
-        }
-        Ok(Box::new(VirtualLink::new(self.clone(), &mut network, to)))
+        self.connect_from(None, peer)
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let batch = self.network.lock().fabric(self.reach).batch;
-        for delivered in 0..batch {
-            let Some((from, packet)) = self.network.lock().take_arrival(self.pid, self.reach)
-            else {
-                return delivered > 0;
-            };
-            if packet.lost.is_some() {
-                let reason = "the connection broke".into();
-                sink.lost(from, Error::Lost { kind: self.kind(), peer: from, reason });
-            } else if sink.deliver(from, &packet.header, &packet.payload) == Flow::Pause {
-                break;
-            }
-        }
-        true
+        self.poll_for(None, sink)
     }
 
     fn tend(&mut self, _: &mut dyn Sink) -> bool {
@@ -74,7 +47,11 @@ impl Transport for VirtualTransport {
     fn disarm(&mut self) {}
 
     fn forget(&mut self, peer: ProcessName) {
-        self.network.lock().cut(self.pid, |sender| sender == peer);
+        self.network.lock().cut(self.pid, |sender, end| sender == peer && end.is_none());
+    }
+
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        Ok(Box::new(SeparateEnd::open(self.clone(), identity)))
     }
 
     fn commons(&self) -> Option<Arc<dyn Commons>> {
@@ -86,11 +63,69 @@ impl Transport for VirtualTransport {
     }
 }
 
+impl VirtualTransport {
+    /// Connects this process's own end, or one of its separate ends, to its like.
+    pub(super) fn connect_from(
+        &self,
+        end: Option<ProcessName>,
+        peer: &Contact<'_>,
+    ) -> Result<Box<dyn Link>, Error> {
+        let mut network = self.network.lock();
+        let (kind, name) = (self.kind(), peer.identity.name);
+        let unreachable =
+            |reason: &str| Error::Unreachable { kind, peer: name, reason: reason.into() };
+        let to = peer.address.try_into().map(Pid::from_le_bytes).ok();
+        let to = to
+            .filter(|&to| {
+                network.hosts.get(to).is_some_and(|it| match end {
+                    None => it.identity == peer.identity,
+                    Some(_) => it.separate.contains(&peer.identity),
+                })
+            })
+            .ok_or_else(|| unreachable("nobody with that name and key has its address"))?;
+        // A port can answer by the way that its caller came.
+        let mut incoming = network.hosts[self.pid].incoming.iter().map(|&it| &network.wires[it]);
+        let answers = end.is_some_and(|end| incoming.any(|it| it.ends == Some([name, end])));
+        let isolation = if answers { 0.0 } else { network.conditions.isolation };
+        if self.reach == Reach::Node
+            && (network.hosts[to].node != network.hosts[self.pid].node
+                || network.happens(isolation))
+        {
+            return Err(unreachable("the two share no memory"));
+        }
+        Ok(Box::new(VirtualLink::new(self.clone(), &mut network, to, end.map(|end| [end, name]))))
+    }
+
+    pub(super) fn poll_for(&self, end: Option<ProcessName>, sink: &mut dyn Sink) -> bool {
+        let batch = self.network.lock().fabric(self.reach).batch;
+        for delivered in 0..batch {
+            let Some((from, packet)) = self.network.lock().take_arrival(self.pid, self.reach, end)
+            else {
+                return delivered > 0;
+            };
+            if packet.lost.is_some() {
+                let reason = "the connection broke".into();
+                sink.lost(from, Error::Lost { kind: self.kind(), peer: from, reason });
+            } else if sink.deliver(from, &packet.header, &packet.payload) == Flow::Pause {
+                break;
+            }
+        }
+        true
+    }
+}
+
 impl Network {
-    fn take_arrival(&mut self, pid: Pid, reach: Reach) -> Option<(ProcessName, Packet)> {
+    fn take_arrival(
+        &mut self,
+        pid: Pid,
+        reach: Reach,
+        end: Option<ProcessName>,
+    ) -> Option<(ProcessName, Packet)> {
         let host = &mut self.hosts[pid];
-        let first = host.inboxes[reach as usize].first_entry();
-        let packet = first.filter(|first| first.key().0 <= self.now)?.remove();
+        let inbox = &mut host.inboxes[reach as usize];
+        let mut due = inbox.range(..=(self.now, u64::MAX));
+        let (&moment, _) = due.find(|(_, packet)| self.wires[packet.wire].end() == end)?;
+        let packet = inbox.remove(&moment)?;
         host.depth.merge(packet.depth);
         if let Some(lost) = packet.lost {
             return Some((self.hosts[lost].identity.name, packet));
@@ -107,7 +142,7 @@ impl Network {
             self.fingerprint =
                 (self.fingerprint.rotate_left(5) ^ word).wrapping_mul(0x0100_0000_01b3);
         }
-        Some((self.hosts[from].identity.name, packet))
+        Some((self.wires[packet.wire].sender(&self.hosts), packet))
     }
 }
 

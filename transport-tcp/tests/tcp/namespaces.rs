@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use twill_transport::{Identity, Transport, conformance::Supports};
+use twill_transport::{Identity, Transport, conformance::Supports, settings::Settings};
 
 use crate::{
     network::Node,
@@ -79,6 +79,33 @@ fn a_cut_is_reported_on_an_idle_connection() {
     let nodes = Node::pair();
     let (mut a, _b) = talking(&nodes);
     assert_in_time(cut(&nodes), &a.await_loss());
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn the_peer_timeout_says_how_long_a_machine_may_pause() {
+    let nodes = Node::pair();
+    let talking = |seconds| {
+        let settings = Settings::from_vars([("TWILL_PEER_TIMEOUT", seconds)]).unwrap();
+        let [mut a, mut b] = [0, 1].map(|rank| {
+            Rank::with(rank, nodes[rank as usize].open_with(identity(rank), &settings))
+        });
+        a.connect(&b);
+        a.tell(&mut b, b"hello", || ());
+        (a, b)
+    };
+    let [(mut hasty, _b), (mut usual, _c), (mut patient, mut paused)] =
+        ["5", "", "300"].map(talking);
+    cut(&nodes);
+    assert_mentions(&hasty.await_loss(), &["for 5 s", "TWILL_PEER_TIMEOUT"]);
+    until("the default has run out", || {
+        patient.step();
+        usual.step();
+        !usual.log.losses.is_empty()
+    });
+    nodes[1].run("ip address add 10.0.0.2/24 dev eth0");
+    patient.tell(&mut paused, b"still here", || ());
+    assert!(patient.log.losses.is_empty() && paused.log.losses.is_empty());
 }
 
 #[test]

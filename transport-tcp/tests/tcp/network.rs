@@ -9,7 +9,9 @@ use std::{
 };
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
-use twill_transport::{Contact, Error, Identity, Kind, Link, ProcessName, Rest, Sink, Transport};
+use twill_transport::{
+    Contact, Error, Identity, Kind, Link, ProcessName, Rest, Sink, Transport, settings::Settings,
+};
 
 use crate::support::{self, Rank, identity, until};
 
@@ -66,6 +68,11 @@ impl Node {
         Box::new(Resident(self.clone(), support::open(identity, interface).unwrap()))
     }
 
+    pub fn open_with(&self, identity: Identity, settings: &Settings) -> Box<dyn Transport> {
+        self.enter();
+        Box::new(Resident(self.clone(), twill_transport_tcp::open(identity, settings).unwrap()))
+    }
+
     pub fn rank(&self, rank: u32) -> Rank {
         Rank::with(rank, self.open(identity(rank), ""))
     }
@@ -112,5 +119,10 @@ impl Transport for Resident {
 
     fn forget(&mut self, peer: ProcessName) {
         self.1.forget(peer);
+    }
+
+    fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
+        self.0.enter();
+        Ok(Box::new(Self(self.0.clone(), self.1.open_separate(identity)?)))
     }
 }

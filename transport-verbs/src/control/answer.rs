@@ -149,7 +149,7 @@ impl Answerer {
     pub fn dismiss(&mut self, peer: ProcessName, link: u64) {
         self.open.remove(&(peer, link));
         if self.ended.len() == self.ended.capacity() {
-            self.ended.retain(|_, at| at.elapsed() < 2 * self.node.options.timeout);
+            self.ended.retain(|_, at| at.elapsed() < 2 * self.node.options.patience());
         }
         self.ended.insert((peer, link), Instant::now());
     }

@@ -130,15 +130,16 @@ impl Call {
             return true;
         }
         let (waited, timeout) = (self.retry.waited(), self.node.options.timeout);
+        let patience = self.node.options.patience();
         match self.stage {
             Stage::Open => {}
             Stage::Connecting(_) => {
                 let sent = self.say(Word::Connect, 0, mailbox);
-                if waited >= timeout {
+                if waited >= patience {
                     let why = sent.err().map(|error| format!(" ({error})")).unwrap_or_default();
                     let cause = format!(
-                        "no answer in {timeout:?}{why}: the peer is dead or stopped, or the ports do \
-                         not reach each other; see TWILL_VERBS_PORTS and TWILL_VERBS_TIMEOUT"
+                        "no answer in {patience:?}{why}: the peer is dead or stopped, or the ports do \
+                         not reach each other; see TWILL_VERBS_PORTS and TWILL_PEER_TIMEOUT"
                     );
                     self.settle(|sender| sender.fail(0, cause));
                     self.enter(Stage::Open);
@@ -148,7 +149,7 @@ impl Call {
             Stage::Asking => _ = self.say(Word::Ask, self.asks, mailbox),
             Stage::Flushing => match self.visit(Sender::flush).flatten() {
                 Some(sent) => self.enter(Stage::Closing(sent)),
-                None if waited >= timeout => self.enter(Stage::Ending("the link is closed")),
+                None if waited >= patience => self.enter(Stage::Ending("the link is closed")),
                 None => {}
             },
             // Everything has arrived, so this waits less long for a peer that may have left.

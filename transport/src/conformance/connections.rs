@@ -3,9 +3,10 @@
 use std::{fs, iter::repeat_n};
 
 use super::{
-    end::{Bed, End},
+    end::{Bed, Card, End},
     messages::mixed_lengths,
 };
+use crate::{Identity, JobKey, ProcessName, WorldName};
 
 pub fn both_ends_may_connect_at_once(bed: &Bed) {
     // The second end connects at each stage of the first one's handshake.
@@ -51,8 +52,12 @@ pub fn an_unknown_world_with_its_own_key_may_connect(bed: &Bed) {
 fn intrude(bed: &Bed, intruder: &mut End, target: &mut End, byte: usize) {
     let mut card = target.card.clone();
     card.identity.key.0[byte] ^= 1;
+    intrude_with(bed, intruder, target, &card);
+}
+
+fn intrude_with(bed: &Bed, intruder: &mut End, target: &mut End, card: &Card) {
     let before = target.inbox.total();
-    if let Ok(mut outbox) = intruder.connect(&card) {
+    if let Ok(mut outbox) = intruder.connect(card) {
         outbox.send([8]);
         bed.until("the link with the wrong key fails", || {
             intruder.progress();
@@ -79,6 +84,29 @@ pub fn an_answer_needs_the_right_key_too(bed: &Bed) {
     let ([mut visitor], [mut host]) = (bed.job(), bed.job());
     bed.exchange(&mut visitor, &mut host, [8]);
     intrude(bed, &mut host, &mut visitor, 7);
+}
+
+pub fn a_separate_end_has_its_own_key_and_lifetime(bed: &Bed) {
+    let ([mut host, mut friend], [visitor]) = (bed.job(), bed.job());
+    let (world, key) = (WorldName::random().unwrap(), JobKey::random().unwrap());
+    let [mut port, mut caller] = [(0, &host), (1, &visitor)].map(|(rank, end)| {
+        let identity = Identity { name: ProcessName::new(world, rank), key };
+        End::new(identity, end.transport.open_separate(identity).unwrap())
+    });
+    bed.exchange(&mut caller, &mut port, [8, 0]);
+    bed.exchange(&mut port, &mut caller, [8]);
+    let card = Card { identity: Identity { key, ..host.card.identity }, ..host.card.clone() };
+    intrude_with(bed, &mut caller, &mut host, &card);
+    drop(port);
+    bed.until("the link to the closed end fails", || {
+        caller.transport.tend(&mut caller.inbox);
+        let outbox = caller.links.values_mut().next().unwrap();
+        outbox.send([0]);
+        outbox.flush();
+        outbox.try_progress().is_err()
+    });
+    bed.exchange(&mut friend, &mut host, [8]);
+    assert_eq!(host.inbox.total(), 1);
 }
 
 pub fn a_damaged_address_is_an_error(bed: &Bed) {

@@ -25,9 +25,7 @@ impl Bed {
         let (world, key) = (WorldName::random().unwrap(), JobKey::random().unwrap());
         std::array::from_fn(|rank| {
             let identity = Identity { name: ProcessName::new(world, rank as u32), key };
-            let transport = (self.subject.open)(identity);
-            let card = Card { identity, address: transport.address() };
-            End { links: BTreeMap::new(), transport, card, inbox: Inbox::default() }
+            End::new(identity, (self.subject.open)(identity))
         })
     }
 
@@ -95,6 +93,11 @@ pub struct End {
 }
 
 impl End {
+    pub fn new(identity: Identity, transport: Box<dyn Transport>) -> Self {
+        let card = Card { identity, address: transport.address() };
+        Self { links: BTreeMap::new(), transport, card, inbox: Inbox::default() }
+    }
+
     pub fn name(&self) -> ProcessName {
         self.card.identity.name
     }

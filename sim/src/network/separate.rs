@@ -1,0 +1,64 @@
+//! An end of a virtual fabric that a process opens for a port or a call.
+
+use twill_transport::{Contact, Error, Identity, Kind, Link, ProcessName, Rest, Sink, Transport};
+
+use super::VirtualTransport;
+
+pub(super) struct SeparateEnd {
+    own: VirtualTransport,
+    identity: Identity,
+}
+
+impl SeparateEnd {
+    pub(super) fn open(own: VirtualTransport, identity: Identity) -> Self {
+        own.network.lock().hosts[own.pid].separate.push(identity);
+        Self { own, identity }
+    }
+
+    fn name(&self) -> Option<ProcessName> {
+        Some(self.identity.name)
+    }
+}
+
+impl Transport for SeparateEnd {
+    fn kind(&self) -> Kind {
+        self.own.kind()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.own.address()
+    }
+
+    fn connect(&mut self, peer: &Contact<'_>) -> Result<Box<dyn Link>, Error> {
+        self.own.connect_from(self.name(), peer)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        self.own.poll_for(self.name(), sink)
+    }
+
+    fn tend(&mut self, _: &mut dyn Sink) -> bool {
+        false
+    }
+
+    fn arm(&mut self) -> Rest {
+        Rest::default()
+    }
+
+    fn disarm(&mut self) {}
+
+    fn forget(&mut self, peer: ProcessName) {
+        self.own
+            .network
+            .lock()
+            .cut(self.own.pid, |sender, end| sender == peer && end == self.name());
+    }
+}
+
+impl Drop for SeparateEnd {
+    fn drop(&mut self) {
+        let mut network = self.own.network.lock();
+        network.hosts[self.own.pid].separate.retain(|it| *it != self.identity);
+        network.cut(self.own.pid, |_, end| end == self.name());
+    }
+}
