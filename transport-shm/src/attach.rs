@@ -9,7 +9,7 @@ use rustix::{
     process::{PTracer, set_ptracer},
     time::{ClockId, Timespec, clock_gettime},
 };
-use twill_transport::Region;
+use twill_transport::{Region, valgrind};
 
 use crate::{heap::View, node, wire::Address};
 
@@ -40,18 +40,18 @@ pub struct PeerMemory {
     /// The clock tick in which `pid` was last seen to be the peer.
     verified: Option<Timespec>,
     denied: Option<Errno>,
-    heap: View,
-    /// Where the peer says how to open its heap, or zero if that is not to be tried.
-    heap_notice: u64,
+    shares_heaps: bool,
+    /// The peer's, once it has been passed.
+    pub heap: Option<View>,
 }
 
 impl PeerMemory {
     pub fn new(pid: libc::pid_t, peer: &Address, own: &Address) -> Self {
         let wanted = pid != 0 && peer.id_address != 0 && own.id_address != 0;
         let denied = (!wanted).then_some(Errno::PERM);
-        let heap_notice = if own.heap_notice == 0 { 0 } else { peer.heap_notice };
-        let (id, id_address, heap) = (peer.id, peer.id_address, View::default());
-        Self { pid, id, id_address, verified: None, denied, heap, heap_notice }
+        let shares_heaps = own.shares_heaps != 0 && peer.shares_heaps != 0;
+        let (id, id_address) = (peer.id, peer.id_address);
+        Self { pid, id, id_address, verified: None, denied, shares_heaps, heap: None }
     }
 
     /// Checks that the peer's memory can be reached, by reading its id. This is repeated once a
@@ -73,38 +73,32 @@ impl PeerMemory {
 
     /// Whether the two processes map each other's heaps, as far as is known.
     pub fn shares_heaps(&self) -> bool {
-        self.heap_notice != 0
+        self.shares_heaps
     }
 
     /// Whether `len` bytes at `offset` in the peer's heap are mapped here. It maps them if it can.
     pub fn maps(&mut self, offset: u64, len: usize) -> bool {
         let end = (offset as usize).saturating_add(len);
-        if end > self.heap.len() && self.heap_notice != 0 {
-            let place = self.probe().and_then(|()| self.read(self.heap_notice));
-            if place.ok().and_then(|place| self.heap.extend(place)).is_none() {
-                self.heap_notice = 0;
-            }
-        }
-        end <= self.heap.len()
+        self.heap.as_mut().is_some_and(|heap| heap.reach(end))
     }
 
-    /// Copies the bytes `part` of a transfer, after a [`Self::probe`].
+    /// Copies the bytes `part` of a transfer.
     ///
     /// # Safety
     /// If the route leads here, that part of the buffer may be written. If it is mapped, that part
     /// can be read.
     pub unsafe fn copy(&mut self, route: Route, part: Range<usize>) -> Result<()> {
         if !route.mapped {
+            self.probe()?;
             // SAFETY: the caller's terms are the same.
             return unsafe { self.attach(route, part) };
         }
-        if !self.maps(route.there, part.end) {
-            return Err(Errno::FAULT);
-        }
+        let is_mapped = self.maps(route.there, part.end);
+        let heap = self.heap.as_ref().filter(|_| is_mapped).ok_or(Errno::FAULT)?;
         let start = ptr::with_exposed_provenance_mut(route.here as usize + part.start);
         let (here, offset) = (Region { start, len: part.len() }, route.there as usize + part.start);
         // SAFETY: the caller's promise.
-        unsafe { self.heap.copy(here, offset, route.outward) }.ok_or(Errno::FAULT)
+        unsafe { heap.copy(here, offset, route.outward) }.ok_or(Errno::FAULT)
     }
 
     fn read<T: Pod>(&mut self, there: u64) -> Result<T> {
@@ -125,7 +119,8 @@ impl PeerMemory {
                 iov_len: part.len(),
             });
             // SAFETY: the kernel checks both ranges, and the caller vouches for what is written.
-            match unsafe { call(self.pid, &here, 1, &there, 1, 0) } {
+            let copy = || unsafe { call(self.pid, &here, 1, &there, 1, 0) };
+            match if route.outward { valgrind::unchecked(copy) } else { copy() } {
                 copied @ 1.. => part.start += copied as usize,
                 0 => return Err(Errno::FAULT),
                 _ => return Err(self.note_failure()),

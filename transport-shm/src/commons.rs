@@ -1,31 +1,49 @@
-//! Memory for the collectives of several processes. Where they cannot open it, they use the rings.
+//! Memory for the collectives and windows of several processes.
 
-use std::{os::fd::OwnedFd, ptr};
+use std::{os::fd::OwnedFd, ptr, sync::Weak};
 
 use rustix::{
-    fs::SealFlags,
+    io::Errno,
     mm::{self, MapFlags, ProtFlags},
 };
-use twill_transport::{Commons, Invitation, Mapping, Region};
+use twill_transport::{Commons, Invitation, Joining, Mapping, Region};
 
-use crate::{sync::heavy_barrier, whereabouts::Whereabouts};
-
-const PURPOSE: &str = "board";
+use crate::{
+    local::Local,
+    passing::{self, Nonce},
+    segment::sealed_len,
+    sync::heavy_barrier,
+    whereabouts::Whereabouts,
+};
 
 pub struct NodeCommons {
+    /// Weak, so that closing the transport releases its descriptors.
+    pub local: Weak<Local>,
     pub takes_barriers: bool,
 }
 
 impl Commons for NodeCommons {
     fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)> {
-        let (file, place) = Whereabouts::create(PURPOSE, len, SealFlags::GROW)?;
-        Some((View::map(file, len)?, Invitation(bytemuck::cast(place))))
+        let (local, (file, place)) = (self.local.upgrade()?, Whereabouts::create(len)?);
+        let mut view = View::map(&file, len)?;
+        local.offers.add(&local, place.nonce, file).ok()?;
+        view.offer = Some((self.local.clone(), place.nonce));
+        Some((Box::new(view), Invitation(bytemuck::cast(place))))
     }
 
     fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
-        let place: Whereabouts = bytemuck::cast(invitation.0);
-        let (file, _) = place.open(PURPOSE).filter(|&(_, found)| found == len)?;
-        View::map(file, len)
+        Some(Box::new(View::map(&bytemuck::cast::<_, Whereabouts>(invitation.0).open()?, len)?))
+    }
+
+    fn joining(&self, invitation: Invitation, len: usize) -> Joining {
+        let (local, place): (_, Whereabouts) = (self.local.upgrade(), bytemuck::cast(invitation.0));
+        Box::pin(async move {
+            let file = match passing::request(local?, place.nonce).await {
+                Err(Errno::CONNREFUSED) => place.open()?,
+                passed => passed.ok()?,
+            };
+            Some(Box::new(View::map(&file, len)?) as _)
+        })
     }
 
     fn can_interrupt(&self) -> bool {
@@ -40,15 +58,17 @@ impl Commons for NodeCommons {
 
 struct View {
     region: Region,
-    file: Option<OwnedFd>,
+    /// Set in its maker, while others may join.
+    offer: Option<(Weak<Local>, Nonce)>,
 }
 
 impl View {
-    fn map(file: OwnedFd, len: usize) -> Option<Box<dyn Mapping>> {
+    fn map(file: &OwnedFd, len: usize) -> Option<Self> {
+        sealed_len(file).ok().filter(|&found| found == len)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so no other mapping is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
-        Some(Box::new(Self { region: Region { start: start.ok()?.cast(), len }, file: Some(file) }))
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
+        Some(Self { region: Region { start: start.ok()?.cast(), len }, offer: None })
     }
 }
 
@@ -59,12 +79,17 @@ unsafe impl Mapping for View {
     }
 
     fn stop_inviting(&mut self) {
-        self.file = None;
+        if let Some((local, nonce)) = self.offer.take()
+            && let Some(local) = local.upgrade()
+        {
+            local.offers.withdraw(&local, &nonce);
+        }
     }
 }
 
 impl Drop for View {
     fn drop(&mut self) {
+        self.stop_inviting();
         // SAFETY: this is the whole of our own mapping, and its user has let go of it.
         let _ = unsafe { mm::munmap(self.region.start.cast(), self.region.len) };
     }
@@ -72,14 +97,43 @@ impl Drop for View {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::{
+        sync::Arc,
+        task::{Context, Poll, Waker},
+    };
+
+    use twill_transport::{Identity, JobKey, ProcessName, settings::Settings};
+
     use super::*;
 
-    const COMMONS: NodeCommons = NodeCommons { takes_barriers: false };
+    fn commons() -> (Arc<Local>, NodeCommons) {
+        let identity = Identity { name: ProcessName::from_bits(0), key: JobKey([0; 16]) };
+        let local = Arc::new(Local::new(identity, &Settings::default()).unwrap().0);
+        let commons = NodeCommons { local: Arc::downgrade(&local), takes_barriers: false };
+        (local, commons)
+    }
+
+    fn poll(joining: &mut Joining) -> Poll<Option<Box<dyn Mapping>>> {
+        joining.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+    }
+
+    fn join(maker: &Local, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
+        let (_local, commons) = commons();
+        let mut joining = commons.joining(invitation, len);
+        if let Poll::Ready(outcome) = poll(&mut joining) {
+            return outcome;
+        }
+        maker.offers.serve(maker);
+        let Poll::Ready(outcome) = poll(&mut joining) else { panic!("it was not answered") };
+        outcome
+    }
 
     #[test]
-    fn a_guest_sees_what_the_maker_writes() {
-        let (made, invitation) = COMMONS.create(8192).unwrap();
-        let joined = COMMONS.join(invitation, 8192).unwrap();
+    fn a_guest_sees_what_the_maker_writes_whatever_its_pid_means() {
+        let (maker, commons) = commons();
+        let (made, mut invitation) = commons.create(8192).unwrap();
+        invitation.0[..4].copy_from_slice(&1_u32.to_ne_bytes());
+        let joined = join(&maker, invitation, 8192).unwrap();
         // SAFETY: both regions have 8,192 bytes.
         unsafe {
             made.region().start.add(5000).write_volatile(7);
@@ -89,18 +143,23 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_change_its_length() {
-        let (_made, invitation) = COMMONS.create(4096).unwrap();
-        let (file, _) = bytemuck::cast::<_, Whereabouts>(invitation.0).open(PURPOSE).unwrap();
+        let (_maker, commons) = commons();
+        let (_made, invitation) = commons.create(4096).unwrap();
+        let file = bytemuck::cast::<_, Whereabouts>(invitation.0).open().unwrap();
         assert!([0, 8192].iter().all(|&len| rustix::fs::ftruncate(&file, len).is_err()));
     }
 
     #[test]
     fn an_invitation_that_is_wrong_or_withdrawn_is_refused() {
-        let (mut made, invitation) = COMMONS.create(4096).unwrap();
+        let (maker, commons) = commons();
+        let (mut made, invitation) = commons.create(4096).unwrap();
         let mut foreign = invitation;
         foreign.0[23] ^= 1;
-        assert!(COMMONS.join(foreign, 4096).is_none() && COMMONS.join(invitation, 8192).is_none());
+        assert!(join(&maker, foreign, 4096).is_none() && join(&maker, invitation, 8192).is_none());
+        let mut unanswered = commons.joining(invitation, 4096);
+        assert!(poll(&mut unanswered).is_pending());
         made.stop_inviting();
-        assert!(COMMONS.join(invitation, 4096).is_none());
+        assert!(matches!(poll(&mut unanswered), Poll::Ready(None)));
+        assert!(join(&maker, invitation, 4096).is_none());
     }
 }

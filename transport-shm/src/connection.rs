@@ -20,7 +20,8 @@ use twill_transport::descriptors;
 use crate::wire::Signal;
 
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+const MOST_FILES: usize = 3;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_FILES));
 
 pub fn new_socket() -> Result<OwnedFd> {
     descriptors::open(|| {
@@ -62,7 +63,9 @@ impl Connection {
     pub fn send(&self, packet: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(files));
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
         let packet = [IoSlice::new(packet)];
         descriptors::retry(|| net::sendmsg(&self.0, &packet, &mut control, SendFlags::NOSIGNAL))
             .map(drop)
@@ -97,7 +100,8 @@ impl Connection {
                     files.extend(more);
                 }
             }
-            let cut_short = received.flags.contains(ReturnFlags::CTRUNC) && files.len() < 2;
+            let cut_short =
+                received.flags.contains(ReturnFlags::CTRUNC) && files.len() < MOST_FILES;
             if cut_short { Err(Errno::MFILE) } else { Ok(files) }
         });
         match files {

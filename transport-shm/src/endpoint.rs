@@ -27,6 +27,7 @@ use crate::{
     listener::{Arrival, Listener},
     local::{Local, Token},
     outbound::{Dial, Ending, Outbound, lost, obstacle},
+    passing::PASSING,
     segment::Segment,
     unusable,
     wire::{Address, Signal, VERSION},
@@ -70,14 +71,15 @@ impl Endpoint {
             local: Arc::new(local),
             listener,
             outbound: BTreeMap::new(),
-            last_token: ALARM,
+            last_token: PASSING,
             sleep: Sleep::Awake,
             alarm,
         })
     }
 
     fn link(&mut self, peer: Identity, address: Address) -> Result<RingLink, Errno> {
-        let outbound = Arc::new(Outbound::new(peer.name, new_socket()?));
+        let outbound =
+            Arc::new(Outbound::new(peer.name, new_socket()?, self.local.address.shares_heaps != 0));
         let (ring, ring_file) = Segment::create()?;
         self.last_token += 1;
         let dial = Dial::new(self.local.clone(), peer, address, ring_file, self.last_token);
@@ -93,7 +95,9 @@ impl Endpoint {
     }
 
     fn handle(&mut self, token: Token, sink: &mut dyn Sink) {
-        if token == LISTENER || self.listener.awaits(token) {
+        if token == PASSING {
+            self.local.offers.serve(&self.local);
+        } else if token == LISTENER || self.listener.awaits(token) {
             self.admit(sink);
         } else if let Some(outbound) = self.outbound.get(&token) {
             let peer = outbound.peer;
@@ -291,7 +295,10 @@ impl Transport for Endpoint {
 
     fn commons(&self) -> Option<Arc<dyn twill_transport::Commons>> {
         let takes_barriers = self.local.address.takes_barriers != 0;
-        Some(Arc::new(crate::commons::NodeCommons { takes_barriers }))
+        Some(Arc::new(crate::commons::NodeCommons {
+            local: Arc::downgrade(&self.local),
+            takes_barriers,
+        }))
     }
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {

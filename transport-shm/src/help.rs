@@ -92,8 +92,8 @@ impl Helper {
 
     /// Copies one chunk, if any is left. The owner does whatever cannot be done from here.
     pub fn work(&mut self, claims: &[Claim; CLAIMS]) {
-        if self.memory.probe().is_err() {
-            self.chores.clear();
+        if self.chores.iter().any(|chore| !chore.route.mapped) && self.memory.probe().is_err() {
+            self.chores.retain(|chore| chore.route.mapped);
         }
         while let Some(chore) = self.chores.front_mut() {
             let claim = &claims[chore.claim];

@@ -1,7 +1,5 @@
 //! The receiving side of one peer's link.
 
-use std::os::fd::{AsFd, BorrowedFd};
-
 use twill_transport::{Flow, ProcessName, Sink};
 
 use crate::{
@@ -9,7 +7,7 @@ use crate::{
     connection::{Connection, Heard},
     consumer::Consumer,
     help::Helper,
-    local::Token,
+    local::{Local, Token},
     outbound::Ending,
     pairs::Pair,
     reply::ReplySlot,
@@ -69,10 +67,13 @@ impl Inbound {
         }
     }
 
-    /// Sends the peer this process's bell, unless it has it. Until that works, the peer pokes.
-    pub fn welcome(&mut self, bell_file: BorrowedFd<'_>) {
+    /// Sends the peer this process's bell and heap, unless it has them. Until that works, the peer pokes.
+    pub fn welcome(&mut self, local: &Local) {
         self.welcomed = self.welcomed
-            || self.connection.send(&[Signal::Welcome as u8], &[bell_file.as_fd()]).is_ok();
+            || self
+                .connection
+                .send(&[Signal::Welcome as u8], &Vec::from_iter(local.files()))
+                .is_ok();
     }
 
     #[inline(always)]

@@ -1,9 +1,6 @@
 //! The rings that lead here: the hot ones, which are polled, and the parked ones, which are not.
 
-use std::{
-    os::fd::AsFd,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use twill_transport::Sink;
 
@@ -123,7 +120,7 @@ impl Inbox {
             !inbound.was_unparked()
         };
         for mut inbound in self.hot.extract_if(.., quiet) {
-            inbound.welcome(local.bell_file.as_fd());
+            inbound.welcome(local);
             self.parked[tone(inbound.token)].push(inbound);
         }
     }

@@ -29,6 +29,7 @@ mod node;
 mod outbound;
 mod pace;
 mod pairs;
+mod passing;
 mod producer;
 mod reply;
 mod ring;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use twill_transport::{Activity, Error, Header, Limits, Link, Region, Sent, Ticket, Transfer};
+use twill_transport::{
+    Activity, Error, Header, Limits, Link, Region, Sent, Ticket, Transfer, valgrind,
+};
 
 use crate::{
     attach::PeerMemory,
@@ -17,7 +19,7 @@ use crate::{
     ring::{Frame, INLINE, MAX_PAYLOAD, Ring},
     segment::Segment,
     transfers::{Transfers, refused},
-    wire::{DIED, Signal},
+    wire::{DIED, Place, Signal},
 };
 
 /// A link that has been round its narrow data area this often is busy.
@@ -44,6 +46,9 @@ impl RingLink {
         Pair { reply_slot, trays }: Pair,
     ) -> Result<Self, Errno> {
         let unknown = PeerMemory::new(0, &dial.address, &dial.local.address);
+        // Valgrind would keep the undefined bytes that this process left on a tray, whatever the
+        // peer has written there since.
+        let trays = trays.filter(|_| !valgrind::is_running());
         let mut link = Self {
             producer: Producer::new(ring, trays.as_ref()),
             transfers: Transfers::new(unknown, dial.local.identity.name < outbound.peer),
@@ -162,8 +167,8 @@ impl Link for RingLink {
 
     fn favours_get(&self, buffer: Region) -> bool {
         let mapped = || self.transfers.memory.shares_heaps() && heap::offset_of(buffer).is_some();
-        self.limits.min_get != usize::MAX
-            && (buffer.len >= min_get(self.producer.pace()) || buffer.len > MAX_PAYLOAD && mapped())
+        self.limits.min_get != usize::MAX && buffer.len >= min_get(self.producer.pace())
+            || buffer.len > MAX_PAYLOAD && mapped()
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {
@@ -184,7 +189,11 @@ impl Link for RingLink {
     unsafe fn start(&mut self, transfer: Transfer, ticket: Ticket) -> Result<(), Error> {
         let usable = self.is_usable();
         self.outbound.check()?;
-        if usable {
+        let (memory, offset) = (&mut self.transfers.memory, Place::from(transfer.remote).offset);
+        if usable && offset.is_some() && memory.heap.is_none() {
+            memory.heap = self.outbound.take_heap();
+        }
+        if usable && !offset.is_some_and(|offset| memory.maps(offset, transfer.local.len)) {
             match self.transfers.memory.probe() {
                 // `advance` reports a peer that is gone.
                 Ok(()) | Err(Errno::SRCH) => {}

@@ -1,9 +1,6 @@
 //! Accepting rings from peers, after a check of their user and job key.
 
-use std::{
-    collections::BTreeMap,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::{collections::BTreeMap, os::fd::OwnedFd};
 
 use bytemuck::Zeroable;
 use rustix::{
@@ -15,6 +12,7 @@ use twill_transport::{JobKey, ProcessName, descriptors};
 use crate::{
     attach::PeerMemory,
     connection::{Connection, SOCKET_FLAGS, new_socket},
+    heap::View,
     help::Helper,
     inbound::Inbound,
     local::{Local, Token},
@@ -107,16 +105,21 @@ impl Listener {
         }
         let peer = ProcessName::from_bits(hello.name);
         let segments = packet.files.and_then(|files| match &files[..] {
-            [ring, bell] => Ok((Segment::adopt(ring)?, Segment::adopt(bell)?)),
+            [ring, bell, heap @ ..] => {
+                let heap = heap.first().filter(|_| local.address.shares_heaps != 0);
+                Ok(((Segment::adopt(ring)?, Segment::adopt(bell)?), heap.and_then(View::adopt)))
+            }
             _ => Err(Errno::PROTO),
         });
         match segments {
-            Ok(segments) => {
-                let helper = Helper::new(PeerMemory::new(pid, &hello.address, &local.address));
+            Ok((segments, heap)) => {
+                let mut memory = PeerMemory::new(pid, &hello.address, &local.address);
+                memory.heap = heap;
+                let helper = Helper::new(memory);
                 let pair = self.pairs.with(local, peer, &hello.address);
                 let mut inbound =
                     Box::new(Inbound::new(peer, token, connection, segments, helper, pair));
-                inbound.welcome(local.bell_file.as_fd());
+                inbound.welcome(local);
                 Some(Arrival::Ring { inbound, takes_barriers: hello.address.takes_barriers != 0 })
             }
             Err(errno) => {

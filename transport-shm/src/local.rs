@@ -1,14 +1,18 @@
 //! What a transport shares with its links.
 
 use std::{
-    os::fd::{AsFd, OwnedFd},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use rustix::{event::epoll, io::Result, rand};
 use twill_transport::{
     Access, Error, Exposure, Identity, Mapping, Region, Registry, descriptors,
     settings::{SHM_HEAP, SHM_SINGLE_COPY, Settings},
+    valgrind,
 };
 
 use crate::{
@@ -16,6 +20,7 @@ use crate::{
     bell::Bell,
     heap,
     huge_pages::HugePages,
+    passing::Offers,
     segment::Segment,
     sync::register_for_barriers,
     wire::{Address, Place, VERSION},
@@ -31,6 +36,8 @@ pub struct Local {
     pub identity: Identity,
     pub address: Address,
     pub bell_file: OwnedFd,
+    heap_file: Option<Arc<OwnedFd>>,
+    pub offers: Offers,
     pub epoll: OwnedFd,
     pub huge_pages: HugePages,
     wide_areas_left: AtomicUsize,
@@ -51,13 +58,15 @@ impl Local {
             node: twill_transport::boot_id().unwrap_or(0).to_be_bytes(),
             id: *id,
             id_address: 0,
-            heap_notice: 0,
+            shares_heaps: 0,
         };
+        let mut heap_file = None;
         if settings.get(&SHM_SINGLE_COPY).unwrap_or(true) {
             attach::admit_peers();
             address.id_address = id.as_ptr().expose_provenance() as u64;
             if settings.get(&SHM_HEAP).unwrap_or(true) {
-                address.heap_notice = heap::permit().unwrap_or(0);
+                heap_file = heap::permit();
+                address.shares_heaps = heap_file.is_some().into();
             }
         }
         let (bell, bell_file) = Segment::create()?;
@@ -66,6 +75,8 @@ impl Local {
             identity,
             address,
             bell_file,
+            heap_file,
+            offers: Offers::default(),
             epoll,
             huge_pages: HugePages::new(settings),
             wide_areas_left: WIDE_AREAS.into(),
@@ -73,6 +84,11 @@ impl Local {
             _id: id,
         };
         Ok((local, bell))
+    }
+
+    /// What a peer is passed: the bell, and the heap if there is one.
+    pub fn files(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.bell_file].into_iter().chain(self.heap_file.as_deref()).map(AsFd::as_fd)
     }
 
     pub fn take_wide_area(&self) -> bool {
@@ -85,6 +101,12 @@ impl Local {
 
     pub fn watch(&self, source: impl AsFd, token: Token) -> Result<()> {
         epoll::add(&self.epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+    }
+
+    /// As [`Self::watch`], for one event.
+    pub fn watch_once(&self, source: impl AsFd, token: Token) -> Result<()> {
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+        epoll::add(&self.epoll, source, epoll::EventData::new_u64(token), flags)
     }
 
     /// Closing is not enough while a link or a forked child holds the descriptor.
@@ -107,16 +129,21 @@ impl Local {
 
 /// Peers can reach all of a process's memory or none, so an address is all that they need.
 impl Registry for Local {
-    unsafe fn expose(&self, region: Region, _: Access) -> std::result::Result<Exposure, Error> {
+    unsafe fn expose(
+        &self,
+        region: Region,
+        access: Access,
+    ) -> std::result::Result<Exposure, Error> {
         self.huge_pages.note(region);
+        if access == Access::ReadWrite {
+            valgrind::mark_defined(region);
+        }
         let (address, offset) = (region.start.expose_provenance() as u64, heap::offset_of(region));
         Ok(Exposure { key: Place { address, offset }.into(), guard: None })
     }
 
     fn allocate(&self, len: usize) -> Option<Box<dyn Mapping>> {
-        if self.address.heap_notice == 0 {
-            return None;
-        }
+        self.heap_file.as_ref()?;
         Some(Box::new(heap::lend(len)?))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use rustix::{
@@ -13,7 +13,8 @@ use twill_transport::{Error, Identity, Kind, ProcessName};
 
 use crate::{
     bell::Bell,
-    connection::{Connection, Heard},
+    connection::{Connection, Heard, Peeked},
+    heap::View,
     local::{Local, Token},
     segment::Segment,
     wire::{Address, DIED, Hello, Signal},
@@ -25,42 +26,68 @@ pub enum Ending {
     Failed(&'static str),
 }
 
+/// What the peer has passed.
+struct Welcome {
+    bell: Segment<Bell>,
+    /// Until the link takes it.
+    heap: Mutex<Option<View>>,
+}
+
 pub struct Outbound {
     pub peer: ProcessName,
     pub connection: Connection,
-    /// The peer's, once it has accepted the ring.
-    bell: OnceLock<Segment<Bell>>,
+    /// Whether the peer's heap is to be mapped.
+    maps_heap: bool,
+    /// Set once the peer has accepted the ring.
+    welcome: OnceLock<Welcome>,
     /// Why the link is dead.
     death: OnceLock<String>,
 }
 
 impl Outbound {
-    pub fn new(peer: ProcessName, socket: OwnedFd) -> Self {
+    pub fn new(peer: ProcessName, socket: OwnedFd, maps_heap: bool) -> Self {
         let connection = Connection(socket);
-        Self { peer, connection, bell: OnceLock::new(), death: OnceLock::new() }
+        Self { peer, connection, maps_heap, welcome: OnceLock::new(), death: OnceLock::new() }
     }
 
     /// Tells the peer of a message in a ring that it had parked.
     pub fn ring_bell(&self, tone: usize) {
         // Without the bell a poke does the same, though only when the peer next tends.
-        if self.bell().is_none_or(|bell| bell.ring(tone)) {
+        if self.welcome().is_none_or(|welcome| welcome.bell.ring(tone)) {
             self.connection.signal(Signal::Poke);
         }
     }
 
     /// Leaves the welcome in the socket, since taking a packet here might take a sleeper's poke.
-    fn bell(&self) -> Option<&Bell> {
-        if self.bell.get().is_none() {
-            let files = self.connection.peek(&mut [0])?.files.ok()?;
-            let _ = self.bell.set(Segment::adopt(files.first()?).ok()?);
+    fn welcome(&self) -> Option<&Welcome> {
+        if self.welcome.get().is_none() {
+            self.adopt(self.connection.peek(&mut [0])?);
         }
-        self.bell.get().map(|bell| &**bell)
+        self.welcome.get()
+    }
+
+    /// Maps what `packet` brings, if it is the welcome.
+    fn adopt(&self, packet: Peeked) {
+        if let Ok([bell, heap @ ..]) = packet.files.as_deref()
+            && let Ok(bell) = Segment::adopt(bell)
+        {
+            let heap = heap.first().filter(|_| self.maps_heap).and_then(View::adopt);
+            let _ = self.welcome.set(Welcome { bell, heap: heap.into() });
+        }
+    }
+
+    /// The peer's heap, once that has come. It is given once.
+    pub fn take_heap(&self) -> Option<View> {
+        self.welcome()?.heap.lock().ok()?.take()
     }
 
     /// Reads the peer's signals, and marks the link dead if they end the connection.
     pub fn listen(&self) -> Option<Ending> {
         let ending = loop {
-            self.bell();
+            // Only what has been looked at is taken, or a welcome's descriptors could be lost.
+            if self.welcome.get().is_none() {
+                self.adopt(self.connection.peek(&mut [0])?);
+            }
             match self.connection.listen() {
                 Heard::Nothing => return None,
                 Heard::Signal(Signal::Goodbye) => break Ending::Orderly,
@@ -150,7 +177,8 @@ impl Dial {
             self.pid = Some(connection.peer_of_same_user()?);
             self.local.watch(connection, self.token)?;
         }
-        let files = [self.ring_file.as_fd(), self.local.bell_file.as_fd()];
+        let files: Vec<_> =
+            [self.ring_file.as_fd()].into_iter().chain(self.local.files()).collect();
         connection.send(bytemuck::bytes_of(&self.hello), &files)
     }
 }

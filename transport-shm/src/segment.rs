@@ -36,6 +36,14 @@ unsafe impl Shared for Bell {
     const NAME: &str = "twill-bell";
 }
 
+/// The length of a peer's file. One that could shrink is refused, since touching it might fault.
+pub fn sealed_len(file: &OwnedFd) -> Result<usize> {
+    if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+        return Err(Errno::PROTO);
+    }
+    fs::fstat(file)?.st_size.try_into().map_err(|_| Errno::PROTO)
+}
+
 /// A mapping of one `T`, which lasts as long as any clone.
 pub struct Segment<T: Shared> {
     /// A copy of the mapping's, which saves each access a load.
@@ -60,10 +68,9 @@ impl<T: Shared> Segment<T> {
         Ok((Self::map(file.as_fd())?, file))
     }
 
-    /// Maps a peer's segment. One that could shrink is refused, since touching it might fault.
+    /// Maps a peer's segment.
     pub fn adopt(file: &OwnedFd) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        if !sealed || fs::fstat(file)?.st_size != size_of::<T>() as i64 {
+        if sealed_len(file)? != size_of::<T>() {
             return Err(Errno::PROTO);
         }
         Self::map(file.as_fd())

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range};
 
 use rustix::io::{Errno, Result};
-use twill_transport::{Error, Operation, Region, Ticket, Transfer};
+use twill_transport::{Error, Operation, Region, Ticket, Transfer, valgrind};
 
 use crate::{
     attach::{PeerMemory, Route},
@@ -21,6 +21,7 @@ const SHORTEST_WITH_SLOW_HELP: usize = 1 << 20;
 
 struct Job {
     ticket: Ticket,
+    local: Region,
     route: Route,
     claim: usize,
     /// Taken before the claim was opened, which saves a fight over its cache line.
@@ -77,7 +78,7 @@ impl Transfers {
             let others = chunks.len() as u32;
             self.serial = self.serial.wrapping_add(1);
             claims[claim].open(self.serial, others);
-            self.open.push(Job { ticket, route, claim, first, chunks, outcome: Ok(()) });
+            self.open.push(Job { ticket, local, route, claim, first, chunks, outcome: Ok(()) });
             if let Some(help) = help.filter(|_| others > 0) {
                 return Some(Request {
                     here: help.here,
@@ -123,9 +124,9 @@ impl Transfers {
                 None => continue,
                 first => first,
             };
-            job.outcome = self.memory.probe().and_then(|()| {
+            job.outcome = part.ok_or(Errno::PROTO).and_then(|part| {
                 // SAFETY: the caller of `add` lent the buffer until the transfer's end is reported.
-                unsafe { self.memory.copy(job.route, part.ok_or(Errno::PROTO)?) }
+                unsafe { self.memory.copy(job.route, part) }
             });
             if job.outcome.is_err() {
                 claim.close();
@@ -145,6 +146,10 @@ impl Transfers {
         self.open.retain(|job| {
             let over = job.first.is_none() && claims[job.claim].is_settled();
             if over {
+                if !job.route.outward && job.outcome.is_ok() {
+                    // The peer may have written any part of it.
+                    valgrind::mark_defined(job.local);
+                }
                 ended(job.ticket, job.outcome.map_err(refused));
             }
             !over

@@ -5,7 +5,7 @@ use rustix::{io::Result, net::SocketAddrUnix};
 use twill_transport::RemoteKey;
 
 /// Changes whenever anything that two processes share does.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// All that a peer needs to know of a process.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -20,8 +20,8 @@ pub struct Address {
     pub id: [u8; 16],
     /// Where the process keeps a copy of `id`, or zero if it wants no cross-memory attach.
     pub id_address: u64,
-    /// Where the process says how to open its heap, or zero if it neither has nor maps one.
-    pub heap_notice: u64,
+    /// Nonzero if it passes its heap to peers, and maps theirs.
+    pub shares_heaps: u64,
 }
 
 impl Address {
@@ -55,7 +55,7 @@ impl From<RemoteKey> for Place {
     }
 }
 
-/// The first packet of a connection. It carries the ring and the sender's bell.
+/// The first packet of a connection. It carries the ring, and the sender's bell and heap.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hello {
@@ -70,7 +70,7 @@ pub struct Hello {
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Signal {
-    /// The ring is accepted. It carries the receiver's bell.
+    /// The ring is accepted. It carries the receiver's bell and heap.
     Welcome,
     /// Ends a sleep.
     Poke,

@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use twill_transport::{Access, Error, Exposure, Region, Registry, RemoteKey};
+use twill_transport::{Access, Error, Exposure, Region, Registry, RemoteKey, valgrind};
 
 use crate::{
     device::{Domain, Permissions, Registration},
@@ -161,6 +161,9 @@ impl Registry for Exposer {
         let mut key = RemoteKey { address: region.start as u64, ..RemoteKey::default() };
         if region.len == 0 {
             return Ok(Exposure { key, guard: None });
+        }
+        if access == Access::ReadWrite {
+            valgrind::mark_defined(region);
         }
         let mut pins = Vec::with_capacity(self.0.domains.len());
         for (rail, domain) in self.0.domains.iter().enumerate() {

@@ -1,6 +1,11 @@
 //! Memory that several processes of a node map at once, for their collectives.
 
+use std::pin::Pin;
+
 use crate::Region;
+
+/// The outcome of [`Commons::join`]. It needs no waker: the transport reports its moves as progress.
+pub type Joining = Pin<Box<dyn Future<Output = Option<Box<dyn Mapping>>> + Send>>;
 
 /// Makes and joins shared memory. A refusal is no error, since collectives can use messages.
 pub trait Commons: Send + Sync {
@@ -9,6 +14,11 @@ pub trait Commons: Send + Sync {
 
     /// Maps the `len` bytes that another process has made, if this process can reach them.
     fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>>;
+
+    /// As [`Self::join`], with the maker's help.
+    fn joining(&self, invitation: Invitation, len: usize) -> Joining {
+        Box::pin(std::future::ready(self.join(invitation, len)))
+    }
 
     /// Whether this process both can [`Self::interrupt`] others and can be interrupted.
     fn can_interrupt(&self) -> bool {

@@ -23,7 +23,7 @@ mod receive;
 pub mod settings;
 pub mod valgrind;
 
-pub use commons::{Commons, Invitation, Mapping};
+pub use commons::{Commons, Invitation, Joining, Mapping};
 pub use copy::copy_short;
 pub use error::Error;
 pub use header::{Header, ShortMessage};

@@ -87,7 +87,7 @@ fn private_copy(file: &OwnedFd, offset: usize, len: usize) -> Option<*mut c_void
     // SAFETY: these are `len` new zeros, which nothing else knows of.
     let room = unsafe { slice::from_raw_parts_mut(copy.cast::<u8>(), len) };
     // Only a fatal signal cuts a read from memory short.
-    if pread(file, room, offset as u64) == Ok(len) {
+    if pread(file, room, (rustix::param::page_size() + offset) as u64) == Ok(len) {
         return Some(copy);
     }
     // SAFETY: as above, and `room` is not used again.

@@ -1,7 +1,8 @@
 //! Memory for a program's buffers that peers map, so that they copy it without the kernel.
 //!
 //! A process has one heap: a memfd that is mapped whole, and only grows. So a peer's view never goes
-//! stale, and an address is turned into an offset with no lock.
+//! stale, and an address is turned into an offset with no lock. Peers are passed the file when they
+//! connect, and keep only a mapping. Its first page tells them how much there is to map.
 
 mod blocks;
 mod fork;
@@ -12,37 +13,37 @@ use std::{
     os::fd::OwnedFd,
     ptr,
     sync::{
-        LazyLock, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst},
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst},
     },
 };
 
 use blocks::{Blocks, CAPACITY};
 use rustix::{
-    fs::{self, FallocateFlags, SealFlags},
+    fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     mm::{self, MapFlags, MprotectFlags, ProtFlags},
+    param::page_size,
     process::{Resource, getrlimit},
 };
-use twill_transport::{Mapping, Region};
+use twill_transport::{Mapping, Region, descriptors};
 pub use view::View;
 
-use crate::{node, ring::MAX_PAYLOAD, whereabouts::Whereabouts};
+use crate::{node, ring::MAX_PAYLOAD};
 
 /// Longer blocks are more likely a program's working set, which is better off on huge pages.
 const LONGEST: usize = 64 << 20;
-const PURPOSE: &str = "heap";
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-static HEAP: Mutex<Heap> = Mutex::new(Heap { backing: Backing::Unmade, blocks: Blocks::new() });
+static HEAP: Mutex<Heap> =
+    Mutex::new(Heap { backing: Backing::Unmapped(Weak::new()), blocks: Blocks::new() });
 /// Where the heap starts, and how much of it is accessible. They change under the lock, `START` first.
 static START: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 static MAPPED: AtomicUsize = AtomicUsize::new(0);
-/// The heap's [`Whereabouts`], once it is made. Peers read it by cross-memory attach.
-static NOTICE: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
 enum Backing {
-    Unmade,
-    File(OwnedFd),
+    /// No block has been lent, so the file lasts only as long as a transport has it.
+    Unmapped(Weak<OwnedFd>),
+    File(Arc<OwnedFd>),
     Impossible,
 }
 
@@ -58,12 +59,20 @@ fn heap() -> MutexGuard<'static, Heap> {
     HEAP.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Allows the process a heap, and gives the address of its notice. A limit on address space rules
-/// that out, since views of peers' heaps would use it up.
-pub fn permit() -> Option<u64> {
+/// Allows the process a heap, and gives its file. A limit on address space rules that out, since
+/// views of peers' heaps would use it up.
+pub fn permit() -> Option<Arc<OwnedFd>> {
     static FORKS_ARE_WATCHED: LazyLock<bool> = LazyLock::new(fork::watch);
-    let possible = getrlimit(Resource::As).current.is_none() && *FORKS_ARE_WATCHED;
-    possible.then(|| NOTICE.as_ptr().expose_provenance() as u64)
+    if getrlimit(Resource::As).current.is_some() || !*FORKS_ARE_WATCHED {
+        return None;
+    }
+    match &mut heap().backing {
+        Backing::Unmapped(known) => {
+            known.upgrade().or_else(|| create().inspect(|file| *known = Arc::downgrade(file)))
+        }
+        Backing::File(file) => Some(file.clone()),
+        Backing::Impossible => None,
+    }
 }
 
 /// Lends `len` bytes, unless they would go in one message anyway or the heap cannot hold them. It
@@ -73,8 +82,11 @@ pub fn lend(len: usize) -> Option<Loan> {
         return None;
     }
     let Heap { backing, blocks } = &mut *heap();
-    if let Backing::Unmade = backing {
-        *backing = make().map_or(Backing::Impossible, Backing::File);
+    if let Backing::Unmapped(file) = backing {
+        *backing = file
+            .upgrade()
+            .filter(|it| map(it).is_some())
+            .map_or(Backing::Impossible, Backing::File);
     }
     let Backing::File(file) = backing else { return None };
     let offset = blocks.lend(len, |end| map_up_to(file, end), |range| release(file, range))?;
@@ -88,22 +100,39 @@ pub fn offset_of(region: Region) -> Option<u64> {
     (offset < mapped && region.len <= mapped - offset).then_some(offset as u64)
 }
 
-fn make() -> Option<OwnedFd> {
+fn create() -> Option<Arc<OwnedFd>> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = descriptors::open(|| fs::memfd_create("twill-heap", flags)).ok()?;
+    resize(&file, 0)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).ok()?;
+    Some(Arc::new(file))
+}
+
+/// Makes the file hold `len` bytes of blocks.
+fn resize(file: &OwnedFd, len: usize) -> Option<()> {
+    let len = (page_size() + len) as u64;
+    // Past the limit on a file's size, the kernel would send a fatal signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
+        return None;
+    }
+    fs::ftruncate(file, len).ok()
+}
+
+fn map(file: &OwnedFd) -> Option<()> {
     // With strict accounting a shortage must fail the allocation, and here it would be a signal.
     if node::read("/proc/sys/vm/overcommit_memory")? == "2" {
         return None;
     }
-    let (file, place) = Whereabouts::create(PURPOSE, 0, SealFlags::empty())?;
-    // Peers open it the same way, and would fail too.
-    place.open(PURPOSE)?;
-    // SAFETY: the kernel chooses the address, so no other mapping is replaced.
+    let (first, len) = (page_size(), page_size() + CAPACITY);
+    // SAFETY: the kernel chooses the address, and the file has the page that is made accessible.
     let room = unsafe {
-        mm::mmap(ptr::null_mut(), CAPACITY, ProtFlags::empty(), MapFlags::SHARED, &file, 0)
+        let room =
+            mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::SHARED, file, 0).ok()?;
+        mm::mprotect(room, first, MprotectFlags::READ | MprotectFlags::WRITE).ok()?;
+        room
     };
-    START.store(room.ok()?.cast(), SeqCst);
-    let words: [u64; 3] = bytemuck::cast(place);
-    NOTICE.iter().zip(words).for_each(|(notice, word)| notice.store(word, SeqCst));
-    Some(file)
+    START.store(room.cast::<u8>().wrapping_add(first), SeqCst);
+    Some(())
 }
 
 /// Only what is needed is accessible, since a program that locks its memory gets pages for all of it.
@@ -112,14 +141,12 @@ fn map_up_to(file: &OwnedFd, end: usize) -> Option<()> {
     if end <= mapped {
         return Some(());
     }
-    // Past the limit on a file's size, the kernel would send a fatal signal.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| end as u64 > limit) {
-        return None;
-    }
-    fs::ftruncate(file, end as u64).ok()?;
+    resize(file, end)?;
     let at = START.load(SeqCst).wrapping_add(mapped).cast();
     // SAFETY: this is a part of our own mapping, and the file now reaches its end.
     unsafe { mm::mprotect(at, end - mapped, MprotectFlags::READ | MprotectFlags::WRITE) }.ok()?;
+    // SAFETY: the first page is mapped for good, and holds only this word.
+    unsafe { AtomicUsize::from_ptr(START.load(SeqCst).sub(page_size()).cast()) }.store(end, SeqCst);
     MAPPED.store(end, SeqCst);
     Some(())
 }
@@ -127,7 +154,7 @@ fn map_up_to(file: &OwnedFd, end: usize) -> Option<()> {
 /// If this fails, the pages only stay.
 fn release(file: &OwnedFd, range: Range<usize>) {
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    let _ = fs::fallocate(file, punch, range.start as u64, range.len() as u64);
+    let _ = fs::fallocate(file, punch, (page_size() + range.start) as u64, range.len() as u64);
 }
 
 // SAFETY: a block stays mapped for good, and is not lent again before this is dropped.

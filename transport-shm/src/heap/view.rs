@@ -1,42 +1,57 @@
 //! A peer's heap, as it is mapped here.
 
-use std::ptr;
+use std::{
+    os::fd::OwnedFd,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
 
-use rustix::mm::{self, Advice, MapFlags, MremapFlags};
+use rustix::{
+    mm::{self, Advice, MapFlags, MremapFlags},
+    param::page_size,
+};
 use twill_transport::Region;
 
-use super::{CAPACITY, PURPOSE, READ_WRITE};
-use crate::whereabouts::Whereabouts;
+use super::{CAPACITY, READ_WRITE};
+use crate::segment::sealed_len;
 
 /// What the kernel maps at once when a read faults. A write that faults maps one page.
 const FAULT_AROUND: usize = 64 << 10;
 
-/// It is empty at first, and grows with the heap.
-#[derive(Default)]
-pub struct View(Option<Region>);
+/// It has only the file's first page at first, and grows with the heap.
+pub struct View(Region);
 
 impl View {
-    pub fn len(&self) -> usize {
-        self.0.map_or(0, |region| region.len)
+    pub fn adopt(file: &OwnedFd) -> Option<Self> {
+        let len = page_size();
+        sealed_len(file).ok().filter(|&found| found >= len)?;
+        // SAFETY: the kernel chooses the address, so no other mapping is replaced.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) };
+        Some(Self(Region { start: start.ok()?.cast(), len }))
     }
 
-    /// Maps as much as the heap now holds.
-    pub fn extend(&mut self, place: Whereabouts) -> Option<()> {
-        let (file, len) = place.open(PURPOSE).filter(|&(_, len)| len <= CAPACITY)?;
-        let start = match self.0 {
-            // SAFETY: the kernel chooses the address, so no other mapping is replaced.
-            None => unsafe {
-                mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0)
-            },
-            // SAFETY: this is the whole of our own mapping, and no pointer into it is kept.
-            Some(old) => unsafe {
-                mm::mremap(old.start.cast(), old.len, len, MremapFlags::MAYMOVE)
-            },
-        };
-        let start = start.ok()?;
+    fn blocks(&self) -> Region {
+        Region { start: self.0.start.wrapping_add(page_size()), len: self.0.len - page_size() }
+    }
+
+    /// Whether the heap's first `len` bytes are mapped. It maps all that the heap holds, if need be.
+    pub fn reach(&mut self, len: usize) -> bool {
+        len <= self.blocks().len || self.extend(len).is_some()
+    }
+
+    #[cold]
+    fn extend(&mut self, least: usize) -> Option<()> {
+        // SAFETY: the first page is mapped, and its owner writes the word atomically.
+        let held = unsafe { AtomicUsize::from_ptr(self.0.start.cast()) }.load(SeqCst);
+        let len = (least..=CAPACITY).contains(&held).then(|| page_size() + held)?;
+        // SAFETY: this is the whole of our own mapping, and no pointer into it is kept.
+        let start =
+            unsafe { mm::mremap(self.0.start.cast(), self.0.len, len, MremapFlags::MAYMOVE) }
+                .ok()?;
         // SAFETY: this only keeps another process's memory out of core dumps.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontDump) };
-        self.0 = Some(Region { start: start.cast(), len });
+        self.0 = Region { start: start.cast(), len };
         Some(())
     }
 
@@ -45,8 +60,8 @@ impl View {
     /// # Safety
     /// `here` can be read, and written if the copy is not `outward`.
     pub unsafe fn copy(&self, here: Region, offset: usize, outward: bool) -> Option<()> {
-        let view =
-            self.0.filter(|it| offset.checked_add(here.len).is_some_and(|end| end <= it.len))?;
+        let view = Some(self.blocks())
+            .filter(|it| offset.checked_add(here.len).is_some_and(|end| end <= it.len))?;
         // SAFETY: the bytes are inside the view, whose file cannot shrink. The rest is the caller's.
         unsafe {
             let there = view.start.add(offset);
@@ -66,6 +81,6 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: this is the whole of our own mapping, and no pointer into it is kept.
-        self.0.inspect(|view| _ = unsafe { mm::munmap(view.start.cast(), view.len) });
+        let _ = unsafe { mm::munmap(self.0.start.cast(), self.0.len) };
     }
 }

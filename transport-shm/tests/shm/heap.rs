@@ -108,6 +108,17 @@ fn the_peer_helps_from_heap_to_heap_without_the_kernel() {
 }
 
 #[test]
+fn heaps_are_mapped_where_cross_memory_attach_is_denied() {
+    alone(|| {
+        seccomp::deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+        let (mut a, mut b) = (Rank::new(0), Rank::new(1));
+        let (mut link, block) = (a.link_to(&mut b), Block::holding(&b, &pattern(1, LEN)));
+        assert!(link.limits().min_get == usize::MAX && link.favours_get(block.0.region()));
+        assert!(got(&mut *link, block.key(&b), LEN) == pattern(1, LEN));
+    });
+}
+
+#[test]
 fn the_kernel_helps_out_of_the_heap_only_with_long_gets() {
     alone(|| {
         let (mut a, mut b) = (Rank::new(0), Rank::new(1));
@@ -175,7 +186,9 @@ fn the_heap_refuses_what_is_past_its_limits_and_reuses_what_is_freed() {
 fn a_limit_on_file_sizes_refuses_a_block_and_sends_no_signal() {
     alone(|| {
         let owner = Rank::new(0);
-        setrlimit(Resource::Fsize, Rlimit { current: Some(MIB as u64), maximum: None }).unwrap();
+        // The file has one page before its blocks.
+        let current = Some((rustix::param::page_size() + MIB) as u64);
+        setrlimit(Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
         assert!(Block::new(&owner, MIB + 1).is_none() && Block::new(&owner, MIB).is_some());
     });
 }

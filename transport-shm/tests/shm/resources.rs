@@ -24,7 +24,8 @@ fn forgetting_and_dropping_return_every_descriptor_and_mapping() {
         let links = [a.link_to(&mut b), b.link_to(&mut a)];
         a.progress();
         b.progress();
-        assert_eq!(descriptors_and_segments(), (unconnected.0 + 4, unconnected.1 + 8));
+        // Each end of a direction maps the ring, and the other's bell and heap.
+        assert_eq!(descriptors_and_segments(), (unconnected.0 + 4, unconnected.1 + 12));
         a.transport.arm();
         a.transport.disarm();
         drop(links);

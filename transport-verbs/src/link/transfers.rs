@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ptr};
 
 use slab::Slab;
-use twill_transport::{Error, Operation, Region, Ticket, Transfer};
+use twill_transport::{Error, Operation, Region, Ticket, Transfer, valgrind};
 
 use super::{
     Sender,
@@ -19,11 +19,19 @@ const PIECE: usize = 512 << 10;
 
 pub struct Transfers {
     atomics: bool,
-    /// The ticket of each transfer that has not been reported, and its bytes that have not ended.
-    open: Slab<(Ticket, usize)>,
+    /// The transfers that have not been reported.
+    open: Slab<Open>,
     /// The parts that have not been posted, in order.
     queue: VecDeque<Unposted>,
     pieces_out: usize,
+}
+
+struct Open {
+    ticket: Ticket,
+    /// The bytes that have not ended.
+    left: usize,
+    /// What it writes here.
+    written: Option<Region>,
 }
 
 struct Unposted {
@@ -58,7 +66,8 @@ impl Transfers {
                 return Err(Error::Refused("an atomic needs an aligned 64-bit word".into()));
             }
         }
-        let index = self.open.insert((ticket, len));
+        let written = (transfer.operation != Operation::Put).then_some(transfer.local);
+        let index = self.open.insert(Open { ticket, left: len, written });
         self.queue.push_back(Unposted { index, rest: transfer, copied: len <= MAX_PAYLOAD });
         Ok(())
     }
@@ -85,9 +94,11 @@ impl Transfers {
         for (index, len) in sender.finished.drain(..) {
             self.pieces_out -= 1;
             moved = true;
-            self.open[index].1 -= len;
-            if self.open[index].1 == 0 {
-                ended(self.open.remove(index).0, Ok(()));
+            self.open[index].left -= len;
+            if self.open[index].left == 0 {
+                let Open { ticket, written, .. } = self.open.remove(index);
+                written.into_iter().for_each(valgrind::mark_defined);
+                ended(ticket, Ok(()));
             }
         }
         moved
