@@ -1,6 +1,6 @@
 /* Makes the dynamic loader take Twill wherever a program asks for an MPI library of an ABI that
- * Twill has. `twill run` names it in LD_AUDIT, the one hook that comes before an RPATH and also
- * sees dlopen, without putting MPI's symbols into programs that want the other ABI. */
+ * Twill has, when it is named in LD_AUDIT. Launch scripts for other launchers do that. `twill run`
+ * uses preload.c instead, since any audit module breaks Valgrind and initial-exec TLS. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <limits.h>

@@ -89,14 +89,37 @@ pub fn lay_out(built: &Built, prefix: &Prefix) -> Result<()> {
         });
         links.into_iter().try_for_each(|link| link.join().expect("linking does not panic"))
     })?;
-    prefix.place("lib/mpich/twill-redirect.so", |library| {
-        let source = crate::workspace().join("xtask/files/redirect.c");
-        crate::run(shared_library(library).args(["-O2", "-fPIC"]).arg(source).arg("-ldl"))
-    })?;
+    lay_out_redirection(prefix)?;
     for (path, target) in LINKS {
         prefix.place(path, |path| Ok(symlink(target, path)?))?;
     }
     lay_out_help(&built.program, prefix)
+}
+
+/// What gives Twill to prebuilt programs. `preload.c` explains the parts.
+fn lay_out_redirection(prefix: &Prefix) -> Result<()> {
+    let compile = |library: &Path, source: &str, flags: &[&str]| {
+        let source = crate::workspace().join("xtask/files").join(source);
+        crate::run(shared_library(library).args(["-O2", "-fPIC"]).arg(source).args(flags))
+    };
+    prefix.place("lib/mpich/twill-redirect.so", |it| compile(it, "redirect.c", &["-ldl"]))?;
+    let flags = ["-fno-builtin", "-Wl,-z,initfirst", "-ldl"];
+    prefix.place("lib/mpich/twill-preload.so", |it| compile(it, "preload.c", &flags))?;
+    let empty = |library: &Path, soname: &str| {
+        let mut compiler = shared_library(library);
+        compiler.args(["-nostdlib", &format!("-Wl,--no-as-needed,-soname,{soname}")]);
+        compiler.args(["-x", "c", "/dev/null", "-x", "none"]);
+        compiler
+    };
+    // A library needs another by that one's soname, so it is linked to a file that has the path as such.
+    let folder = tempfile::tempdir()?;
+    let target = folder.path().join("target.so");
+    for name in ["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"] {
+        crate::run(&mut empty(&target, &format!("$ORIGIN/{name}")))?;
+        let stub = |library: &Path| crate::run(empty(library, name).arg(&target));
+        prefix.place(&format!("lib/mpich/twill-{name}"), stub)?;
+    }
+    Ok(())
 }
 
 /// Manual pages and completions, where `man` and the shells look for them.

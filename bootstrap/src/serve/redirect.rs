@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     fs::File,
+    iter,
     path::{Path, PathBuf},
     process::Command,
     sync::Once,
@@ -11,8 +12,10 @@ use std::{
 
 use elf::{ElfStream, abi, endian::AnyEndian};
 
-/// The loader's audit module, among the installed libraries.
+/// Every installation has this file beside its libraries.
 const REDIRECTOR: &str = "twill-redirect.so";
+/// See `xtask/files/preload.c`.
+const PRELOAD: &str = "twill-preload.so";
 const SERVED: [&str; 3] = ["libmpi_abi.so.1", "libmpi.so.12", "libmpich.so.12"];
 const OPEN_MPI: [&str; 3] = ["libmpi.so.1", "libmpi.so.20", "libmpi.so.40"];
 
@@ -36,7 +39,11 @@ pub fn use_twill(program: &Path, command: &mut Command) -> Result<(), String> {
     prepend(command, "LD_LIBRARY_PATH", &folder);
     // The path loses to an RPATH, and a script or interpreter may load anything.
     if has_rpath || needs(&SERVED).is_none() {
-        prepend(command, "LD_AUDIT", &folder.join(REDIRECTOR));
+        let stubs = needed.iter().filter(|name| SERVED.contains(&name.as_str()));
+        let files = iter::once(PRELOAD.into()).chain(stubs.map(|name| format!("twill-{name}")));
+        files.for_each(|file: String| preload(command, &folder, &file));
+        // See `__asan_default_options` there, which a program's own definition overrides.
+        prepend(command, "ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
     }
     Ok(())
 }
@@ -84,6 +91,18 @@ fn prepend(command: &mut Command, name: &str, first: &Path) {
         None => {}
     }
     command.env(name, value);
+}
+
+/// Adds a library behind those that the user preloads.
+fn preload(command: &mut Command, folder: &Path, file: &str) {
+    // A space ends a name there, and `folder` is on the library path.
+    let has_space = folder.as_os_str().as_encoded_bytes().contains(&b' ');
+    let library = if has_space { file.into() } else { folder.join(file) };
+    let mut value = variable(command, "LD_PRELOAD").unwrap_or_default().to_owned();
+    if env::split_paths(&value).all(|other| other != library) {
+        value.extend([OsStr::new(if value.is_empty() { "" } else { ":" }), library.as_os_str()]);
+        command.env("LD_PRELOAD", value);
+    }
 }
 
 /// What a program asks of the dynamic loader.

@@ -3,5 +3,6 @@
 mod debugging;
 mod install;
 mod interface;
+mod loading;
 mod programs;
 mod wrappers;
