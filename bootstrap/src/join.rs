@@ -1,53 +1,102 @@
 //! Finding the launcher.
 
-use std::{env, io};
+use std::{env, io, os::unix::net::UnixStream};
 
-use twill_transport::{Identity, JobKey, ProcessName, WorldName};
+use twill_transport::{
+    Identity, JobKey, ProcessName, WorldName,
+    settings::{SINGLETON, Settings},
+};
 
 use crate::{
     Bootstrap, Error,
-    pmi::{self, Dialect},
+    place::{self, Markers},
+    pmi::{
+        self, Dialect,
+        listener::{self, JOIN_VARIABLE},
+    },
     pmix,
     solo::Solo,
     supplement::{Spawner, Supplement},
 };
 
-/// Connects to the launcher that the environment names. With none, the process is a world of one.
+/// Connects to the launcher that the environment names. A process that no launcher started is a
+/// world of one, and so is one that an MPI process started. One that has a launcher and cannot
+/// reach it gets an error.
 ///
 /// A launcher can be joined once in a process's life.
 pub fn join() -> Result<Box<dyn Bootstrap>, Error> {
+    let alone = || Supplement::around(Solo::new()?, Spawner::Library);
+    let settings = Settings::from_env().map_err(|error| Error(error.to_string()))?;
+    if settings.get(&SINGLETON) == Some(true) {
+        return alone();
+    }
     if let Some(socket) = pmi::inherited_socket() {
-        let client = pmi::Client::join(socket)?;
-        return match client.dialect() {
-            Dialect::Twill => Ok(Box::new(client)),
-            Dialect::Hydra => Supplement::around(client, Spawner::Launcher),
-            Dialect::Slurm => Supplement::around(client, Spawner::Library),
-        };
+        return join_by_pmi(socket);
     }
-    if pmix::is_rank() {
-        let client = pmix::Client::join()?;
-        let spawner = if client.is_slurms() { Spawner::Library } else { Spawner::Launcher };
-        return Supplement::around(client, spawner);
+    let markers = Markers::find();
+    if markers.is_started_by_rank() {
+        return alone();
     }
-    if env::var_os("PMI_FD").is_none() && env::var_os("PMIX_RANK").is_none() {
-        check_that_none_is_meant()?;
+    if pmix::PLACE.iter().all(|name| env::var_os(name).is_some()) {
+        return if pmix::is_taken() { alone() } else { join_by_pmix() };
     }
-    Supplement::around(Solo::new()?, Spawner::Library)
+    let cause = match env::var(JOIN_VARIABLE).map(|address| listener::connect(&address)) {
+        Ok(Ok(socket)) => return join_by_pmi(socket),
+        Ok(Err(error)) => Some(format!(
+            "its descriptor PMI_FD is closed, and twill run does not take a new connection \
+             ({error}); the rank's wrapper must wait for this program, and keep either that \
+             descriptor or the launcher's host and network namespace"
+        )),
+        Err(_) => why_unreachable(&markers),
+    };
+    let Some(cause) = cause else { return alone() };
+    Err(Error(format!(
+        "this process cannot join its job: {cause}. To run it as a world of one, set \
+         TWILL_SINGLETON=on"
+    )))
 }
 
-/// Catches launches that would otherwise run as many worlds of one, without a word.
-fn check_that_none_is_meant() -> Result<(), Error> {
-    if env::var_os("PMI_PORT").is_some() {
-        return Err(Error("the launcher offers PMI on a port; run it without -pmi-port".into()));
+fn join_by_pmi(socket: UnixStream) -> Result<Box<dyn Bootstrap>, Error> {
+    place::take();
+    let client = pmi::Client::join(socket)?;
+    match client.dialect() {
+        Dialect::Twill => Ok(Box::new(client)),
+        Dialect::Hydra => Supplement::around(client, Spawner::Launcher),
+        Dialect::Slurm => Supplement::around(client, Spawner::Library),
     }
-    let tasks = number("SLURM_STEP_NUM_TASKS").unwrap_or(1);
-    if tasks > 1 && number("SLURM_PROCID") == Some(0) {
-        eprintln!(
-            "twill: srun started {tasks} tasks without PMI, so each is a world of one; \
-             for one world use srun --mpi=pmi2 or --mpi=pmix"
-        );
-    }
-    Ok(())
+}
+
+fn join_by_pmix() -> Result<Box<dyn Bootstrap>, Error> {
+    place::take();
+    let client = pmix::Client::join()?;
+    let spawner = if client.is_slurms() { Spawner::Library } else { Spawner::Launcher };
+    Supplement::around(client, spawner)
+}
+
+/// The cause and the remedy, if this process has no connection and yet is one of several.
+fn why_unreachable(markers: &Markers) -> Option<String> {
+    let has = |name| env::var_os(name).is_some();
+    Some(match place::one_of_several(|name| env::var(name).ok()) {
+        _ if has("PMI_PORT") => {
+            "the launcher offers PMI on a port; run it without -pmi-port".into()
+        }
+        Some((_, size)) if has("PMI_FD") => format!(
+            "it is one of {size} ranks, but a wrapper has closed the launcher's descriptor PMI_FD; \
+             keep that open (in Python, close_fds=False), or launch with twill run"
+        ),
+        Some(("SLURM_STEP_NUM_TASKS", size)) => {
+            format!("srun started {size} tasks without PMI; use srun --mpi=pmi2 or --mpi=pmix")
+        }
+        Some((name, size)) => format!(
+            "{name} is {size}, but the launcher offers neither PMI_FD nor PMIx; launch with twill run"
+        ),
+        None if !has("PMI_SIZE") && markers.is_below_launcher() => {
+            "a wrapper has removed the launcher's variables; have it pass on those that begin \
+             with PMI_ or PMIX_"
+                .into()
+        }
+        None => return None,
+    })
 }
 
 /// The environment variable `name`, if it holds a number.

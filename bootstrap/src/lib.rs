@@ -4,12 +4,14 @@
 //! says how to reach it, and looks up its peers' cards as it first needs them. The other side, which
 //! starts processes and answers them, is [`serve`].
 
+mod ancestry;
 mod farewell;
 mod interface;
 mod join;
 pub mod locality;
 mod names;
 mod nursery;
+mod place;
 mod pmi;
 mod pmix;
 pub mod serve;
@@ -18,3 +20,4 @@ mod supplement;
 
 pub use interface::{Answer, Bootstrap, Command, Error, Job, NodeMap, Notice, Question};
 pub use join::join;
+pub use place::launcher_pid;

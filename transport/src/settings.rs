@@ -82,6 +82,8 @@ settings! {
     FAKE_LAYOUT: FakeLayout = str::parse;
     /// The directory of published service names.
     NAME_DIR: std::path::PathBuf = absolute_path;
+    /// Whether a process is a world of one, whatever launcher is above it.
+    SINGLETON: bool = switch;
     /// The PMIx client library.
     PMIX_LIBRARY: String = |value| Ok(value.into());
     /// The memory that a process sets aside for messages that arrive before their receive.

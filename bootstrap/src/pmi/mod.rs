@@ -5,6 +5,7 @@ mod client;
 mod connection;
 #[cfg(test)]
 mod fuzz;
+pub(crate) mod listener;
 pub(crate) mod mapping;
 mod notice;
 mod request;

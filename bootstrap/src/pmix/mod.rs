@@ -7,5 +7,5 @@ mod ffi;
 mod library;
 mod questions;
 
-pub(crate) use ancestry::is_rank;
+pub(crate) use ancestry::{PLACE, is_taken, library_of};
 pub(crate) use client::Client;

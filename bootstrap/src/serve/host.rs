@@ -12,13 +12,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::{
     Exit, Input, Launch, Order, Outbox, Output, Poller, ProcessId, Report, Stream,
     canvasser::Canvasser,
+    leftovers::{Groups, Leftovers},
     process::{Process, Surroundings},
     read_some,
 };
-use crate::pmi::wire::Lines;
+use crate::pmi::{
+    listener::{Listener, Tokens},
+    wire::Lines,
+};
 
-/// How long the children of a process that has ended may go on writing, as `tee` would.
-const LINGER: Duration = Duration::from_secs(1);
 /// How often processes are checked where the kernel cannot announce their end.
 const REAP_INTERVAL: Duration = Duration::from_millis(10);
 /// Enough reads to empty the largest pipe, and few enough to leave an endless writer.
@@ -28,6 +30,8 @@ const LAST_READS: usize = 32;
 pub struct Host {
     surroundings: Surroundings,
     residents: BTreeMap<ProcessId, Resident>,
+    /// Without one, ranks can still join through the descriptor that they inherit.
+    listener: Option<Listener>,
     input: Option<Outbox>,
     /// What to do once `input` is written.
     after_input: Option<AfterInput>,
@@ -44,10 +48,27 @@ enum AfterInput {
 struct Resident {
     /// `None` for the process that the host itself runs in.
     process: Option<Process>,
-    pmi: Option<(Outbox, Lines)>,
+    tokens: Option<Tokens>,
+    /// The inherited connection, and those that its programs have made.
+    pmi: Vec<Connection>,
     outputs: Vec<(Stream, OwnedFd)>,
-    /// Once it has ended: when its children's time is up.
-    lingers_until: Option<Instant>,
+    /// Whether it has been told to end.
+    is_ending: bool,
+    /// Present once it has ended.
+    leftovers: Option<Leftovers>,
+}
+
+struct Connection {
+    socket: Outbox,
+    lines: Lines,
+    /// Whether the latest program of its rank speaks here, and so gets the replies.
+    is_current: bool,
+}
+
+impl Connection {
+    fn new(socket: UnixStream, is_current: bool) -> io::Result<Self> {
+        Ok(Self { socket: Outbox::new(socket)?, lines: Lines::default(), is_current })
+    }
 }
 
 impl Host {
@@ -56,6 +77,7 @@ impl Host {
         Self {
             surroundings: Surroundings { environment: Vec::new(), output, open_files: None },
             residents: BTreeMap::new(),
+            listener: Listener::bind().ok(),
             input: None,
             after_input: None,
             throttled: false,
@@ -75,7 +97,7 @@ impl Host {
 
     /// Serves the process that the host runs in, until `pmi` closes.
     pub(crate) fn adopt(&mut self, id: ProcessId, pmi: UnixStream) -> io::Result<()> {
-        self.residents.insert(id, Resident::new(None, pmi, Vec::new())?);
+        self.residents.insert(id, Resident::new(None, None, pmi, Vec::new())?);
         Ok(())
     }
 
@@ -92,18 +114,14 @@ impl Host {
                 }
             }
             Order::Reply(id, line) => {
-                if let Some((socket, _)) =
-                    self.residents.get_mut(&id).and_then(|it| it.pmi.as_mut())
-                {
-                    socket.push(format!("{line}\n").as_bytes());
+                let connections =
+                    self.residents.get_mut(&id).into_iter().flat_map(|it| &mut it.pmi);
+                for connection in connections.filter(|it| it.is_current) {
+                    connection.socket.push(format!("{line}\n").as_bytes());
                 }
             }
             Order::Signal(id, signal) => {
-                if let Some(process) =
-                    self.residents.get_mut(&id).and_then(|it| it.process.as_mut())
-                {
-                    process.signal(signal);
-                }
+                self.residents.get_mut(&id).into_iter().for_each(|it| it.signal(signal));
             }
             Order::Canvass(round, job, question) => match Canvasser::start(round, job, question) {
                 Ok(canvasser) => self.canvassers.push(canvasser),
@@ -125,6 +143,7 @@ impl Host {
     /// Has `poller` wake when [`Self::advance`] has something to do.
     pub fn watch(&self, poller: &mut Poller) {
         poller.wake_at((!self.reports.is_empty()).then(Instant::now));
+        self.listener.iter().for_each(|listener| poller.readable(listener));
         self.input.iter().for_each(|input| input.watch(poller));
         self.canvassers.iter().for_each(|canvasser| canvasser.watch(poller));
         for resident in self.residents.values() {
@@ -135,12 +154,15 @@ impl Host {
     /// What has happened, given what `poller` found.
     pub fn advance(&mut self, poller: &Poller) -> Vec<Report> {
         self.advance_input();
+        self.accept(poller);
         let (reports, throttled) = (&mut self.reports, self.throttled);
         // Ends come first: what the survivors of a crash go on to say is not the first failure.
         self.residents
             .iter_mut()
             .for_each(|(&id, resident)| resident.check_end(id, poller, reports));
-        self.residents.retain(|&id, resident| resident.advance(id, poller, throttled, reports));
+        let groups = Groups::default();
+        self.residents
+            .retain(|&id, resident| resident.advance(id, poller, throttled, &groups, reports));
         let ended = self.canvassers.extract_if(.., |canvasser| canvasser.has_ended(poller));
         reports.extend(ended.map(Canvasser::finish));
         std::mem::take(reports)
@@ -154,14 +176,31 @@ impl Host {
         input: Input,
     ) -> Result<(), (u8, String)> {
         let failed = |error: io::Error| (1, format!("cannot serve {:?}: {error}", launch.program));
-        let (process, wires) = Process::start(launch, cpus, input, &self.surroundings)?;
+        let tokens = Tokens::random().map_err(failed)?;
+        let address = self.listener.as_ref().map(|listener| listener.address(&tokens));
+        let (process, wires) = Process::start(launch, cpus, input, address, &self.surroundings)?;
         if let Some(input) = wires.input {
             self.input = Some(Outbox::new(input).map_err(failed)?);
             self.reports.push(Report::InputTaken);
         }
-        let resident = Resident::new(Some(process), wires.pmi, wires.outputs).map_err(failed)?;
+        let resident =
+            Resident::new(Some(process), Some(tokens), wires.pmi, wires.outputs).map_err(failed)?;
         self.residents.insert(id, resident);
         Ok(())
+    }
+
+    /// Takes new connections from the programs of running ranks. Any other is closed.
+    fn accept(&mut self, poller: &Poller) {
+        let Some(listener) = self.listener.as_ref().filter(|it| poller.is_ready(it)) else {
+            return;
+        };
+        for request in listener.requests() {
+            let mut ranks = self.residents.values_mut().filter(|it| it.leftovers.is_none());
+            let sender = ranks.find(|it| it.tokens.as_ref().is_some_and(|it| request.has(it)));
+            if let Some(Resident { tokens: Some(tokens), pmi, .. }) = sender {
+                pmi.extend(request.accept(tokens).and_then(|it| Connection::new(it, false)));
+            }
+        }
     }
 
     fn advance_input(&mut self) {
@@ -180,23 +219,39 @@ impl Host {
 impl Resident {
     fn new(
         process: Option<Process>,
+        tokens: Option<Tokens>,
         pmi: UnixStream,
         outputs: Vec<(Stream, OwnedFd)>,
     ) -> io::Result<Self> {
-        let pmi = Some((Outbox::new(pmi)?, Lines::default()));
-        Ok(Self { process, pmi, outputs, lingers_until: None })
+        let pmi = vec![Connection::new(pmi, true)?];
+        Ok(Self { process, tokens, pmi, outputs, is_ending: false, leftovers: None })
+    }
+
+    fn signal(&mut self, signal: i32) {
+        let ends = matches!(
+            signal,
+            libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT | libc::SIGKILL
+        );
+        self.is_ending |= ends;
+        match (&mut self.leftovers, &mut self.process) {
+            // What they have yet to write may tell why the job ends.
+            (Some(leftovers), _) if ends => leftovers.hurry(Instant::now()),
+            (Some(_), _) if matches!(signal, libc::SIGUSR1 | libc::SIGUSR2) => {}
+            (_, Some(process)) => process.signal(signal),
+            (_, None) => {}
+        }
     }
 
     fn watch(&self, poller: &mut Poller, throttled: bool) {
-        if let Some((socket, _)) = &self.pmi {
+        for Connection { socket, .. } in &self.pmi {
             poller.readable(socket);
             socket.watch(poller);
         }
         if !throttled {
             self.outputs.iter().for_each(|(_, output)| poller.readable(output));
-            poller.wake_at(self.lingers_until);
         }
-        match self.process.as_ref().filter(|_| self.lingers_until.is_none()) {
+        poller.wake_at(self.leftovers.as_ref().map(Leftovers::next_check));
+        match self.process.as_ref().filter(|_| self.leftovers.is_none()) {
             Some(Process { pidfd: Some(pidfd), .. }) => poller.readable(pidfd),
             Some(_) => poller.wake_at(Some(Instant::now() + REAP_INTERVAL)),
             None => {}
@@ -204,7 +259,7 @@ impl Resident {
     }
 
     fn check_end(&mut self, id: ProcessId, poller: &Poller, reports: &mut Vec<Report>) {
-        let Some(process) = self.process.as_mut().filter(|_| self.lingers_until.is_none()) else {
+        let Some(process) = self.process.as_mut().filter(|_| self.leftovers.is_none()) else {
             return;
         };
         let due = process.pidfd.as_ref().is_none_or(|pidfd| poller.is_ready(pidfd));
@@ -213,14 +268,18 @@ impl Resident {
         for _ in 0..LAST_READS {
             let said = reports.len();
             self.read_outputs(id, |_| true, reports);
-            self.read_requests(id, reports);
+            self.read_requests(id, |_| true, reports);
             if reports.len() == said {
                 break;
             }
         }
         reports.push(Report::Exited(id, exit));
-        self.pmi = None;
-        self.lingers_until = Some(Instant::now() + LINGER);
+        self.pmi.clear();
+        let now = Instant::now();
+        let leftovers = self.leftovers.insert(Leftovers::new(now));
+        if self.is_ending || matches!(exit, Exit::Signal(_)) {
+            leftovers.hurry(now);
+        }
     }
 
     /// Returns whether there may be more to say of it.
@@ -229,19 +288,21 @@ impl Resident {
         id: ProcessId,
         poller: &Poller,
         throttled: bool,
+        groups: &Groups,
         reports: &mut Vec<Report>,
     ) -> bool {
         self.read_outputs(id, |output| poller.is_ready(output), reports);
-        if let Some((socket, _)) = self.pmi.as_mut().filter(|(socket, _)| poller.is_ready(socket)) {
-            socket.flush();
-            self.read_requests(id, reports);
-        }
-        if throttled && let Some(deadline) = &mut self.lingers_until {
-            *deadline = Instant::now() + LINGER;
-        }
-        let over = match self.lingers_until {
-            Some(deadline) => self.outputs.is_empty() || deadline <= Instant::now(),
-            None => self.process.is_none() && self.pmi.is_none(),
+        self.read_requests(id, |socket| poller.is_ready(socket), reports);
+        let over = match (&mut self.leftovers, &self.process) {
+            (Some(leftovers), Some(process)) => {
+                let (now, has_open_output) = (Instant::now(), !self.outputs.is_empty());
+                if throttled && has_open_output {
+                    leftovers.extend(now);
+                }
+                let say = |text| reports.push(Report::Leftovers(id, text));
+                leftovers.are_done(process, has_open_output, groups, now, say)
+            }
+            (_, process) => process.is_none() && self.pmi.is_empty(),
         };
         if over {
             reports.extend(self.process.is_none().then_some(Report::Exited(id, Exit::Status(0))));
@@ -265,13 +326,30 @@ impl Resident {
         });
     }
 
-    fn read_requests(&mut self, id: ProcessId, reports: &mut Vec<Report>) {
-        let Some((socket, lines)) = &mut self.pmi else { return };
-        match read_some(&*socket).and_then(|bytes| lines.feed(&bytes).ok()) {
-            Some(lines) => {
-                reports.extend(lines.into_iter().map(|line| Report::Request(id, line.0)))
+    fn read_requests(
+        &mut self,
+        id: ProcessId,
+        due: impl Fn(&Outbox) -> bool,
+        reports: &mut Vec<Report>,
+    ) {
+        let mut at = 0;
+        while let Some(Connection { socket, lines, .. }) = self.pmi.get_mut(at) {
+            let read = match due(socket) {
+                true => {
+                    socket.flush();
+                    read_some(&*socket).and_then(|bytes| lines.feed(&bytes).ok())
+                }
+                false => Some(Vec::new()),
+            };
+            let Some(lines) = read else {
+                self.pmi.remove(at);
+                continue;
+            };
+            if lines.iter().any(|line| line.command() == "init") {
+                (0..).zip(&mut self.pmi).for_each(|(other, it)| it.is_current = other == at);
             }
-            None => self.pmi = None,
+            reports.extend(lines.into_iter().map(|line| Report::Request(id, line.0)));
+            at += 1;
         }
     }
 }

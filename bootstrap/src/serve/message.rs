@@ -135,6 +135,8 @@ pub enum Report {
     InputTaken,
     /// The host is still there.
     Pulse,
+    /// What the user should know of the children of a process that has ended.
+    Leftovers(ProcessId, String),
 }
 
 impl Report {

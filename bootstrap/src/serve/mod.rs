@@ -8,6 +8,7 @@
 mod canvasser;
 mod coordinator;
 mod host;
+mod leftovers;
 mod machine;
 mod message;
 mod pipe;

@@ -22,6 +22,10 @@ use rustix::{
 };
 
 use super::{Exit, Input, Launch, Output, Stream};
+use crate::{
+    place::{RANK_MARKER, marker},
+    pmi::listener::JOIN_VARIABLE,
+};
 
 /// `fcntl` command, the same on every architecture that Twill runs on.
 const F_SETSIG: libc::c_int = 10;
@@ -40,6 +44,8 @@ pub struct Process {
     reaped: bool,
     /// Readable once it has ended. Kernels before 5.3 have none.
     pub pidfd: Option<OwnedFd>,
+    /// The inode of its standard input, unless that is empty.
+    pub input_inode: Option<u64>,
     /// When this closes, for any reason, the kernel kills the group.
     _lifeline: PipeWriter,
 }
@@ -57,6 +63,7 @@ impl Process {
         launch: &Launch,
         cpus: &[u32],
         input: Input,
+        join_address: Option<String>,
         surroundings: &Surroundings,
     ) -> Result<(Self, Wires), (u8, String)> {
         let variables = || surroundings.environment.iter().chain(&launch.environment).cloned();
@@ -68,6 +75,7 @@ impl Process {
         let inherited = inherited.filter(|(name, _)| !is_launchers(name));
         command.env_clear().envs(inherited).env("PWD", &launch.directory);
         command.envs(launch.environment.iter().cloned());
+        command.envs(join_address.map(|address| (JOIN_VARIABLE, address)));
         super::redirect::use_twill(&file, &mut command).map_err(|reason| (126, reason))?;
         command.args(&launch.arguments).current_dir(&launch.directory);
         command.stdin(match input {
@@ -75,7 +83,9 @@ impl Process {
             Input::Inherited => Stdio::inherit(),
             Input::Relayed => Stdio::piped(),
         });
-        Self::spawn(command, cpus, surroundings).map_err(|error| {
+        let size = variables().rfind(|(name, _)| name == "PMI_SIZE");
+        let has_peers = size.is_some_and(|(_, size)| size != "1");
+        Self::spawn(command, cpus, input, has_peers, surroundings).map_err(|error| {
             let hint = match error.raw_os_error() {
                 Some(libc::ENOENT) => "; the interpreter or loader that it names is missing",
                 Some(libc::EMFILE) => "; each rank needs five, so raise ulimit -Hn",
@@ -89,6 +99,8 @@ impl Process {
     fn spawn(
         mut command: Command,
         cpus: &[u32],
+        input: Input,
+        has_peers: bool,
         surroundings: &Surroundings,
     ) -> io::Result<(Self, Wires)> {
         let mut outputs = Vec::new();
@@ -109,6 +121,9 @@ impl Process {
         let their_pmi = rustix::io::fcntl_dupfd_cloexec(their_pmi, 10)?;
         let their_lifeline = rustix::io::fcntl_dupfd_cloexec(their_lifeline, 10)?;
         let (pmi_number, lifeline_number) = (their_pmi.as_raw_fd(), their_lifeline.as_raw_fd());
+        // Only an error message depends on it.
+        let rank_marker = has_peers.then(|| marker(RANK_MARKER).ok()).flatten();
+        let marker_number = rank_marker.as_ref().map(AsRawFd::as_raw_fd);
         command.env("PMI_FD", pmi_number.to_string()).process_group(0);
 
         let mut mask = CpuSet::new();
@@ -119,6 +134,7 @@ impl Process {
             die_with_parent(parent)?;
             arm(lifeline_number)?;
             keep_open(pmi_number)?;
+            marker_number.map_or(Ok(()), keep_open)?;
             unblock_signals();
             if mask.count() > 0 {
                 // A CPU that has just gone offline is no reason to fail.
@@ -133,14 +149,33 @@ impl Process {
         let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
         let pidfd = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok();
         let wires = Wires { pmi, input: child.stdin.take().map(Into::into), outputs };
-        Ok((Self { child, reaped: false, pidfd, _lifeline: lifeline }, wires))
+        let input_file = match input {
+            Input::Inherited => rustix::fs::fstat(io::stdin()).ok(),
+            _ => wires.input.as_ref().and_then(|pipe| rustix::fs::fstat(pipe).ok()),
+        };
+        let input_inode = input_file.map(|file| file.st_ino);
+        Ok((Self { child, reaped: false, pidfd, input_inode, _lifeline: lifeline }, wires))
+    }
+
+    /// Its id, which is also its group's.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Whether its group has a member, once it has been reaped. The kernel gives the number to no
+    /// process while that holds, so a process that has it shows that the group is another.
+    pub fn has_group(&self) -> bool {
+        let pid = Pid::from_child(&self.child);
+        rustix::process::test_kill_process_group(pid).is_ok()
+            && rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH)
     }
 
     /// Signals the process and its children, unless its number may be someone else's by now.
     pub fn signal(&mut self, signal: i32) {
-        let Some(signal) = Signal::from_named_raw(signal).filter(|_| !self.reaped) else { return };
+        let is_ours = !self.reaped || self.has_group();
+        let Some(signal) = Signal::from_named_raw(signal).filter(|_| is_ours) else { return };
         let pid = Pid::from_child(&self.child);
-        let left_group = rustix::process::getpgid(Some(pid)) != Ok(pid);
+        let left_group = !self.reaped && rustix::process::getpgid(Some(pid)) != Ok(pid);
         // These fail only where nobody is left to signal.
         let _ = rustix::process::kill_process_group(pid, signal);
         if left_group {
@@ -171,7 +206,8 @@ impl Drop for Process {
 
 fn is_launchers(name: &OsString) -> bool {
     let name = name.as_encoded_bytes();
-    name.starts_with(b"PMI_") || name == b"PMIX_RANK" || name == b"PMIX_NAMESPACE"
+    let others = ["PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "TWILL_SINGLETON"];
+    name.starts_with(b"PMI_") || others.iter().any(|other| name == other.as_bytes())
 }
 
 fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {

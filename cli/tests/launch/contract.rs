@@ -55,11 +55,26 @@ impl Launcher {
         self.shares_names_with_other_jobs();
         let subprocesses = self.run(size, "subprocess").succeeds();
         assert_eq!(subprocesses.lines("rank "), vec!["0/1 program 0 node 0"; nodes.len()]);
+        self.is_found_above_its_ranks(size);
         let aborted = self.run(size, "abort:42");
         assert!(
             aborted.status != Some(0) && aborted.stderr.contains("the mesh is torn"),
             "{aborted:#?}"
         );
+    }
+
+    /// Yama is told to let the descendants of this process attach: no wrapper, and nothing higher.
+    fn is_found_above_its_ranks(&self, ranks: u32) {
+        let count = ["-n".into(), ranks.to_string()];
+        let count = if self.words.is_empty() { &[][..] } else { &count };
+        let wrapper = ["sh", "-c", r#"echo parent $PPID; "$0" "$@"; exit"#].map(String::from);
+        let words = [&self.words[..], count, &wrapper, &playing("launcher-pid")].concat();
+        let outcome = run(&mut self.with_names(words)).succeeds();
+        let pair = |line| str::split_once(line, ' ').unwrap();
+        let (launchers, own): (Vec<_>, Vec<_>) =
+            outcome.lines("launcher ").into_iter().map(pair).unzip();
+        assert_eq!(launchers.len(), ranks as usize);
+        assert_eq!(launchers, if self.words.is_empty() { own } else { outcome.lines("parent ") });
     }
 
     /// The ranks of a crowded node learn each other's domains through the launcher.

@@ -91,9 +91,9 @@ fn slurm_launches(plugin: &str) {
 
 #[test]
 #[ignore = "needs a running Slurm"]
-fn slurm_without_pmi_gets_a_warning() {
-    let outcome = launcher("SRUN", "--mpi=none --overcommit").run(2, "exchange").succeeds();
-    assert!(outcome.stderr.contains("--mpi=pmi2"), "{outcome:?}");
+fn slurm_without_pmi_is_refused() {
+    let outcome = launcher("SRUN", "--mpi=none --overcommit").run(2, "exchange");
+    assert!(outcome.status != Some(0) && outcome.stderr.contains("--mpi=pmi2"), "{outcome:?}");
 }
 
 #[test]

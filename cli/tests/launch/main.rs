@@ -13,3 +13,4 @@ mod rank;
 mod remote;
 mod stuck;
 mod validate;
+mod wrappers;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, env, io, os::fd::BorrowedFd, process};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use twill_bootstrap::{Answer, Bootstrap, Command, Question};
+use twill_bootstrap::{Answer, Bootstrap, Command, Question, launcher_pid};
 
 use crate::harness::{self, playing};
 
@@ -178,10 +178,13 @@ fn play() {
         }
         "lookup" => println!("answer {:?}", me.ask(Question::LookupName(name()))),
         "subprocess" => {
-            let words = playing("exchange");
-            let mut child = process::Command::new(&words[0]);
-            print!("{}", harness::run(child.args(&words[1..])).succeeds().stdout);
+            let wrapper = env::var("WRAPPER").unwrap_or(r#"exec "$0" "$@""#.into());
+            let mut child = process::Command::new("bash");
+            child.args(["-c", &wrapper]).args(playing("exchange"));
+            print!("{}", harness::run(&mut child).succeeds().stdout);
         }
+        "world-name" => println!("world {}", me.bootstrap.job().identity.name.world()),
+        "launcher-pid" => println!("launcher {} {}", launcher_pid(), process::id()),
         "abort" if first => {
             me.bootstrap.abort(detail.parse().unwrap(), "the mesh is torn");
             process::exit(detail.parse().unwrap());

@@ -7,8 +7,9 @@ use tempfile::TempDir;
 
 use crate::{
     contract::Launcher,
-    harness::{Running, TWILL, await_death, kill, run, twill, write_script},
+    harness::{Running, TWILL, await_death, kill, playing, run, twill, write_script},
     local::{FAMILY, family},
+    wrappers::CLOSING,
 };
 
 /// Stands in for ssh: it prints a banner, starts elsewhere with no variables, and gives its words
@@ -53,6 +54,15 @@ fn worlds_are_spawned_on_the_jobs_hosts_and_on_new_ones() {
     hosts.launcher().spawns(1, "c");
     let outcome = hosts.launcher().run(1, "spawn-on:down").succeeds();
     assert!(outcome.lines("answer Refused")[0].contains("host down"), "{outcome:?}");
+}
+
+#[test]
+fn remote_ranks_join_through_a_wrapper_that_closes_descriptors_and_take_turns() {
+    let hosts = Hosts::new();
+    let body = format!(r#"{CLOSING}; closing "$0" "$@" && closing "$0" "$@""#);
+    let mut command = twill("--hosts a,b");
+    command.args(["--rsh", &hosts.rsh(), "bash", "-c", &body]).args(playing("exchange"));
+    assert_eq!(run(&mut command).succeeds().lines("rank 1/2").len(), 2);
 }
 
 #[test]

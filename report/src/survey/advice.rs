@@ -170,6 +170,6 @@ fn without_driver(sources: &Sources) -> Vec<Problem> {
 fn without_pmi(sources: &Sources) -> Option<Problem> {
     let tasks: u32 = sources.variables.get("SLURM_STEP_NUM_TASKS")?.parse().ok()?;
     let has_pmi = ["PMI_FD", "PMIX_RANK"].iter().any(|name| sources.variables.contains_key(*name));
-    let found = format!("srun started {tasks} tasks without PMI, so each would be a world of one");
+    let found = format!("srun started {tasks} tasks without PMI, so MPI_Init would fail");
     (tasks > 1 && !has_pmi).then(|| warning(found, "use srun --mpi=pmi2 or --mpi=pmix"))
 }

@@ -84,6 +84,10 @@ impl Coordinator {
             self.failure.get_or_insert(128 + signal as u8);
             self.worlds.retain(|_, world| world.phase != Phase::Waiting);
         }
+        // Only leftover processes are waited for, and their output is about to be cut short.
+        if !self.worlds.is_empty() && self.worlds.values().all(|it| it.living().next().is_none()) {
+            self.failure.get_or_insert(128 + signal as u8);
+        }
         match &mut self.ending {
             None => {
                 let next = Some((Step::Kill, now + INTERRUPT_GRACE));
@@ -128,6 +132,7 @@ impl Coordinator {
                 self.fail(id.world, 1, format!("host {}: {reason}", self.cluster.name(host)), now);
             }
             self.close(id);
+            self.begin_turn(id.world, now);
         }
     }
 
@@ -239,7 +244,8 @@ impl Coordinator {
         let started = self.worlds.get(&world).filter(|world| world.phase != Phase::Waiting);
         for (rank, it) in (0..).zip(started.map_or(&[][..], |world| &world.ranks)) {
             let order = Order::Signal(ProcessId { world, rank }, signal);
-            self.actions.extend(it.is_living().then_some(Action::Order(it.host, order)));
+            self.actions
+                .extend((it.state != State::Closed).then_some(Action::Order(it.host, order)));
         }
     }
 }

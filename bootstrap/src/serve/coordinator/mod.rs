@@ -8,10 +8,11 @@ mod roster;
 mod survival;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod world;
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     time::Instant,
 };
 
@@ -60,6 +61,8 @@ pub struct Coordinator {
     ending: Option<Ending>,
     /// Present in a job that outlives its ranks.
     survival: Option<Survival>,
+    /// What has been said of ranks' leftover processes, which is often the same for all.
+    leftovers: HashSet<String>,
     actions: VecDeque<Action>,
 }
 
@@ -79,6 +82,7 @@ impl Coordinator {
             publishers: HashMap::new(),
             failure: None,
             ending: None,
+            leftovers: HashSet::new(),
             actions: VecDeque::new(),
         }
     }
@@ -131,7 +135,13 @@ impl Coordinator {
                 self.close(id);
             }
             Report::Request(id, line) if self.is_on(id, host) => self.request(id, line, now),
-            Report::Exited(id, exit) if self.is_on(id, host) => self.exited(id, exit, now),
+            Report::Exited(id, exit) if self.is_on(id, host) => {
+                self.exited(id, exit, now);
+                self.begin_turn(id.world, now);
+            }
+            Report::Leftovers(id, text) if self.leftovers.insert(text.clone()) => {
+                self.actions.push_back(Action::Say(format!("{} {text}", self.describe(id))));
+            }
             Report::Closed(id) if self.is_on(id, host) => self.close(id),
             _ => {}
         }

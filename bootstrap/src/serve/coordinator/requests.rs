@@ -36,19 +36,13 @@ impl Coordinator {
         let text = |key| line.text(key).unwrap_or_else(|| field(key).into());
         let reply = match line.command() {
             _ if !rank.is_living() => return,
-            "init" if rank.state == State::Initialized => {
-                let reason = "an earlier process of this rank has initialized and not finalized";
-                verdict("response_to_init", Err(reason.into()))
-            }
-            "init" => {
-                rank.state = State::Initialized;
-                "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
-            }
+            "init" => return self.init(id, now),
             "finalize" => {
                 rank.state = State::Finalized;
                 self.withdraw_names(id);
                 self.note_finalized(id.world);
-                "cmd=finalize_ack rc=0".into()
+                self.reply(id, "cmd=finalize_ack rc=0".into());
+                return self.begin_turn(id.world, now);
             }
             "get_maxes" => "cmd=maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             "get_appnum" => format!("cmd=appnum rc=0 appnum={}", rank.program),

@@ -39,6 +39,7 @@ impl Coordinator {
                     State::Silent => diagnosis::State::BeforeInit,
                     State::Initialized if it.fenced => diagnosis::State::InInit,
                     State::Initialized => diagnosis::State::Unreached,
+                    State::Finalized if it.awaits_turn => diagnosis::State::InInit,
                     State::Finalized => diagnosis::State::Finalized,
                     State::Exited | State::Closed => diagnosis::State::Ended,
                 },

@@ -132,6 +132,35 @@ fn told(job: &Coordinator, start: &str) -> Vec<u32> {
 }
 
 #[test]
+fn a_rank_that_runs_ahead_waits_for_the_others_and_then_finds_no_old_key() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    let (name, get) = (job.worlds[&0].name, format!("cmd=get key={}", crate::pmi::card_key(0)));
+    ["cmd=finalize", "cmd=init"].into_iter().for_each(|line| request(&mut job, 0, line, now));
+    request(&mut job, 1, "cmd=finalize", now);
+    request(&mut job, 2, &get, now);
+    assert_eq!(told(&job, "cmd=get_result rc=0"), [2]);
+    assert_eq!(told(&job, "cmd=response_to_init"), []);
+    request(&mut job, 2, "cmd=finalize", now);
+    request(&mut job, 1, "cmd=init", now);
+    request(&mut job, 1, &get, now);
+    assert_eq!(told(&job, "cmd=response_to_init"), [0, 1]);
+    assert_eq!(told(&job, "cmd=get_result rc=-1"), [1]);
+    assert!(job.worlds[&0].name != name && !job.worlds[&0].has_finalized);
+}
+
+#[test]
+fn a_turn_does_not_begin_without_a_rank_that_died_in_the_one_before() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    job.report(2, Report::Exited(rank(2), Exit::Signal(libc::SIGKILL)), now);
+    for line in ["cmd=finalize", "cmd=init", "cmd=barrier_in"] {
+        (0..2).for_each(|from| request(&mut job, from, line, now));
+    }
+    assert!(job.is_ending() && told(&job, "cmd=barrier_out").is_empty());
+}
+
+#[test]
 fn a_lost_host_is_announced_and_no_fence_waits_for_its_ranks() {
     let now = Instant::now();
     let mut job = tolerant_job(true, now);

@@ -37,6 +37,8 @@ pub struct Rank {
     pub seat: Option<Seat>,
     pub state: State,
     pub fenced: bool,
+    /// Its next program waits in `MPI_Init` for the other ranks to finalize.
+    pub awaits_turn: bool,
     /// It says that a thread has waited long.
     pub waits: bool,
     /// It says that its connection with a peer broke.
@@ -55,6 +57,7 @@ impl Rank {
             seat: None,
             state: State::Silent,
             fenced: false,
+            awaits_turn: false,
             waits: false,
             bereft: false,
             watches: false,
@@ -76,6 +79,8 @@ pub struct World {
     pub open: usize,
     /// The number of ranks in the current fence.
     pub fenced: usize,
+    /// The number of ranks that have asked for the next turn.
+    pub awaiting_turn: usize,
     /// The first rank that ended outside a fence, after which none can complete.
     pub absent: Option<u32>,
     /// The number of ranks that it has outlived, for which no fence waits.
@@ -86,8 +91,7 @@ pub struct World {
     pub parent: Option<ProcessId>,
     pub space: String,
     pub values: HashMap<String, String>,
-    /// Values that the next fence makes visible. A script may run several programs in a row, and
-    /// a fast rank's second must not overwrite what a slow rank's first has yet to read.
+    /// Values that the next fence makes visible.
     pub staged: Vec<(String, String)>,
 }
 
@@ -100,6 +104,7 @@ impl World {
             phase: Phase::Waiting,
             input: Input::Nothing,
             fenced: 0,
+            awaiting_turn: 0,
             absent: None,
             dead: 0,
             has_finalized: false,
@@ -112,10 +117,35 @@ impl World {
     }
 
     pub fn chartered(programs: Vec<Program>, ranks: Vec<Rank>, charter: Charter) -> Self {
-        let mut world = Self::new(programs, ranks, format!("{SPACE_PREFIX}{}", charter.world));
-        world.name = Some(charter.world);
-        world.values.insert(CHARTER_KEY.into(), encode(&charter.to_bytes()));
+        let mut world = Self::new(programs, ranks, String::new());
+        world.set_charter(charter);
         world
+    }
+
+    fn set_charter(&mut self, charter: Charter) {
+        self.space = format!("{SPACE_PREFIX}{}", charter.world);
+        self.name = Some(charter.world);
+        self.values.insert(CHARTER_KEY.into(), encode(&charter.to_bytes()));
+    }
+
+    /// Becomes a new world of the same ranks. Gives those that have already called `MPI_Init`.
+    pub fn renew(&mut self, charter: Charter) -> Vec<u32> {
+        self.values.retain(|key, _| key == MAPPING_KEY);
+        self.staged.clear();
+        self.set_charter(charter);
+        (self.fenced, self.awaiting_turn, self.dead, self.has_finalized) = (0, 0, 0, false);
+        let mut waiting = Vec::new();
+        for (index, rank) in (0..).zip(&mut self.ranks) {
+            if !rank.is_living() {
+                // Even a job that outlives deaths needs every rank to start a world.
+                self.absent.get_or_insert(index);
+                continue;
+            }
+            let state = if rank.awaits_turn { State::Initialized } else { State::Silent };
+            waiting.extend(rank.awaits_turn.then_some(index));
+            *rank = Rank { state, seat: rank.seat.take(), ..Rank::new(rank.host, rank.program) };
+        }
+        waiting
     }
 
     pub fn living(&self) -> impl Iterator<Item = &Rank> {
