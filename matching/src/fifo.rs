@@ -47,13 +47,30 @@ impl<T> Fifo<T> {
         self.len += 1;
     }
 
+    /// Makes room for one more item, and says whether there was memory for it.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self) -> bool {
+        self.len != self.capacity() || self.try_grow()
+    }
+
     #[cold]
     #[inline(never)]
     fn grow(&mut self) {
-        let mut places = mem::take(&mut self.places).into_vec();
-        places.rotate_left(mem::take(&mut self.first));
-        places.resize_with((2 * self.len).max(LEAST_ROOM), || None);
+        assert!(self.try_grow(), "no memory for a queue of more than {} entries", self.len);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn try_grow(&mut self) -> bool {
+        let (mut places, room) =
+            (mem::take(&mut self.places).into_vec(), (2 * self.len).max(LEAST_ROOM));
+        let has_grown = places.try_reserve_exact(room - self.len).is_ok();
+        if has_grown {
+            places.rotate_left(mem::take(&mut self.first));
+            places.resize_with(room, || None);
+        }
         self.places = places.into();
+        has_grown
     }
 
     #[inline(always)]

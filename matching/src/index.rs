@@ -100,12 +100,14 @@ impl<T> Index<T> {
         }
     }
 
-    /// Adds entries that are newer than all that it has.
+    /// Makes room for `more` entries, and says whether there was memory for it.
+    pub(crate) fn reserve(&mut self, more: usize) -> bool {
+        more <= self.nodes.capacity() - self.nodes.len() || self.make_room(more)
+    }
+
+    /// Adds entries that are newer than all that it has, and for which room is reserved.
     #[inline(always)]
     pub(crate) fn extend(&mut self, entries: impl ExactSizeIterator<Item = (Key, T)>) {
-        if entries.len() > self.nodes.capacity() - self.nodes.len() {
-            self.make_room(entries.len());
-        }
         self.identified = self.identified.min(self.nodes.len());
         entries.for_each(|(key, item)| self.push(key, Some(item)));
     }
@@ -132,12 +134,20 @@ impl<T> Index<T> {
 
     /// Closes the holes. It leaves a third of the room free, which pays for the next time.
     #[cold]
-    fn make_room(&mut self, more: usize) {
-        self.nodes.retain(|node| node.item.is_some());
-        let room = ((self.nodes.len() + more) * 3 / 2).max(LEAST_ROOM);
+    fn make_room(&mut self, more: usize) -> bool {
+        let live = self.nodes.iter().filter(|node| node.item.is_some()).count();
+        let room = ((live + more) * 3 / 2).max(LEAST_ROOM);
         assert!(room < NONE as usize, "a queue holds under 2^31 entries");
-        self.nodes.reserve_exact(room - self.nodes.len());
-        self.buckets = vec![NONE; (2 * self.nodes.capacity()).next_power_of_two()];
+        let (mut buckets, count) =
+            (Vec::new(), (2 * room.max(self.nodes.capacity())).next_power_of_two());
+        if buckets.try_reserve_exact(count).is_err()
+            || self.nodes.try_reserve_exact(room.saturating_sub(self.nodes.len())).is_err()
+        {
+            return false;
+        }
+        self.nodes.retain(|node| node.item.is_some());
+        buckets.resize(count, NONE);
+        self.buckets = buckets;
         (self.oldest, self.wildcards, self.identified) = (0, 0, 0);
         for slot in 0..self.nodes.len() {
             let node = &mut self.nodes[slot];
@@ -145,6 +155,7 @@ impl<T> Index<T> {
             *node = Node::new(slot, key, node.item.take());
             self.file(key, self.chain(key), slot as u32);
         }
+        true
     }
 
     /// The oldest entry under `key`.

@@ -98,6 +98,12 @@ impl<R, M> Queues<R, M> {
         Some((key.envelope(), message))
     }
 
+    /// Makes room for [`Self::push_posted`], and says whether there was memory for it.
+    #[inline(always)]
+    pub fn reserve_posted(&mut self) -> bool {
+        self.posted.recent.reserve()
+    }
+
     /// Adds a receive for which [`Self::take_unexpected`] found nothing.
     #[inline(always)]
     pub fn push_posted(&mut self, pattern: Pattern, receive: R) {
@@ -277,7 +283,10 @@ impl<T> Queue<T> {
         if self.recent.len() <= SHORT {
             return None;
         }
-        lookup(self.index_all()).map(Place::Indexed)
+        match self.index_all() {
+            Some(index) => lookup(index).map(Place::Indexed),
+            None => self.recent.iter().position(|(key, _)| fits(*key)).map(Place::Recent),
+        }
     }
 
     #[inline(always)]
@@ -334,15 +343,17 @@ impl<T> Queue<T> {
         self.index.as_deref().filter(|_| self.indexed > 0)
     }
 
+    /// With no memory for that, the entries stay where they are, and searches walk them.
     #[inline(never)]
-    fn index_all(&mut self) -> &Index<T> {
+    fn index_all(&mut self) -> Option<&Index<T>> {
         let index = self.index.get_or_insert_default();
+        index.reserve(self.recent.len()).then_some(())?;
         self.indexed += self.recent.len();
         index.extend(self.recent.drain());
         if self.recent.capacity() > KEPT {
             self.recent = Fifo::default();
         }
-        index
+        Some(index)
     }
 
     fn get(&self, place: Place) -> (Key, &T) {

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use super::{Comm, Mode};
-use crate::{Buffer, Result, error::fail, runtime::until};
+use crate::{Buffer, Result, error::fail, fallible, runtime::until};
 
 /// An allowance of memory for the copies that buffered sends make.
 pub struct SendBuffer {
@@ -70,7 +70,8 @@ impl Comm {
                  are in use; attach a larger buffer"
             );
         };
-        let copy = buffer.to_vec();
+        let mut copy = fallible::zeroed(buffer.len())?;
+        buffer.read(0, &mut copy);
         // SAFETY: the task below keeps the copy until the send is complete.
         let data = unsafe { Buffer::contiguous(copy.as_ptr(), copy.len()) };
         let request = self.isend(data, to, tag, Mode::Standard)?;

@@ -10,7 +10,7 @@ use super::{
     message::{Arrival, Receive, Unexpected},
 };
 use crate::{
-    Buffer, Error,
+    Buffer, Error, ErrorClass,
     comm::Label,
     process::{Address, Group},
     request::{Completer, Outcome},
@@ -102,7 +102,7 @@ impl Context {
         buffer: Buffer,
         completer: Completer,
     ) {
-        if self.has_nothing_to_tell() {
+        if self.has_nothing_to_tell() && self.queues.reserve_posted() {
             self.queues.push_posted(pattern, Receive { buffer, completer });
         } else {
             cold_path();
@@ -128,6 +128,11 @@ impl Context {
         match self.failure_for(pattern) {
             Some(error) if !self.stalls(engine, pattern, &receive) => {
                 receive.completer.complete(error)
+            }
+            _ if !self.queues.reserve_posted() => {
+                let posted = self.queues.posted_len();
+                let reason = format!("there is no memory for more than {posted} posted receives");
+                receive.completer.complete(Error::new(ErrorClass::NoMem, reason));
             }
             failure => {
                 receive.completer.set_stalled(failure.is_some());
