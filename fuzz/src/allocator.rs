@@ -1,8 +1,10 @@
-//! Ends a test in which a few damaged bytes ask for a great deal of memory.
+//! Ends a test in which a few damaged bytes ask for a great deal of memory, and refuses an
+//! allocation that a test has chosen.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     backtrace::Backtrace,
+    cell::Cell,
 };
 
 use crate::{SEED, say};
@@ -15,6 +17,17 @@ struct Watched;
 #[global_allocator]
 static ALLOCATOR: Watched = Watched;
 
+/// How many more allocations count until one is refused, and which of them count.
+type Refusal = (usize, fn(Layout) -> bool);
+
+thread_local!(static REFUSAL: Cell<Refusal> = const { Cell::new((0, |_| false)) });
+
+/// Refuses one of this thread's next zeroed allocations: that with `number`, from 1, among those
+/// that `count`. With 0 it refuses none.
+pub fn refuse_zeroed(number: usize, count: fn(Layout) -> bool) {
+    REFUSAL.set((number, count));
+}
+
 fn check(size: usize) {
     if size > HUGE
         && let Some(seed) = SEED.take()
@@ -25,7 +38,7 @@ fn check(size: usize) {
     }
 }
 
-// SAFETY: every call goes to the system's allocator unchanged.
+// SAFETY: every call goes to the system's allocator unchanged, or reports that there is no memory.
 unsafe impl GlobalAlloc for Watched {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         check(layout.size());
@@ -35,6 +48,12 @@ unsafe impl GlobalAlloc for Watched {
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         check(layout.size());
+        if let (left @ 1.., counts) = REFUSAL.get()
+            && counts(layout)
+            && REFUSAL.replace((left - 1, counts)).0 == 1
+        {
+            return std::ptr::null_mut();
+        }
         // SAFETY: as above.
         unsafe { System.alloc_zeroed(layout) }
     }

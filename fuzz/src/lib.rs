@@ -21,6 +21,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+pub use allocator::refuse_zeroed;
 pub use damage::{damage, damage_text, scribble};
 pub use fastrand::Rng;
 

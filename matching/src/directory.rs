@@ -71,8 +71,9 @@ struct Pending<M> {
 struct Live<C> {
     /// `None` while reserved, so that a lookup has nothing to mistake for a communicator.
     context: Option<C>,
-    /// Child numbers below this have been given out.
-    issued: u64,
+    /// The even child numbers below the first have been given out, and the odd ones below the
+    /// second. Members may interleave the two kinds differently.
+    issued: [u64; 2],
 }
 
 impl<C, M> Default for Directory<C, M> {
@@ -119,7 +120,9 @@ impl<C, M> Directory<C, M> {
     /// The state of the context with `id`.
     pub fn state(&self, id: ContextId) -> ContextState {
         let unissued = |(ancestor, number)| {
-            self.live.get(&ancestor).is_some_and(|live: &Live<C>| number >= live.issued)
+            self.live
+                .get(&ancestor)
+                .is_some_and(|live: &Live<C>| number >= live.issued[number as usize % 2])
         };
         let is_awaited = || {
             let begun = self.pending.get(&id).map_or(self.allocations.begun(), |it| it.begun);
@@ -210,14 +213,15 @@ impl<C, M> Directory<C, M> {
 
     fn issue(&mut self, id: ContextId) -> &mut Live<C> {
         self.note_issued(id);
-        self.live.entry(id).or_insert(Live { context: None, issued: 0 })
+        self.live.entry(id).or_insert(Live { context: None, issued: [0; 2] })
     }
 
     fn note_issued(&mut self, id: ContextId) {
         if let Some((parent, number)) = id.lineage().last()
             && let Some(parent) = self.live.get_mut(&parent)
         {
-            parent.issued = parent.issued.max(number + 1);
+            let issued = &mut parent.issued[number as usize % 2];
+            *issued = (number + 1).max(*issued);
         }
     }
 }

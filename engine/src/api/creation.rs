@@ -51,7 +51,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
         let (engine, made) = (Arc::clone(self.raw.engine()), Arc::new(OnceLock::new()));
         let slot = Arc::clone(&made);
         let request = engine.spawn(async move {
-            let duplicate = parent.dup().await?.with_notes(notes);
+            let duplicate = parent.idup().await?.with_notes(notes);
             slot.get_or_init(|| duplicate);
             Result::Ok(())
         });

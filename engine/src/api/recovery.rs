@@ -106,7 +106,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
     /// Starts what [`Self::agree`] does.
     pub fn iagree(&self, flag: u32) -> Underway<'u, Consensus, T> {
         let comm = self.raw.clone();
-        Underway::start(self.raw.engine(), async move { comm.agree(flag).await }, |it| it)
+        Underway::start(self.raw.engine(), async move { comm.iagree(flag).await }, |it| it)
     }
 
     /// A new communicator, in the same order, without the members that any knew to have failed.
@@ -122,7 +122,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
     fn start_shrink<R: 'u>(&self, wrap: fn(Result<Comm>) -> R) -> Underway<'u, R, T> {
         let comm = self.raw.clone();
-        Underway::start(self.raw.engine(), async move { comm.shrink().await }, wrap)
+        Underway::start(self.raw.engine(), async move { comm.ishrink().await }, wrap)
     }
 }
 

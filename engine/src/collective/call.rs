@@ -1,21 +1,24 @@
-//! One call of a collective: its tag, its turn among the communicator's calls, and its first error.
+//! One call of a collective: its tags, its turn among the communicator's calls, and its first error.
 
 use std::{
     cmp::Ordering,
     sync::{
         OnceLock,
         atomic::{
-            AtomicU32,
+            AtomicU8, AtomicU32, AtomicU64,
             Ordering::{Acquire, Relaxed, Release},
         },
     },
 };
+
+use once_cell::race::OnceBox;
 
 use super::{
     Barrier,
     layout::Tier,
     select::Tuning,
     shared::{Pool, Seat},
+    tag::{Content, Order, Pattern, Tags},
     terms::HasTerms,
 };
 use crate::{
@@ -25,31 +28,65 @@ use crate::{
     runtime::{Engine, Mention, until},
 };
 
-/// Below the tags of ordinary collectives lie those of persistent ones, and then those of wake-ups.
-pub(crate) const PERSISTENT_TAGS: i32 = -(1 << 30) - 2;
-pub(super) const WAKE_TAGS: i32 = PERSISTENT_TAGS - TAG_RANGE as i32;
-pub(super) const TAG_RANGE: u32 = 1 << 28;
-
-pub(crate) fn is_collective_tag(tag: i32) -> bool {
-    (WAKE_TAGS - (TAG_RANGE - 1) as i32..crate::ANY_TAG).contains(&tag)
-}
+/// 2^64 over the golden ratio, which spreads a product's bits well.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// What a communicator keeps for its collectives.
-///
-/// Calls that may use a board take turns, in the order in which they were made. That is the same
-/// order on every member, so all go through a board's steps alike.
 #[derive(Default)]
 pub(crate) struct State {
-    turns_given: AtomicU32,
-    turns_ended: AtomicU32,
+    /// The calls of both orders so far, and those of them that were nonblocking.
+    begun: AtomicU32,
+    nonblocking: AtomicU32,
     persistent: AtomicU32,
-    seats: OnceLock<Box<[Seat; Tier::IDS]>>,
+    turns: [Turns; 2],
+}
+
+/// The calls of one [`Order`] that may use a board take turns, as they were made. That is alike on
+/// every member, so all go through the steps of that order's boards together.
+#[derive(Default)]
+struct Turns {
+    given: AtomicU32,
+    ended: AtomicU32,
+    seats: OnceBox<[Seat; Tier::IDS]>,
+}
+
+/// What tells a call from the others on its communicator.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    pub order: Order,
+    pub tags: Tags,
+    /// How many calls of both orders came before it. Reports go by this, as the standard does.
+    pub number: u32,
 }
 
 impl State {
-    /// A tag for a persistent collective, whose starts keep no order with other calls.
-    pub(super) fn persistent_tag(&self) -> i32 {
-        PERSISTENT_TAGS - (self.persistent.fetch_add(1, Relaxed) % TAG_RANGE) as i32
+    pub(crate) fn begun(&self) -> u32 {
+        self.begun.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn next(&self, order: Order) -> Ticket {
+        // Collectives on one communicator are never called at the same time, so no swap is needed.
+        let (number, nonblocking) = (self.begun.load(Relaxed), self.nonblocking.load(Relaxed));
+        self.begun.store(number.wrapping_add(1), Relaxed);
+        let in_order = match order {
+            Order::Blocking => number.wrapping_sub(nonblocking),
+            Order::Nonblocking => {
+                self.nonblocking.store(nonblocking.wrapping_add(1), Relaxed);
+                nonblocking
+            }
+        };
+        Ticket { order, tags: Tags::in_order(order, in_order), number }
+    }
+
+    /// For a persistent collective, whose starts keep no order with other calls.
+    pub(super) fn next_persistent(&self) -> Ticket {
+        let tags = Tags::persistent(self.persistent.fetch_add(1, Relaxed));
+        Ticket { order: Order::Nonblocking, tags, number: 0 }
+    }
+
+    pub(super) fn seat_if_any(&self, order: Order, tier: usize) -> Option<&Seat> {
+        Some(&self.turns[order as usize].seats.get()?[tier])
     }
 }
 
@@ -57,26 +94,45 @@ pub(super) struct Call<'a> {
     pub comm: &'a Comm,
     /// What a report calls it. A call on a lane is named by whoever took the lane.
     pub about: &'a (dyn HasTerms + Sync),
-    tag: i32,
+    pub ticket: Ticket,
     turn: Option<u32>,
+    /// Its [`Pattern`] and 1, once its first algorithm is chosen.
+    pattern: AtomicU8,
+    /// A digest of the lengths that all members must share, beyond that of the vector at hand.
+    lengths: AtomicU64,
     /// Shared by the two calls that make up a collective on an intercommunicator.
     error: &'a OnceLock<Error>,
 }
 
 impl<'a> Call<'a> {
+    /// # Safety
+    /// A future that is given the call is run to its end or leaked, since its transfers may use
+    /// memory that it owns.
     #[inline(always)]
-    pub fn new(comm: &'a Comm, tag: i32, error: &'a OnceLock<Error>) -> Self {
-        Self { comm, about: &Barrier, tag, turn: None, error }
+    pub unsafe fn new(comm: &'a Comm, ticket: Ticket, error: &'a OnceLock<Error>) -> Self {
+        let (pattern, lengths) = (AtomicU8::new(0), AtomicU64::new(0));
+        Self { comm, about: &Barrier, ticket, turn: None, pattern, lengths, error }
+    }
+
+    /// The same call, for a step that must not depend on whether this one has failed.
+    pub fn with_error<'b>(&'b self, error: &'b OnceLock<Error>) -> Call<'b> {
+        let pattern = AtomicU8::new(self.pattern.load(Relaxed));
+        Call { pattern, lengths: AtomicU64::new(0), error, ..*self }
     }
 
     pub fn mention(&self) -> Mention {
-        self.comm.mention_of(self.tag, self.about)
+        self.comm.mention_of(self.ticket, self.about)
+    }
+
+    #[inline(always)]
+    fn turns(&self) -> &'a Turns {
+        &self.comm.collective_state().turns[self.ticket.order as usize]
     }
 
     /// Queues for a turn, which must then be awaited and ended.
     #[inline(always)]
     pub fn queue(&mut self) {
-        let given = &self.comm.collective_state().turns_given;
+        let given = &self.turns().given;
         self.turn = Some(if self.engine().sharing().is_concurrent() {
             given.fetch_add(1, Relaxed)
         } else {
@@ -90,7 +146,7 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn is_due(&self) -> bool {
         // Pairs with the release in `end`.
-        self.turn.is_none_or(|turn| self.comm.collective_state().turns_ended.load(Acquire) == turn)
+        self.turn.is_none_or(|turn| self.turns().ended.load(Acquire) == turn)
     }
 
     #[inline(always)]
@@ -101,15 +157,15 @@ impl<'a> Call<'a> {
     /// Picks one of every `count` calls on the communicator.
     #[inline(always)]
     pub fn is_one_in(&self, count: u32) -> bool {
-        (self.tag as u32).is_multiple_of(count)
+        self.ticket.number.is_multiple_of(count)
     }
 
     #[inline(always)]
     pub fn end(&self) -> Result<()> {
         if let Some(next) = self.turn.map(|turn| turn.wrapping_add(1)) {
-            let state = self.comm.collective_state();
-            state.turns_ended.store(next, Release);
-            if self.engine().sharing().is_concurrent() || state.turns_given.load(Relaxed) != next {
+            let turns = self.turns();
+            turns.ended.store(next, Release);
+            if self.engine().sharing().is_concurrent() || turns.given.load(Relaxed) != next {
                 self.engine().note_step();
                 self.engine().rouse();
             }
@@ -121,18 +177,43 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    pub fn has_turn(&self) -> bool {
-        self.turn.is_some()
+    pub fn turn(&self) -> Option<u32> {
+        self.turn
     }
 
     #[inline(always)]
-    pub fn is_first(&self) -> bool {
-        self.turn == Some(0)
+    pub fn seat_if_any(&self, tier: usize) -> Option<&'a Seat> {
+        Some(&self.turns().seats.get()?[tier])
     }
 
-    #[inline(always)]
     pub fn seat(&self, tier: usize) -> &'a Seat {
-        &self.comm.collective_state().seats.get_or_init(Box::default)[tier]
+        &self.turns().seats.get_or_init(Box::default)[tier]
+    }
+
+    #[inline(always)]
+    pub fn pattern(&self) -> Option<Pattern> {
+        self.pattern.load(Relaxed).checked_sub(1)
+    }
+
+    /// Must come before its first message. The choices of inner levels leave it as it is.
+    #[inline(always)]
+    pub fn fix_pattern(&self, pattern: impl FnOnce() -> Pattern) {
+        if self.pattern().is_none() {
+            self.pattern.store(pattern() + 1, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub fn lengths(&self) -> u64 {
+        self.lengths.load(Relaxed)
+    }
+
+    /// Notes the lengths that all members must share. Only the first note counts.
+    pub fn fix_lengths(&self, lengths: impl Iterator<Item = usize>) {
+        if self.lengths() == 0 {
+            let mix = |sum: u64, len| (sum.rotate_left(26) ^ len as u64).wrapping_mul(GOLDEN);
+            self.lengths.store(lengths.fold(GOLDEN, mix).max(1), Relaxed);
+        }
     }
 
     #[inline(always)]
@@ -150,13 +231,23 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    pub fn start_send(&self, to: u32, buffer: Buffer) -> Request {
-        self.comm.send_internal(buffer, to, self.tag)
+    fn tag(&self, content: Content) -> i32 {
+        self.ticket.tags.get(self.pattern().unwrap_or(0), content)
     }
 
     #[inline(always)]
-    pub fn start_receive(&self, from: u32, buffer: Buffer) -> Request {
-        self.comm.receive_internal(buffer, from, self.tag)
+    pub fn start_send(&self, to: u32, content: Content, buffer: Buffer) -> Request {
+        self.comm.send_internal(buffer, to, self.tag(content))
+    }
+
+    #[inline(always)]
+    pub fn start_receive(&self, from: u32, content: Content, buffer: Buffer) -> Request {
+        self.comm.receive_internal(buffer, from, self.tag(content))
+    }
+
+    #[inline(always)]
+    pub fn error(&self) -> Option<&'a Error> {
+        self.error.get()
     }
 
     #[inline(always)]
@@ -175,6 +266,7 @@ impl<'a> Call<'a> {
     #[cold]
     pub fn is_abandoned(&self) -> bool {
         self.error.get().is_some_and(|error| match error.class() {
+            _ if self.comm.check_whole().is_err() => true,
             ErrorClass::ProcFailed => self.engine().is_fault_tolerant(),
             class => class == ErrorClass::Revoked,
         })
@@ -183,6 +275,16 @@ impl<'a> Call<'a> {
     #[cold]
     pub fn fail(&self, error: Error) {
         self.error.get_or_init(|| error);
+    }
+
+    /// Notes that `rank` has a list of lengths other than this rank's.
+    #[cold]
+    pub fn other_lengths(&self, rank: u32) {
+        let message = format!(
+            "rank {rank} gave a collective other lengths than this rank did; all ranks must call \
+             the same collectives in the same order, with matching counts"
+        );
+        self.fail(Error::new(ErrorClass::Count, message));
     }
 
     /// Notes that `rank` gave `sent` bytes where `expected` were due, or passed on a failure.

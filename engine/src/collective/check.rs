@@ -7,7 +7,7 @@ use std::any::TypeId;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Allgather, Allreduce, Alltoall, Lane, Root,
+    Allgather, Allreduce, Alltoall, Lane, Order, Root,
     terms::{HasTerms, Share, Terms},
 };
 use crate::{
@@ -53,7 +53,8 @@ fn text(fixed: &[u8]) -> String {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Clause {
-    name: [u8; 24],
+    name: [u8; 23],
+    is_blocking: u8,
     operation: [u8; 32],
     root: i64,
     /// Or [`Self::NO_DATA`].
@@ -70,13 +71,14 @@ impl Clause {
     const ELSEWHERE: i64 = -2;
 
     fn for_each_peer(
-        terms: &Terms<'_>,
+        (terms, order): (&Terms<'_>, Order),
         share: Share<'_>,
         types: &[Option<Datatype>],
         peers: usize,
     ) -> Vec<Self> {
         let common = Self {
             name: fixed(terms.name),
+            is_blocking: u8::from(order == Order::Blocking),
             operation: fixed(&terms.operation().unwrap_or_default()),
             root: match terms.root {
                 Some(Root::Rank(root)) => root.into(),
@@ -134,17 +136,19 @@ const CLASSES: [ErrorClass; 5] =
 type Complaint = [u8; 512];
 
 impl Comm {
-    /// Succeeds if the members agree about `collective`. It runs collectives of its own on `lane`.
+    /// Succeeds if the members agree about `collective`. It runs collectives of its own on `lane`,
+    /// and lends them its variables, so it must be on the heap and not be dropped before its end.
     pub(super) async fn compare_terms(
         &self,
-        lane: Lane,
+        (lane, order): (Lane, Order),
         collective: &(dyn HasTerms + Sync),
         types: &Types,
     ) -> Result<()> {
         let (terms, peers) = (collective.terms(self.shape()), self.targets().size() as usize);
         let mut theirs = vec![Clause::zeroed(); peers];
-        let mut sent = Clause::for_each_peer(&terms, terms.sent, &types.send, peers);
-        let expected = Clause::for_each_peer(&terms, terms.expected, &types.receive, peers);
+        let mut sent = Clause::for_each_peer((&terms, order), terms.sent, &types.send, peers);
+        let expected =
+            Clause::for_each_peer((&terms, order), terms.expected, &types.receive, peers);
         // SAFETY: each collective here ends before its memory is touched again.
         let (send, receive) = unsafe { (Some(lend(&mut sent)), lend(&mut theirs)) };
         self.on_lane(lane, &Alltoall { send, receive }).await?;
@@ -205,6 +209,12 @@ impl Comm {
                 format!("calls {}", text(&theirs.name)),
                 format!("calls {}", terms.name),
             )
+        } else if theirs.is_blocking != ours.is_blocking {
+            let calls = |it: &Clause| match it.is_blocking {
+                0 => "starts a nonblocking one".to_owned(),
+                _ => "calls a blocking one".to_owned(),
+            };
+            (ErrorClass::Other, "order of collectives", calls(theirs), calls(ours))
         } else if !roots_agree {
             (
                 ErrorClass::Root,

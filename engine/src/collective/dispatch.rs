@@ -5,17 +5,20 @@
 use super::{
     flat::{self, reduce::Vectors},
     levels,
-    memory::{Blocks, Scratch, Way},
+    memory::{self, Blocks, Scratch, Way},
     select::{Algorithm, Kind},
     shared::{self, Desk},
+    tag::{Content, Pattern},
     team::Team,
 };
 use crate::{Buffer, op::Reduction};
 
-/// What to run, which for [`Algorithm::Shared`] comes with the buffers.
+/// What to run, with the buffers or the team that it runs on.
 enum Plan<'a> {
     Shared(Desk<'a>),
-    Other(Algorithm),
+    Other(Algorithm, Team<'a>),
+    /// The board has shown that the ranks cannot go on together.
+    Failed,
 }
 
 /// `reduction` is the operation, if there is one.
@@ -26,15 +29,50 @@ async fn plan<'a>(
     bytes: usize,
     reduction: Option<&Reduction>,
 ) -> Plan<'a> {
-    match choose(team, kind, bytes, reduction, true) {
-        Algorithm::Shared => match Desk::take(team, bytes).await {
-            Some(desk) => {
-                team.note_run(kind, Algorithm::Shared);
-                Plan::Shared(desk)
-            }
-            None => Plan::Other(team.note_run(kind, choose(team, kind, bytes, reduction, false))),
-        },
-        algorithm => Plan::Other(team.note_run(kind, algorithm)),
+    let is_shared = choose(team, kind, bytes, reduction, true) == Algorithm::Shared;
+    let by_messages = || choose(team, kind, bytes, reduction, false);
+    team.call.fix_pattern(|| pattern(team, kind, bytes, by_messages()));
+    if (is_shared || shares_if_short(team, kind, reduction))
+        && let Some(desk) = Desk::take(team, bytes, is_shared).await
+    {
+        if is_shared {
+            team.note_run(kind, Algorithm::Shared);
+            return Plan::Shared(desk);
+        }
+        if !shared::agree(desk, kind).await {
+            return Plan::Failed;
+        }
+    }
+    let algorithm = team.note_run(kind, by_messages());
+    Plan::Other(algorithm, team.sending(Content::of(kind, algorithm)))
+}
+
+/// Whether a rank that gave a shorter length would be on the board.
+fn shares_if_short(team: Team<'_>, kind: Kind, reduction: Option<&Reduction>) -> bool {
+    let shortest = |kind| team.choose(kind, 0, reduction.is_none_or(Reduction::commutes), true);
+    match shortest(kind) {
+        Algorithm::Allreduce => shortest(Kind::Allreduce) == Algorithm::Shared,
+        algorithm => algorithm == Algorithm::Shared,
+    }
+}
+
+/// The pattern of a call whose first choice among messages is `algorithm`.
+fn pattern(team: Team<'_>, kind: Kind, bytes: usize, algorithm: Algorithm) -> Pattern {
+    /// Up to this length, no choice of an inner level depends on it.
+    const SHORT: usize = 1 << 10;
+    let content = Content::of(kind, algorithm);
+    let asks_at_once = shared::asks_at_once(bytes)
+        && !matches!(kind, Kind::Gather | Kind::Scatter | Kind::Alltoall);
+    match (kind, algorithm) {
+        _ if team.call.ticket.tags.is_persistent() => content as Pattern,
+        // Nearly all limits of the inner levels are powers of two, so this goes by which lie around it.
+        (_, Algorithm::Levels) if bytes > SHORT => {
+            8 + ((bytes.ilog2() + (bytes - 1).ilog2()) % 7) as Pattern
+        }
+        (Kind::Bcast, Algorithm::Tree) if bytes > flat::bcast::SHORT => {
+            2 + 4 * Pattern::from(asks_at_once)
+        }
+        _ => content as Pattern + 4 * Pattern::from(asks_at_once),
     }
 }
 
@@ -75,8 +113,8 @@ pub(super) fn barrier_now(team: Team<'_>) -> bool {
 #[inline(always)]
 pub(super) fn allreduce_now(team: Team<'_>, vectors: Vectors<'_>) -> bool {
     match ready_desk(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)) {
-        Some(desk) if vectors.len() != 0 => shared::allreduce_now(desk, vectors),
-        _ => false,
+        Some(desk) => shared::allreduce_now(desk, vectors),
+        None => false,
     }
 }
 
@@ -86,20 +124,22 @@ pub(super) async fn barrier(team: Team<'_>) {
     }
     match plan(team, Kind::Barrier, 0, None).await {
         Plan::Shared(desk) => shared::barrier(desk).await,
-        Plan::Other(Algorithm::Levels) => levels::barrier(team).await,
-        Plan::Other(_) => flat::dissemination(team).await,
+        Plan::Other(Algorithm::Levels, team) => levels::barrier(team).await,
+        Plan::Other(_, team) => flat::dissemination(team).await,
+        Plan::Failed => {}
     }
 }
 
 pub(super) async fn bcast(team: Team<'_>, buffer: &Buffer, root: usize) {
-    if team.size() == 1 || buffer.is_empty() {
+    if team.size() == 1 {
         return;
     }
     match plan(team, Kind::Bcast, buffer.len(), None).await {
         Plan::Shared(desk) => shared::bcast(desk, buffer, root).await,
-        Plan::Other(Algorithm::Levels) => levels::bcast(team, buffer, root).await,
-        Plan::Other(Algorithm::Ring) => Box::pin(flat::bcast::ring(team, buffer, root)).await,
-        Plan::Other(_) => flat::bcast::tree(team, buffer, root).await,
+        Plan::Other(Algorithm::Levels, team) => levels::bcast(team, buffer, root).await,
+        Plan::Other(Algorithm::Ring, team) => Box::pin(flat::bcast::ring(team, buffer, root)).await,
+        Plan::Other(_, team) => flat::bcast::tree(team, buffer, root).await,
+        Plan::Failed => {}
     }
 }
 
@@ -118,11 +158,14 @@ pub(super) async fn gather(
     let blocks = Blocks::Even(whole, each);
     let kind = if way == Way::In { Kind::Gather } else { Kind::Scatter };
     let algorithm = team.note_run(kind, team.choose(kind, each, true, false));
-    if algorithm == Algorithm::Linear || each == 0 {
+    team.call.fix_pattern(|| pattern(team, kind, each, algorithm));
+    let team = team.sending(Content::of(kind, algorithm));
+    if algorithm == Algorithm::Linear {
         return flat::gather::linear(team, way, own, blocks, root).await;
     }
     // These move the root's block like any other, so it goes through a copy of the right length.
-    let spare = Scratch::new(if team.rank() == root { each } else { 0 });
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let spare = unsafe { Scratch::new(team, if team.rank() == root { each } else { 0 }) };
     let stand_in = spare.buffer();
     let at_root = own.filter(|_| team.rank() == root);
     let block = own.filter(|_| team.rank() != root).unwrap_or(&stand_in);
@@ -134,66 +177,77 @@ pub(super) async fn gather(
         _ => flat::gather::tree(team, way, block, blocks, root).await,
     }
     if let (Some(own), Way::Out) = (at_root, way) {
-        team.copy(own, block);
+        team.sending(Content::Whole).copy(own, block);
     }
 }
 
 /// Each rank's own block is in its place already.
 pub(super) async fn allgather(team: Team<'_>, blocks: Blocks<'_>) {
-    let total = blocks.total();
-    if team.size() == 1 || total == 0 {
+    if team.size() == 1 {
         return;
     }
-    match plan(team, Kind::Allgather, total, None).await {
+    match plan(team, Kind::Allgather, blocks.total(), None).await {
         Plan::Shared(desk) => shared::allgather(desk, blocks).await,
-        Plan::Other(Algorithm::Levels) => levels::allgather(team, blocks).await,
-        Plan::Other(Algorithm::Bruck) => flat::allgather::bruck(team, blocks).await,
-        Plan::Other(_) => flat::allgather::ring(team, blocks, None).await,
+        Plan::Other(Algorithm::Levels, team) => levels::allgather(team, blocks).await,
+        Plan::Other(Algorithm::Bruck, team) => flat::allgather::bruck(team, blocks).await,
+        Plan::Other(_, team) => flat::allgather::ring(team, blocks, None).await,
+        Plan::Failed => {}
     }
 }
 
 /// `send` is absent when in place.
 pub(super) async fn alltoall(team: Team<'_>, send: Option<Blocks<'_>>, receive: Blocks<'_>) {
     let from = send.unwrap_or(receive);
-    let plan = match (from, receive) {
-        (Blocks::Even(_, sent), Blocks::Even(_, each))
-            if sent == each && each != 0 && team.size() > 1 =>
-        {
-            plan(team, Kind::Alltoall, each, None).await
-        }
-        _ => Plan::Other(team.note_run(Kind::Alltoall, Algorithm::Pairwise)),
+    let plan = match from {
+        Blocks::Even(_, sent) if team.size() > 1 => plan(team, Kind::Alltoall, sent, None).await,
+        _ => Plan::Other(team.note_run(Kind::Alltoall, Algorithm::Pairwise), team),
     };
+    // The other algorithms have one length for what is sent and what is received.
+    let is_staged = from.len(0) != receive.len(0)
+        && matches!(plan, Plan::Shared(_) | Plan::Other(Algorithm::Levels | Algorithm::Bruck, _));
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let staged = unsafe { Scratch::new(team, if is_staged { from.total() } else { 0 }) };
+    let whole = staged.buffer();
+    let into = if is_staged { Blocks::Even(&whole, from.len(0)) } else { receive };
     match plan {
-        Plan::Shared(desk) => shared::alltoall(desk, send, receive).await,
-        Plan::Other(Algorithm::Levels) => levels::alltoall(team, from, receive).await,
-        Plan::Other(Algorithm::Bruck) => flat::alltoall::bruck(team, from, receive).await,
-        Plan::Other(_) => flat::alltoall::pairwise(team, send, receive).await,
+        Plan::Shared(desk) => shared::alltoall(desk, send, into).await,
+        Plan::Other(Algorithm::Levels, team) => levels::alltoall(team, from, into).await,
+        Plan::Other(Algorithm::Bruck, team) => flat::alltoall::bruck(team, from, into).await,
+        Plan::Other(_, team) => flat::alltoall::pairwise(team, send, into).await,
+        Plan::Failed => {}
+    }
+    // A failure arrives as no data, so a rank that gave none cannot tell, and must not succeed.
+    let team = if from.len(0) == 0 { team.sending(Content::Packed) } else { team };
+    for rank in 0..if is_staged { team.size() } else { 0 } {
+        team.copy(&receive.get(rank), &into.get(rank));
     }
 }
 
 /// Only the root has an output.
 pub(super) async fn reduce(team: Team<'_>, vectors: Vectors<'_>, root: usize) {
-    if team.size() == 1 || vectors.len() == 0 {
+    if team.size() == 1 {
         return vectors.output.copy_from(vectors.input);
     }
     match plan(team, Kind::Reduce, vectors.len(), Some(vectors.reduction)).await {
         Plan::Shared(desk) => shared::reduce(desk, vectors).await,
-        Plan::Other(Algorithm::Levels) => levels::reduce(team, vectors, root).await,
-        Plan::Other(Algorithm::Tree) => flat::reduce::tree(team, vectors, root).await,
-        Plan::Other(_) => Box::pin(flat::reduce::rabenseifner_to(team, vectors, root)).await,
+        Plan::Other(Algorithm::Levels, team) => levels::reduce(team, vectors, root).await,
+        Plan::Other(Algorithm::Tree, team) => flat::reduce::tree(team, vectors, root).await,
+        Plan::Other(_, team) => Box::pin(flat::reduce::rabenseifner_to(team, vectors, root)).await,
+        Plan::Failed => {}
     }
 }
 
 pub(super) async fn allreduce(team: Team<'_>, vectors: Vectors<'_>) {
-    if team.size() == 1 || vectors.len() == 0 {
+    if team.size() == 1 {
         return vectors.output.copy_from(vectors.input);
     }
     match plan(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)).await {
         Plan::Shared(desk) => shared::allreduce(desk, vectors).await,
-        Plan::Other(Algorithm::Levels) => levels::allreduce(team, vectors).await,
-        Plan::Other(Algorithm::Doubling) => flat::reduce::doubling(team, vectors).await,
-        Plan::Other(Algorithm::Ring) => Box::pin(flat::reduce::ring(team, vectors)).await,
-        Plan::Other(_) => Box::pin(flat::reduce::rabenseifner(team, vectors)).await,
+        Plan::Other(Algorithm::Levels, team) => levels::allreduce(team, vectors).await,
+        Plan::Other(Algorithm::Doubling, team) => flat::reduce::doubling(team, vectors).await,
+        Plan::Other(Algorithm::Ring, team) => Box::pin(flat::reduce::ring(team, vectors)).await,
+        Plan::Other(_, team) => Box::pin(flat::reduce::rabenseifner(team, vectors)).await,
+        Plan::Failed => {}
     }
 }
 
@@ -204,16 +258,24 @@ pub(super) async fn reduce_scatter(
     output: &Buffer,
     reduction: &Reduction,
 ) {
-    let algorithm = team.choose(Kind::ReduceScatter, input.total(), reduction.commutes(), false);
-    match team.note_run(Kind::ReduceScatter, algorithm) {
-        Algorithm::Levels => levels::reduce_scatter(team, input, output, reduction).await,
-        Algorithm::Pairwise => flat::reduce::pairwise(team, input, output, reduction).await,
-        _ => {
-            let all = Scratch::new(input.total());
-            input.shuttle(Way::Out, 0..team.size(), *all);
-            allreduce(team, Vectors { input: *all, output: *all, reduction }).await;
-            let start = (0..team.rank()).map(|rank| input.len(rank)).sum();
-            all.part(start..start + output.len()).store(output, 0);
+    let (kind, total) = (Kind::ReduceScatter, input.total());
+    if team.size() == 1 {
+        return memory::copy(output, &input.get(0));
+    }
+    if team.choose(kind, total, reduction.commutes(), false) == Algorithm::Allreduce {
+        team.note_run(kind, Algorithm::Allreduce);
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let all = unsafe { Scratch::new(team, total) };
+        input.shuttle(Way::Out, 0..team.size(), *all);
+        allreduce(team, Vectors { input: *all, output: *all, reduction }).await;
+        let start = (0..team.rank()).map(|rank| input.len(rank)).sum();
+        return all.part(start..start + output.len()).store(output, 0);
+    }
+    match plan(team, kind, total, Some(reduction)).await {
+        Plan::Other(Algorithm::Levels, team) => {
+            levels::reduce_scatter(team, input, output, reduction).await
         }
+        Plan::Other(_, team) => flat::reduce::pairwise(team, input, output, reduction).await,
+        Plan::Shared(_) | Plan::Failed => {}
     }
 }

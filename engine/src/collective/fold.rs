@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
-use super::memory::{Span, pieces};
+use super::{
+    memory::{Span, pieces},
+    team::Team,
+};
 use crate::op::Reduction;
 
 /// Operands are combined in pieces of about this size, so that partial results stay in cache.
@@ -68,7 +71,7 @@ impl Fold {
     #[inline(never)]
     pub fn reduce(
         self,
-        reduction: &Reduction,
+        how @ (_, reduction): (Team<'_>, &Reduction),
         out: Span,
         scratch: Span,
         operand: impl Fn(usize) -> Span,
@@ -76,14 +79,14 @@ impl Fold {
         for piece in pieces(out.len(), PIECE.next_multiple_of(reduction.unit())) {
             let (out, operand) =
                 (out.part(piece.clone()), |rank| operand(rank).part(piece.clone()));
-            out.copy_from(self.evaluate(reduction, 0..self.places, out, scratch, &operand));
+            out.copy_from(self.evaluate(how, 0..self.places, out, scratch, &operand));
         }
     }
 
     /// Gives the reduction over `places`, which is in `out` unless it is a lone operand.
     fn evaluate(
         self,
-        reduction: &Reduction,
+        how @ (team, reduction): (Team<'_>, &Reduction),
         places: Range<usize>,
         out: Span,
         scratch: Span,
@@ -97,24 +100,12 @@ impl Fold {
                 let (middle, rest) =
                     (places.start + places.len() / 2, scratch.part(2 * len..scratch.len()));
                 (
-                    self.evaluate(
-                        reduction,
-                        places.start..middle,
-                        scratch.block(0, len),
-                        rest,
-                        operand,
-                    ),
-                    self.evaluate(
-                        reduction,
-                        middle..places.end,
-                        scratch.block(1, len),
-                        rest,
-                        operand,
-                    ),
+                    self.evaluate(how, places.start..middle, scratch.block(0, len), rest, operand),
+                    self.evaluate(how, middle..places.end, scratch.block(1, len), rest, operand),
                 )
             }
         };
-        out.combine(reduction, left, right);
+        team.combine(reduction, out, left, right);
         out
     }
 }

@@ -6,7 +6,7 @@
 use super::{
     dispatch,
     flat::{self, reduce::Vectors},
-    memory::{Blocks, Scratch, Span, Way},
+    memory::{Blocks, Scratch, Way},
     team::{Batch, Team},
 };
 use crate::{Buffer, op::Reduction};
@@ -27,7 +27,7 @@ impl Sides<'_> {
     pub(super) async fn barrier(self) {
         dispatch::barrier(self.local).await;
         if self.leads() {
-            self.remote.exchange(0, Buffer::EMPTY, 0, Buffer::EMPTY).await;
+            self.remote.signal(0, 0).await;
         }
         dispatch::barrier(self.local).await;
     }
@@ -44,7 +44,7 @@ impl Sides<'_> {
     pub(super) async fn with_each(self, way: Way, blocks: Blocks<'_>) {
         let mut batch = Batch::new(self.remote);
         for rank in 0..self.remote.size() {
-            batch.add_data(way, rank, blocks.get(rank)).await;
+            batch.add_block(way, rank, blocks.get(rank)).await;
         }
         batch.finish().await;
     }
@@ -55,39 +55,41 @@ impl Sides<'_> {
         let mut batch = Batch::new(self.remote);
         for distance in 0..ring {
             let (to, from) = ((me + distance) % ring, (me + ring - distance) % ring);
-            if from < self.remote.size() {
-                batch.add_data(Way::In, from, into.get(from)).await;
-            }
-            if to < self.remote.size() {
-                batch.add_data(Way::Out, to, out(to)).await;
+            for (way, rank) in [(Way::In, from), (Way::Out, to)] {
+                let block = || if way == Way::In { into.get(rank) } else { out(rank) };
+                let block = (rank < self.remote.size()).then(block);
+                if let Some(block) = block.filter(|it| flat::alltoall::travels(into, ring, it)) {
+                    batch.add_block(way, rank, block).await;
+                }
             }
         }
         batch.finish().await;
     }
 
-    /// This side's reduction, at its rank 0.
-    async fn reduce_locally(self, input: &Buffer, reduction: &Reduction) -> Scratch {
-        let (input, sum) =
-            (Scratch::reading(input), Scratch::new(if self.leads() { input.len() } else { 0 }));
-        let output = if self.leads() { *sum } else { Span::EMPTY };
-        dispatch::reduce(self.local, Vectors { input: *input, output, reduction }, 0).await;
-        sum
+    /// Reduces on this side, and has its rank 0 do `then` with the result.
+    async fn reduce_locally<F: Future<Output = ()>>(
+        self,
+        input: &Buffer,
+        reduction: &Reduction,
+        then: impl FnOnce(Buffer) -> F,
+    ) {
+        let (team, len) = (self.local, if self.leads() { input.len() } else { 0 });
+        // SAFETY: they outlive their spans and transfers, which use them in turn.
+        let (input, sum) = unsafe { (Scratch::reading(team, input), Scratch::new(team, len)) };
+        dispatch::reduce(team, Vectors { input: *input, output: *sum, reduction }, 0).await;
+        if self.leads() {
+            then(sum.buffer()).await;
+        }
     }
 
     /// The sending side of a reduce.
     pub(super) async fn reduce_to(self, input: &Buffer, reduction: &Reduction, root: usize) {
-        let sum = self.reduce_locally(input, reduction).await;
-        if self.leads() {
-            self.remote.send(root, sum.buffer()).await;
-        }
+        self.reduce_locally(input, reduction, |sum| self.remote.send(root, sum)).await;
     }
 
     /// Gives rank 0 the other side's reduction in `output`.
     async fn trade(self, input: &Buffer, output: Buffer, reduction: &Reduction) {
-        let sum = self.reduce_locally(input, reduction).await;
-        if self.leads() {
-            self.remote.exchange(0, sum.buffer(), 0, output).await;
-        }
+        self.reduce_locally(input, reduction, |sum| self.remote.exchange(0, sum, 0, output)).await;
     }
 
     pub(super) async fn allreduce(self, input: &Buffer, output: &Buffer, reduction: &Reduction) {
@@ -103,7 +105,9 @@ impl Sides<'_> {
         lengths: &[usize],
         reduction: &Reduction,
     ) {
-        let theirs = Scratch::new(if self.leads() { input.len() } else { 0 });
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let theirs =
+            unsafe { Scratch::new(self.local, if self.leads() { input.len() } else { 0 }) };
         self.trade(input, theirs.buffer(), reduction).await;
         let blocks = super::memory::cut(&theirs.buffer(), lengths.iter().copied());
         flat::gather::linear(self.local, Way::Out, Some(output), Blocks::Listed(&blocks), 0).await;

@@ -13,10 +13,14 @@ use super::{
     dispatch,
     flat::{self, reduce::Vectors},
     layout::Split,
-    memory::{Blocks, Scratch, Span, Way, cut, part, pieces},
+    memory::{Blocks, Scratch, Span, Way, cut, part},
     team::{Batch, Team},
 };
-use crate::{Buffer, op::Reduction};
+use crate::{
+    Buffer, Error, ErrorClass,
+    datatype::Datatype,
+    op::{Op, Reduction},
+};
 
 /// A long vector goes in segments, so that the network and the nodes work at the same time.
 /// Each leader's share of a segment is about this long.
@@ -40,8 +44,9 @@ impl<'a> Levels<'a> {
         Self { split, local: on(&split.local), leaders: split.leaders.as_ref().map(on) }
     }
 
-    fn segments(self, len: usize, unit: usize) -> Vec<Range<usize>> {
-        pieces(len, (SHARE * self.split.parts()).next_multiple_of(unit)).collect()
+    /// The whole length of a vector, and that of its segments.
+    fn segments(self, len: usize, unit: usize) -> (usize, usize) {
+        (len, (SHARE * self.split.parts()).next_multiple_of(unit))
     }
 
     /// The blocks of each part's members, where `packed` holds all in the order of the split.
@@ -71,7 +76,8 @@ async fn both(one: impl Future<Output = ()>, other: impl Future<Output = ()>) {
 /// Takes each segment through a local step, the leaders' step and another local step. While the
 /// leaders have one segment, the part finishes the one before it and prepares the one after it.
 async fn pipeline<A, B, C>(
-    segments: Vec<Range<usize>>,
+    team: Team<'_>,
+    (len, each): (usize, usize),
     first: impl Fn(Range<usize>) -> A,
     middle: impl Fn(Range<usize>) -> B,
     last: impl Fn(Range<usize>) -> C,
@@ -80,8 +86,15 @@ async fn pipeline<A, B, C>(
     B: Future<Output = ()>,
     C: Future<Output = ()>,
 {
-    for step in 0..segments.len() + 2 {
-        let segment = |lag| segments.get(step.checked_sub(lag)?).cloned();
+    let count = len.div_ceil(each).max(1);
+    if count > 1 {
+        team.call.fix_lengths([len].into_iter());
+    }
+    for step in 0..count + 2 {
+        let segment = |lag| {
+            let index = step.checked_sub(lag).filter(|&index| index < count)?;
+            Some(index * each..len.min((index + 1) * each))
+        };
         let across = async {
             if let Some(segment) = segment(1) {
                 middle(segment).await;
@@ -96,6 +109,12 @@ async fn pipeline<A, B, C>(
             }
         };
         both(across, within).await;
+        // A rank with another length may have fewer segments, and leave this one waiting.
+        if let Some(error) = team.call.error().filter(|_| count > 1)
+            && matches!(error.class(), ErrorClass::Count | ErrorClass::Truncate)
+        {
+            team.call.halt(error.clone());
+        }
     }
 }
 
@@ -106,7 +125,8 @@ pub(super) fn barrier(team: Team<'_>) -> Boxed<'_> {
         if let Some(leaders) = leaders {
             dispatch::barrier(leaders).await;
         }
-        let signal = Scratch::new(1);
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let signal = unsafe { Scratch::new(team, 1) };
         dispatch::bcast(local, &signal.buffer(), 0).await;
     })
 }
@@ -122,6 +142,7 @@ pub(super) fn bcast<'a>(team: Team<'a>, buffer: &'a Buffer, root: usize) -> Boxe
         }
     };
     Box::pin(pipeline(
+        team,
         levels.segments(buffer.len(), 1),
         step(local_root.map(|root| (local, root))),
         step(leaders.map(|leaders| (leaders, split.part_of(root)))),
@@ -133,6 +154,7 @@ pub(super) fn allreduce<'a>(team: Team<'a>, vectors: Vectors<'a>) -> Boxed<'a> {
     let levels @ Levels { local, leaders, .. } = Levels::of(team);
     let output = if leaders.is_some() { vectors.output } else { Span::EMPTY };
     Box::pin(pipeline(
+        team,
         levels.segments(vectors.len(), vectors.reduction.unit()),
         move |segment| dispatch::reduce(local, Vectors { output, ..vectors }.part(segment), 0),
         move |segment| async move {
@@ -152,8 +174,9 @@ pub(super) fn reduce<'a>(team: Team<'a>, vectors: Vectors<'a>, root: usize) -> B
     Box::pin(async move {
         let levels @ Levels { split, local, leaders } = Levels::of(team);
         let local_root = split.local_rank(team.rank(), root);
-        let sum = if leaders.is_some() { vectors.accumulator() } else { Scratch::new(0) };
-        let (input, sum) = (vectors.input, *sum);
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let sum = leaders.map(|_| unsafe { vectors.accumulator(team) });
+        let (input, sum) = (vectors.input, sum.as_deref().copied().unwrap_or(Span::EMPTY));
         let step = |work: Option<(Team<'a>, Span, Span, usize)>| {
             move |segment| async move {
                 if let Some((team, input, output, root)) = work {
@@ -169,6 +192,7 @@ pub(super) fn reduce<'a>(team: Team<'a>, vectors: Vectors<'a>, root: usize) -> B
         let (mine, all) = if local_root.is_some() { (input, sum) } else { (sum, Span::EMPTY) };
         let operand = if leaders.is_some() { sum } else { input };
         pipeline(
+            team,
             levels.segments(vectors.len(), vectors.reduction.unit()),
             step(local_root.is_none().then_some((local, input, sum, 0))),
             step(leaders.map(|leaders| (leaders, mine, all, split.part_of(root)))),
@@ -176,6 +200,22 @@ pub(super) fn reduce<'a>(team: Team<'a>, vectors: Vectors<'a>, root: usize) -> B
         )
         .await;
     })
+}
+
+/// Fails the call at every rank unless all have the same digest of lengths.
+async fn compare_lengths(team: Team<'_>) {
+    let (digest, all) = (team.call.lengths(), Op::BAND.bind(&Datatype::of::<u64>()));
+    let (ours, mut common) = ([digest, !digest], [0u64; 2]);
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let both = unsafe { Scratch::new(team, size_of_val(&ours)) };
+    both.set(bytemuck::cast_slice(&ours));
+    let reduction = &all.expect("integers have bits");
+    allreduce(team, Vectors { input: *both, output: *both, reduction }).await;
+    both.get(bytemuck::cast_slice_mut(&mut common));
+    if common != ours {
+        let reason = "the ranks gave a collective different lists of counts; they must be the same";
+        team.call.fail(Error::new(ErrorClass::Count, reason));
+    }
 }
 
 pub(super) fn reduce_scatter<'a>(
@@ -186,7 +226,12 @@ pub(super) fn reduce_scatter<'a>(
 ) -> Boxed<'a> {
     Box::pin(async move {
         let levels @ Levels { split, local, leaders } = Levels::of(team);
-        let (all, mine) = (Scratch::new(input.total()), split.part_of(team.rank()));
+        if input.listed_lengths().is_some() {
+            compare_lengths(team).await;
+        }
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let (all, mine) =
+            (unsafe { Scratch::new(team, input.total()) }, split.part_of(team.rank()));
         input.shuttle(Way::Out, split.ranks(), *all);
         let sum = if leaders.is_some() { *all } else { Span::EMPTY };
         dispatch::reduce(local, Vectors { input: *all, output: sum, reduction }, 0).await;
@@ -220,7 +265,8 @@ pub(super) fn gather<'a>(
         } else {
             0
         };
-        let held = Scratch::new(held * each);
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let held = unsafe { Scratch::new(team, held * each) };
         let parts = if is_root { levels.by_part(&held.buffer(), |_| each) } else { Vec::new() };
         let ours = parts.get(split.part_of(root)).cloned().unwrap_or(held.buffer());
         if way == Way::In {
@@ -234,8 +280,8 @@ pub(super) fn gather<'a>(
         {
             batch.add(way, split.members(index)[0] as usize, data).await;
         }
-        if !is_root {
-            batch.add_data(way.reversed(), root, held.buffer()).await;
+        if !is_root && local.rank() == leader {
+            batch.add(way.reversed(), root, held.buffer()).await;
         }
         batch.finish().await;
         if way == Way::Out {
@@ -246,6 +292,7 @@ pub(super) fn gather<'a>(
     })
 }
 
+/// Where lengths are listed, a digest of the list follows each part, since equal sums prove nothing.
 pub(super) fn allgather<'a>(team: Team<'a>, blocks: Blocks<'a>) -> Boxed<'a> {
     Box::pin(async move {
         let levels @ Levels { split, local, leaders } = Levels::of(team);
@@ -253,19 +300,32 @@ pub(super) fn allgather<'a>(team: Team<'a>, blocks: Blocks<'a>) -> Boxed<'a> {
             Blocks::Even(whole, _) if split.order.is_sorted() => Some(whole),
             _ => None,
         };
-        let staged = Scratch::new(if in_order.is_some() { 0 } else { blocks.total() });
+        let digest = team.call.lengths().to_le_bytes();
+        let digest = if team.call.lengths() == 0 { &[] } else { &digest[..] };
+        let len = blocks.total() + split.parts() * digest.len();
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let staged = unsafe { Scratch::new(team, if in_order.is_some() { 0 } else { len }) };
         let all = in_order.cloned().unwrap_or(staged.buffer());
-        let (parts, mine) =
-            (levels.by_part(&all, |rank| blocks.len(rank)), split.part_of(team.rank()));
+        let ranks = |part| split.members(part).iter().map(|&rank| rank as usize);
+        let data = |part| ranks(part).map(|rank| blocks.len(rank)).sum::<usize>();
+        let parts = cut(&all, (0..split.parts()).map(|part| data(part) + digest.len()));
+        let mine = split.part_of(team.rank());
         let members = levels.by_member(mine, &parts[mine], |rank| blocks.len(rank));
         let own = (leaders.is_none() || in_order.is_none()).then(|| blocks.get(team.rank()));
         flat::gather::linear(local, Way::In, own.as_ref(), Blocks::Listed(&members), 0).await;
         if let Some(leaders) = leaders {
+            parts[mine].write(data(mine), digest);
             dispatch::allgather(leaders, Blocks::Listed(&parts)).await;
         }
         dispatch::bcast(local, &all, 0).await;
-        if in_order.is_none() {
-            blocks.shuttle(Way::In, split.ranks(), *staged);
+        let mut rest = *staged;
+        for part in (0..split.parts()).filter(|_| in_order.is_none()) {
+            let (end, next) = (data(part), parts[part].len());
+            blocks.shuttle(Way::In, ranks(part), rest);
+            if !digest.is_empty() {
+                team.compare_lengths(split.members(part)[0] as usize, rest.part(end..next));
+            }
+            rest = rest.part(next..rest.len());
         }
     })
 }
@@ -275,10 +335,11 @@ pub(super) fn alltoall<'a>(team: Team<'a>, send: Blocks<'a>, receive: Blocks<'a>
     Box::pin(async move {
         let levels @ Levels { split, local, leaders } = Levels::of(team);
         let (size, members, each) = (team.size(), local.size(), receive.len(0));
-        let row = Scratch::new(size * each);
+        // SAFETY: they outlive their spans and transfers, which use them in turn.
+        let scratch = |len| unsafe { Scratch::new(team, len) };
+        let row = scratch(size * each);
         send.shuttle(Way::Out, split.ranks(), *row);
-        let [rows, columns] =
-            [(); 2].map(|()| Scratch::new(leaders.map_or(0, |_| members * row.len())));
+        let [rows, columns] = [(); 2].map(|()| scratch(leaders.map_or(0, |_| members * row.len())));
         let (own, by_member) = (row.buffer(), rows.buffer());
         flat::gather::linear(local, Way::In, Some(&own), Blocks::Even(&by_member, own.len()), 0)
             .await;

@@ -1,7 +1,7 @@
 //! The memory that algorithms work on: the caller's buffers in packed form, and scratch space.
 //!
-//! A [`Span`] carries no lifetime, since messages in flight refer to it. The algorithms keep one
-//! rule in its place: they await every transfer before its memory goes out of scope, errors or not.
+//! A [`Span`] carries no lifetime, since messages in flight refer to it. As with a [`Buffer`], every
+//! way to make one is unsafe, and the terms of [`Span::new`] cover all that is then done with it.
 
 use std::{
     cell::RefCell,
@@ -10,18 +10,19 @@ use std::{
     sync::Arc,
 };
 
-use twill_transport::{cache, copy_short};
+use twill_transport::{Region, cache, copy_short};
 
-use crate::{Buffer, Scatter, op::Reduction};
+use super::team::Team;
+use crate::{Buffer, Result, Scatter, fallible, op::Reduction};
 
-/// Bytes that lie side by side.
+/// Bytes that lie side by side, or that are [absent](Self::absent).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Span {
     start: *mut u8,
     len: usize,
 }
 
-// SAFETY: the memory belongs to one collective, which one thread polls at a time.
+// SAFETY: the terms of `new` hold on any thread.
 unsafe impl Send for Span {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Span {}
@@ -30,16 +31,32 @@ impl Span {
     pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
 
     /// # Safety
-    /// The bytes stay valid for as long as the span or a copy of it is used.
+    /// The bytes stay valid for as long as any span, buffer or transfer that comes from this one is
+    /// used. None of those writes a byte while anything else uses it, and two that are combined are
+    /// the same or apart.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len }
     }
 
     /// The memory of `buffer`, if it is in one piece.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
     #[inline(always)]
-    pub fn of(buffer: &Buffer) -> Option<Self> {
+    pub unsafe fn of(buffer: &Buffer) -> Option<Self> {
         buffer.region().map(|region| Self { start: region.start, len: region.len })
+    }
+
+    /// Has a length but no memory, so that a call that has failed can go through its steps.
+    /// Whatever is done with it does nothing.
+    pub fn absent(len: usize) -> Self {
+        Self { start: std::ptr::null_mut(), len }
+    }
+
+    #[inline(always)]
+    pub fn is_absent(self) -> bool {
+        self.start.is_null()
     }
 
     #[inline(always)]
@@ -55,12 +72,14 @@ impl Span {
     #[inline(always)]
     pub fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
-        Self { start: self.start.wrapping_add(range.start), len: range.end - range.start }
+        let offset = if self.is_absent() { 0 } else { range.start };
+        Self { start: self.start.wrapping_add(offset), len: range.end - range.start }
     }
 
-    /// The `len` bytes from `start` on.
+    /// The `len` bytes from `start` on, of a span that is not absent.
     #[inline(always)]
     pub fn at(self, start: usize, len: usize) -> Self {
+        assert!(!self.is_absent());
         self.part(start..start + len)
     }
 
@@ -72,22 +91,28 @@ impl Span {
 
     #[inline(always)]
     pub fn buffer(self) -> Buffer {
-        // SAFETY: the module's rule.
+        if self.is_absent() {
+            return nowhere(self.len);
+        }
+        // SAFETY: the terms of `new`.
         unsafe { Buffer::contiguous(self.start, self.len) }
     }
 
     #[inline(always)]
     pub fn copy_from(self, source: Self) {
         assert_eq!(self.len, source.len);
-        if self != source {
-            // SAFETY: both are valid for that length.
+        if self != source && !self.is_absent() && !source.is_absent() {
+            // SAFETY: the terms of `new`.
             unsafe { self.start.copy_from(source.start, self.len) };
         }
     }
 
-    /// As [`Self::copy_from`] for spans that do not overlap, with no call for a few bytes.
+    /// As [`Self::copy_from`], with no call for a few bytes.
+    ///
+    /// # Safety
+    /// Neither span is absent, and they do not overlap.
     #[inline(always)]
-    pub fn fill_from(self, source: Self) {
+    pub unsafe fn fill_from(self, source: Self) {
         assert_eq!(self.len, source.len);
         // SAFETY: both are valid for that length, and apart.
         let (to, from) = unsafe {
@@ -115,24 +140,58 @@ impl Span {
     /// Fills the span with the bytes of `source` from `offset` on.
     #[inline(always)]
     pub fn load(self, source: &Buffer, offset: usize) {
-        // SAFETY: the span is valid, and this collective alone writes it.
-        source.read(offset, unsafe { from_raw_parts_mut(self.start, self.len) });
+        match source.region() {
+            Some(region) => self.copy_from(Self::within(region, offset, self.len)),
+            None if self.is_absent() => {}
+            // SAFETY: the terms of `new`.
+            None => source.read(offset, unsafe { from_raw_parts_mut(self.start, self.len) }),
+        }
     }
 
     /// Stores the span in `target` from `offset` on.
     #[inline(always)]
     pub fn store(self, target: &Buffer, offset: usize) {
-        // SAFETY: the span is valid, and nothing writes it meanwhile.
-        target.write(offset, unsafe { from_raw_parts(self.start, self.len) });
+        match target.region() {
+            Some(region) => Self::within(region, offset, self.len).copy_from(self),
+            None if self.is_absent() => {}
+            // SAFETY: the terms of `new`.
+            None => target.write(offset, unsafe { from_raw_parts(self.start, self.len) }),
+        }
+    }
+
+    /// Part of a buffer's memory, for one copy.
+    #[inline(always)]
+    fn within(Region { start, len }: Region, offset: usize, bytes: usize) -> Self {
+        Self { start, len }.part(offset..offset + bytes)
     }
 
     /// Sets the span, which may be one of the operands, to `left op right`.
     #[inline(always)]
-    pub fn combine(self, reduction: &Reduction, left: Self, right: Self) {
-        assert!(left.len == self.len && right.len == self.len);
-        // SAFETY: the lengths agree, and algorithms cut their data only between units.
-        unsafe { reduction.combine(self.start, left.start, right.start, self.len) };
+    pub fn combine(self, reduction: &Reduction, left: Self, right: Self) -> Result<()> {
+        assert!(left.len == self.len && right.len == self.len && reduction.divides(self.len));
+        if self.is_absent() || left.is_absent() || right.is_absent() {
+            return Ok(());
+        }
+        // SAFETY: the lengths were checked, and the terms of `new` cover the rest.
+        unsafe { reduction.try_combine(self.start, left.start, right.start, self.len) }
     }
+}
+
+/// Holds no bytes: it reads as zeros, and drops what is written.
+struct Nowhere;
+
+impl Scatter for Nowhere {
+    unsafe fn pack(&self, _: *const u8, _: usize, out: &mut [u8]) {
+        out.fill(0);
+    }
+
+    unsafe fn unpack(&self, _: *mut u8, _: usize, _: &[u8]) {}
+}
+
+#[cold]
+fn nowhere(len: usize) -> Buffer {
+    // SAFETY: it touches no memory.
+    unsafe { Buffer::scattered(std::ptr::null(), len, Arc::new(Nowhere)) }
 }
 
 /// Each thread keeps a few scratch areas, so that a repeated collective does not allocate.
@@ -150,17 +209,30 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
+    /// With no memory for it, the call fails and the span is absent.
+    ///
+    /// # Safety
+    /// As for [`Span::new`]. The bytes are valid until this is dropped.
     #[inline(always)]
-    pub fn new(len: usize) -> Self {
-        if len == 0 { Self::borrowing(Span::EMPTY) } else { Self::owning(len) }
+    pub unsafe fn new(team: Team<'_>, len: usize) -> Self {
+        if len == 0 { Self::borrowing(Span::EMPTY) } else { Self::owning(team, len) }
     }
 
-    fn owning(len: usize) -> Self {
+    fn owning(team: Team<'_>, len: usize) -> Self {
         let words = len.div_ceil(size_of::<u128>());
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-        let mut memory =
-            spare.filter(|memory| memory.len() >= words).unwrap_or_else(|| vec![0; words]);
-        Self { span: Span { start: memory.as_mut_ptr().cast(), len }, memory: Some(memory) }
+        match spare
+            .filter(|memory| memory.len() >= words)
+            .map_or_else(|| fallible::zeroed(words), Ok)
+        {
+            Ok(mut memory) => {
+                Self { span: Span { start: memory.as_mut_ptr().cast(), len }, memory: Some(memory) }
+            }
+            Err(error) => {
+                team.call.fail(error);
+                Self::borrowing(Span::absent(len))
+            }
+        }
     }
 
     #[inline(always)]
@@ -169,9 +241,13 @@ impl Scratch {
     }
 
     /// The bytes of `buffer`, which are copied only if they lie scattered.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
     #[inline(always)]
-    pub fn reading(buffer: &Buffer) -> Self {
-        let packed = Self::writing(buffer);
+    pub unsafe fn reading(team: Team<'_>, buffer: &Buffer) -> Self {
+        // SAFETY: the caller's promise.
+        let packed = unsafe { Self::writing(team, buffer) };
         if packed.memory.is_some() {
             packed.load(buffer, 0);
         }
@@ -179,9 +255,13 @@ impl Scratch {
     }
 
     /// A place for the bytes of `buffer`, to be followed by [`Self::write_back`].
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
     #[inline(always)]
-    pub fn writing(buffer: &Buffer) -> Self {
-        Span::of(buffer).map_or_else(|| Self::new(buffer.len()), Self::borrowing)
+    pub unsafe fn writing(team: Team<'_>, buffer: &Buffer) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Span::of(buffer).map_or_else(|| Self::new(team, buffer.len()), Self::borrowing) }
     }
 
     #[inline(always)]
@@ -234,7 +314,7 @@ impl Scatter for Tail {
 
 /// The bytes of `buffer` in `range`, which is cut off at the buffer's end.
 #[inline]
-pub(super) fn part(buffer: &Buffer, range: Range<usize>) -> Buffer {
+pub(crate) fn part(buffer: &Buffer, range: Range<usize>) -> Buffer {
     let (start, end) = (range.start.min(buffer.len()), range.end.min(buffer.len()));
     // SAFETY: the bytes are among those of `buffer`, and are lent on its terms.
     unsafe {
@@ -261,29 +341,27 @@ pub(crate) fn cut(whole: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<B
 
 /// Copies as many bytes as both buffers have.
 pub(super) fn copy(target: &Buffer, source: &Buffer) {
-    const PIECE: usize = 16 << 10;
+    const PIECE: usize = 4 << 10;
     let len = source.len().min(target.len());
     match (target.region(), source.region()) {
-        (Some(_), Some(_)) => {
-            Scratch::writing(target).part(0..len).copy_from(Scratch::reading(source).part(0..len));
-        }
-        (Some(_), None) => Scratch::writing(target).part(0..len).load(source, 0),
-        (None, Some(_)) => Scratch::reading(source).part(0..len).store(target, 0),
+        (Some(target), _) => Span::within(target, 0, len).load(source, 0),
+        (None, Some(source)) => Span::within(source, 0, len).store(target, 0),
         (None, None) => {
-            let scratch = Scratch::new(len.min(PIECE));
+            let mut piece = [0; PIECE];
             for range in pieces(len, PIECE) {
-                scratch.part(0..range.len()).load(source, range.start);
-                scratch.part(0..range.len()).store(target, range.start);
+                source.read(range.start, &mut piece[..range.len()]);
+                target.write(range.start, &piece[..range.len()]);
             }
         }
     }
 }
 
-/// `0..len` in ranges of `step`, of which the last may be shorter.
+/// `0..len` in ranges of `step`, of which the last may be shorter. There is always one, so that
+/// a rank with no data meets those that have some.
 #[inline(always)]
 pub(super) fn pieces(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let from = move |start: usize| (start < len).then(|| start..len.min(start + step));
-    std::iter::successors(from(0), move |last| from(last.end))
+    let from = move |start: usize| start..len.min(start + step);
+    std::iter::successors(Some(from(0)), move |last| (last.end < len).then(|| from(last.end)))
 }
 
 /// A buffer for each rank.
@@ -314,6 +392,14 @@ impl<'a> Blocks<'a> {
         match self {
             Self::Even(whole, each) => whole.len().saturating_sub(rank * each).min(each),
             Self::Listed(list) => list[rank].len(),
+        }
+    }
+
+    /// The lengths, unless the total and the number of ranks imply them.
+    pub fn listed_lengths(self) -> Option<impl Iterator<Item = usize>> {
+        match self {
+            Self::Even(..) => None,
+            Self::Listed(list) => Some(list.iter().map(Buffer::len)),
         }
     }
 

@@ -6,31 +6,36 @@
 //! - `operations` checks the arguments, and brings the data into packed form.
 //! - `dispatch` asks the table in `select`, which goes by the group's `layout`.
 //! - `flat`, `shared`, `levels` and `inter` are the algorithms.
-//! - `team` and `call` carry their messages and errors.
+//! - `team` and `call` carry their messages and errors, under the tags of `tag`.
+//! - `disagreement` ends a call in which ranks have chosen different algorithms.
 //! - `terms` describes a call, and `check` compares that between members.
 
 mod call;
 mod check;
+mod disagreement;
 mod dispatch;
 mod flat;
 mod fold;
 mod inter;
 mod layout;
+mod lending;
 mod levels;
 mod memory;
 mod operations;
 mod select;
 mod shared;
 mod start;
+mod tag;
 mod team;
 mod terms;
 
 use std::sync::Arc;
 
-pub(crate) use call::{PERSISTENT_TAGS, State, is_collective_tag};
+pub(crate) use call::State;
 pub use check::Types;
 pub use layout::Layout;
-pub(crate) use memory::cut;
+pub(crate) use lending::leak_if_unfinished;
+pub(crate) use memory::{cut, part};
 pub use operations::{
     Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Collective, Exchange,
     Exscan, Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan, Scatter,
@@ -38,6 +43,7 @@ pub use operations::{
 };
 pub use select::{Algorithm, Choice, Kind};
 pub use start::Lane;
+pub(crate) use tag::{Order, PERSISTENT_TAGS, is_collective_tag};
 use twill_transport::{Commons, settings::Settings};
 
 use crate::Result;

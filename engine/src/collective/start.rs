@@ -1,7 +1,8 @@
 //! The ways to run a collective on a communicator.
 
 use std::{
-    pin::pin,
+    future::poll_fn,
+    pin::{Pin, pin},
     sync::{Arc, OnceLock},
     task::{Context, Poll, Waker},
 };
@@ -9,17 +10,20 @@ use std::{
 use bytemuck::Pod;
 
 use super::{
-    Allgather, Barrier, Choice, Collective, Kind, Layout, Types,
-    call::Call,
+    Allgather, Barrier, Choice, Collective, Kind, Layout, Resources, Types,
+    call::{Call, Ticket},
     inter::Sides,
     layout::{Spread, Tier},
+    leak_if_unfinished,
     operations::Shape,
     select::Case,
+    tag::Order,
     team::Team,
 };
 use crate::{
     Buffer, Result,
     comm::{Comm, Persistent},
+    fallible,
     op::Op,
     request::Request,
     runtime::{mention, mentioning},
@@ -32,9 +36,9 @@ const PROGRESS_EVERY: u32 = 256;
 /// collectives may run on it, one after another, whatever else the communicator does meanwhile.
 #[derive(Clone, Copy)]
 pub struct Lane {
-    tag: i32,
-    /// For an intercommunicator, the tag within the local group.
-    local_tag: i32,
+    ticket: Ticket,
+    /// For an intercommunicator, the ticket within the local group.
+    local: Ticket,
 }
 
 impl Comm {
@@ -56,8 +60,9 @@ impl Comm {
             return self.run_aside(collective, types);
         };
         let error = OnceLock::new();
-        let call = self.call(collective, layout, &error);
-        let team = Team { call: &call, tier: &layout.top };
+        // SAFETY: a wait runs its future to the end, or aborts the process.
+        let call = unsafe { self.call(Order::Blocking, collective, layout, &error) };
+        let team = Team::new(&call, &layout.top);
         if !(call.is_due() && call.may_run() && collective.in_one_step(team)) {
             self.run_in_steps(team, collective);
         }
@@ -84,37 +89,38 @@ impl Comm {
         types: impl FnOnce() -> Types,
     ) -> Result<()> {
         let types = self.engine().is_checked().then(types);
-        match self.layout().filter(|_| types.is_none()) {
-            Some(_) => self.engine().block_on(self.in_order(collective, None)),
-            None => self.engine().block_on(self.in_view(self.lane(), collective, types.as_ref())),
-        }
+        self.engine().block_on(self.in_order(Order::Blocking, collective, types.as_ref()))
     }
 
-    /// As [`Self::on_lane`], for a call that reports name. With `types` it is checked first.
+    /// As [`Self::on_lane`], for a call that reports name. With `types` it is checked first, as a
+    /// call of `order`.
     async fn in_view<C: Collective>(
         &self,
-        lane: Lane,
+        (lane, order): (Lane, Order),
         collective: &C,
         types: Option<&Types>,
     ) -> Result<()> {
         let work = pin!(async {
             if let Some(types) = types {
-                Box::pin(self.compare_terms(lane, collective, types)).await?;
+                // It lends its own variables, which the box puts on the heap.
+                leak_if_unfinished(Box::pin(self.compare_terms((lane, order), collective, types)))
+                    .await?;
             }
-            self.on_lane(lane, collective).await
+            self.run_on(lane, collective, types.is_none()).await
         });
-        mentioning(work, || self.mention_of(lane.tag, collective)).await
+        mentioning(work, || self.mention_of(lane.ticket, collective)).await
     }
 
     /// As [`Engine::block_on`](crate::raw::Engine::block_on), but a step on a board counts as
     /// progress, so that a long collective does not put the thread to sleep.
     #[inline(always)]
     fn drive(&self, call: &Call<'_>, future: impl Future<Output = ()>) {
-        let (engine, mut future) = (self.engine(), pin!(future));
+        let (engine, mut future, mut polls) = (self.engine(), pin!(future), 0);
         let mut poll = || match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(()) => Some(true),
             Poll::Pending => {
                 mention(|| call.mention());
+                call.watch(&mut polls);
                 engine.take_step().then_some(false)
             }
         };
@@ -132,7 +138,8 @@ impl Comm {
         self.drive(call, future());
     }
 
-    /// Starts a collective.
+    /// Starts a collective. It matches only those that other members start, whatever blocking ones
+    /// come between.
     pub fn start<C: Collective>(&self, collective: C) -> Result<Request> {
         self.start_typed(collective, Types::default)
     }
@@ -145,7 +152,9 @@ impl Comm {
     ) -> Result<Request> {
         collective.check(self.shape())?;
         let (comm, types) = (self.clone(), self.engine().is_checked().then(types));
-        Ok(self.engine().spawn(async move { comm.in_order(&collective, types.as_ref()).await }))
+        let work =
+            async move { comm.in_order(Order::Nonblocking, &collective, types.as_ref()).await };
+        Ok(self.engine().spawn(work))
     }
 
     /// A persistent collective. Members may start theirs in any order, so it uses no board.
@@ -160,7 +169,7 @@ impl Comm {
         types: impl FnOnce() -> Types,
     ) -> Result<Persistent> {
         collective.check(self.shape())?;
-        let lane = self.lane_of(|comm| comm.collective_state().persistent_tag());
+        let lane = (self.lane_of(super::State::next_persistent), Order::Nonblocking);
         let work = Arc::new((self.clone(), collective, self.engine().is_checked().then(types)));
         Ok(Persistent::new(move || {
             let (engine, work) = (work.0.engine(), Arc::clone(&work));
@@ -168,51 +177,74 @@ impl Comm {
         }))
     }
 
-    /// A collective as a future. It takes its place in the communicator's order when first polled.
+    /// A blocking collective as a future. It takes its place in their order when first polled.
+    ///
+    /// One that is dropped after that is never complete, so its buffers stay lent for good.
     pub async fn collective<C: Collective>(&self, collective: &C) -> Result<()> {
         collective.check(self.shape())?;
-        self.in_order(collective, self.engine().is_checked().then(Types::default).as_ref()).await
+        let types = self.engine().is_checked().then(Types::default);
+        self.in_order(Order::Blocking, collective, types.as_ref()).await
     }
 
-    async fn in_order<C: Collective>(&self, collective: &C, types: Option<&Types>) -> Result<()> {
+    async fn in_order<C: Collective>(
+        &self,
+        order: Order,
+        collective: &C,
+        types: Option<&Types>,
+    ) -> Result<()> {
         let Some(layout) = self.layout().filter(|_| types.is_none()) else {
-            return Box::pin(self.in_view(self.lane(), collective, types)).await;
+            // The check holds a program to the one order that the standard asks for.
+            let place = if types.is_some() { Order::Blocking } else { order };
+            let lane = self.lane_of(|state| state.next(place));
+            return Box::pin(self.in_view((lane, order), collective, types)).await;
         };
         let error = OnceLock::new();
-        let call = self.call(collective, layout, &error);
+        // SAFETY: the only future that is given the call is leaked if it does not end.
+        let call = unsafe { self.call(order, collective, layout, &error) };
         call.await_turn().await;
         if call.may_run() {
-            let work = pin!(collective.within(Team { call: &call, tier: &layout.top }));
+            let work = pin!(leak_if_unfinished(collective.within(Team::new(&call, &layout.top))));
+            let work = pin!(watching(work, Some(&call)));
             mentioning(work, || call.mention()).await;
         }
         call.end()
     }
 
-    /// Takes the next place in the order of collectives, for an operation of several steps.
+    /// Takes the next place in the order of blocking collectives, for an operation of several steps.
     pub fn lane(&self) -> Lane {
-        self.lane_of(Self::next_collective_tag)
+        self.lane_of(|state| state.next(Order::Blocking))
     }
 
-    fn lane_of(&self, tag: impl Fn(&Self) -> i32) -> Lane {
-        Lane { tag: tag(self), local_tag: self.local().map_or(0, tag) }
+    fn lane_of(&self, next: impl Fn(&super::State) -> Ticket) -> Lane {
+        let ticket = next(self.collective_state());
+        Lane { ticket, local: self.local().map_or(ticket, |local| next(local.collective_state())) }
     }
 
-    /// Runs a collective on a lane of this communicator.
+    /// Runs a collective on a lane of this communicator. Dropping it is as for [`Self::collective`].
     pub async fn on_lane<C: Collective>(&self, lane: Lane, collective: &C) -> Result<()> {
+        self.run_on(lane, collective, false).await
+    }
+
+    /// Messages of another pattern show a disagreement only if the collective is `alone` on its lane.
+    async fn run_on<C: Collective>(&self, lane: Lane, collective: &C, alone: bool) -> Result<()> {
         collective.check(self.shape())?;
         self.check_whole()?;
-        let error = OnceLock::new();
-        let call = Call::new(self, lane.tag, &error);
-        let tier = &self.group().layout(self.engine()).top;
-        match self.local() {
-            None => collective.within(Team { call: &call, tier }).await,
-            Some(local) => {
-                let local = Team { call: &Call::new(local, lane.local_tag, &error), tier };
-                let remote =
-                    Team { call: &call, tier: &Tier::flat(0, self.targets().size() as usize) };
-                collective.between(Sides { local, remote }).await;
+        let (error, tier) = (OnceLock::new(), &self.group().layout(self.engine()).top);
+        // SAFETY: the only future that is given the calls is leaked if it does not end.
+        let [call, local] = [(self, lane.ticket), (self.local().unwrap_or(self), lane.local)]
+            .map(|(comm, ticket)| unsafe { Call::new(comm, ticket, &error) });
+        let work = pin!(leak_if_unfinished(async {
+            if self.local().is_none() {
+                return collective.within(Team::new(&local, tier)).await;
             }
-        }
+            let remote = Tier::flat(0, self.targets().size() as usize);
+            let sides = Sides { local: Team::new(&local, tier), remote: Team::new(&call, &remote) };
+            collective.between(sides).await;
+        }));
+        // A persistent call has one content only if it has one algorithm.
+        let is_plain = self.local().is_none() && tier.split.is_none();
+        let is_watched = alone && (is_plain || !lane.ticket.tags.is_persistent());
+        watching(work, is_watched.then_some(&local)).await;
         call.end()
     }
 
@@ -227,11 +259,11 @@ impl Comm {
     /// `bytes` is the length of one block for a gather, scatter or alltoall, and otherwise of all
     /// the data. A communicator uses messages until it has its shared buffers.
     pub fn choice(&self, kind: Kind, bytes: usize, op: Option<&Op>) -> Option<Choice> {
-        let (tier, error) = (&self.layout()?.top, OnceLock::new());
-        let call = Call::new(self, 0, &error);
-        let may_share = call.pool().is_open() && !call.seat(tier.id).was_refused();
+        let (tier, Resources { tuning, pool }) = (&self.layout()?.top, &self.engine().collectives);
+        let seat = self.collective_state().seat_if_any(Order::Blocking, tier.id);
+        let may_share = pool.is_open() && seat.is_none_or(|seat| !seat.was_refused());
         let commutes = op.is_none_or(Op::commutes);
-        Some(call.tuning().choose(kind, Case { tier, bytes, commutes, may_share }))
+        Some(tuning.choose(kind, Case { tier, bytes, commutes, may_share }))
     }
 
     /// Waits until every member has entered.
@@ -242,22 +274,32 @@ impl Comm {
     /// Every member's `value`, by rank. Nobody has it before all have entered, which creation
     /// relies on.
     pub(crate) async fn allgather_values<T: Pod + Send>(&self, value: T) -> Result<Vec<T>> {
-        let mut values = vec![value; self.size() as usize];
-        let len = size_of_val(&values[..]);
-        // SAFETY: the collective ends before `values` is touched again.
-        let receive = unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), len) };
-        self.collective(&Allgather { send: None, receive }).await?;
-        Ok(values)
+        leak_if_unfinished(async move {
+            let count = self.size() as usize;
+            let mut values = fallible::filled(value, count).inspect_err(|error| {
+                self.engine().halt_collectives(self.context(), error);
+            })?;
+            let len = size_of_val(&values[..]);
+            // SAFETY: the collective ends before `values` is touched again, or both are leaked.
+            let receive = unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), len) };
+            self.collective(&Allgather { send: None, receive }).await?;
+            Ok(values)
+        })
+        .await
     }
 
+    /// # Safety
+    /// As for [`Call::new`].
     #[inline(always)]
-    fn call<'a, C: Collective>(
+    unsafe fn call<'a, C: Collective>(
         &'a self,
+        order: Order,
         collective: &'a C,
         layout: &Layout,
         error: &'a OnceLock<crate::Error>,
     ) -> Call<'a> {
-        let mut call = Call::new(self, self.next_collective_tag(), error);
+        // SAFETY: the caller's promise.
+        let mut call = unsafe { Call::new(self, self.collective_state().next(order), error) };
         call.about = collective;
         if C::TAKES_TURN && layout.top.spread != Spread::Disjoint {
             call.queue();
@@ -274,4 +316,19 @@ impl Comm {
             is_inter: self.local().is_some(),
         }
     }
+}
+
+/// `work`, during which `call` [watches](Call::watch) for ranks that disagree with it.
+fn watching(
+    mut work: Pin<&mut impl Future<Output = ()>>,
+    call: Option<&Call<'_>>,
+) -> impl Future<Output = ()> {
+    let mut polls = 0;
+    poll_fn(move |context| {
+        let poll = work.as_mut().poll(context);
+        if let Some(call) = call.filter(|_| poll.is_pending()) {
+            call.watch(&mut polls);
+        }
+        poll
+    })
 }

@@ -2,21 +2,23 @@
 //!
 //! An error does not end an algorithm. The call notes it and goes on, so that no partner is left
 //! waiting and no buffer is given back while a message still refers to it. Whatever the call sends
-//! from then on has a wrong length, which passes the failure on to the ranks that depend on it.
+//! from then on is empty, which passes the failure on to every rank that expects data from it.
 
 use super::{
     call::Call,
     layout::Tier,
-    memory::{self, Way},
+    memory::{self, Span, Way},
     select::{Algorithm, Case, Kind},
+    tag::Content,
 };
-use crate::{Buffer, Error, ErrorClass, request::Request};
+use crate::{Buffer, Error, ErrorClass, op::Reduction, request::Request};
 
 /// The ranks of one tier, in one call of a collective.
 #[derive(Clone, Copy)]
 pub struct Team<'a> {
     pub(super) call: &'a Call<'a>,
     pub(super) tier: &'a Tier,
+    pub(super) content: Content,
 }
 
 /// A message on its way.
@@ -29,14 +31,18 @@ pub(super) struct Transfer {
     least: usize,
 }
 
-impl Transfer {
-    /// Lets a block that is not passed on be shorter than its place, as other libraries do.
-    pub fn or_shorter(self) -> Self {
-        Self { least: self.least.min(1), ..self }
+impl<'a> Team<'a> {
+    #[inline(always)]
+    pub(super) fn new(call: &'a Call<'a>, tier: &'a Tier) -> Self {
+        Self { call, tier, content: Content::Whole }
     }
-}
 
-impl Team<'_> {
+    /// The same ranks, for messages of `content`.
+    #[inline(always)]
+    pub(super) fn sending(self, content: Content) -> Self {
+        Self { content, ..self }
+    }
+
     #[inline(always)]
     pub(super) fn rank(self) -> usize {
         self.tier.rank
@@ -67,8 +73,12 @@ impl Team<'_> {
         commutes: bool,
         may_share: bool,
     ) -> Algorithm {
-        let case =
-            Case { tier: self.tier, bytes, commutes, may_share: may_share && self.call.has_turn() };
+        let case = Case {
+            tier: self.tier,
+            bytes,
+            commutes,
+            may_share: may_share && self.call.turn().is_some(),
+        };
         self.call.tuning().choose(kind, case).algorithm
     }
 
@@ -83,21 +93,48 @@ impl Team<'_> {
 
     #[inline]
     pub(super) fn start(self, way: Way, rank: usize, buffer: Buffer) -> Transfer {
-        static SPOILT: [u8; 1] = [0];
-        let (peer, len) = (self.tier.global(rank), buffer.len());
+        let (call, peer, len) = (self.call, self.tier.global(rank), buffer.len());
         let (request, least) = match way {
-            Way::In => (self.call.start_receive(peer, buffer), len),
-            Way::Out if self.call.has_failed() && self.call.is_abandoned() => {
-                (Request::succeeded(), 0)
+            Way::In => (call.start_receive(peer, self.content, buffer), len),
+            Way::Out if call.has_failed() && call.is_abandoned() => (Request::succeeded(), 0),
+            Way::Out if call.has_failed() => {
+                (call.start_send(peer, self.content, Buffer::EMPTY), 0)
             }
-            Way::Out if self.call.has_failed() => {
-                // SAFETY: the byte is static, and a send only reads it.
-                let spoilt = unsafe { Buffer::contiguous(SPOILT.as_ptr(), usize::from(len == 0)) };
-                (self.call.start_send(peer, spoilt), 0)
-            }
-            Way::Out => (self.call.start_send(peer, buffer), 0),
+            Way::Out => (call.start_send(peer, self.content, buffer), 0),
         };
         Transfer { request, peer, least }
+    }
+
+    /// Whether its blocks go straight to their last places, and are neither passed on nor reduced.
+    #[inline(always)]
+    pub(super) fn is_direct(self) -> bool {
+        self.content == Content::Whole && self.tier.id == 0
+    }
+
+    /// As [`Self::start`], but a direct block may be shorter than its place, as in other libraries.
+    #[inline]
+    pub(super) fn start_block(self, way: Way, rank: usize, buffer: Buffer) -> Transfer {
+        let mut transfer = self.start(way, rank, buffer);
+        if self.is_direct() {
+            transfer.least = transfer.least.min(1);
+        }
+        transfer
+    }
+
+    /// An exchange of no data, in which a failure is passed on as one byte too many.
+    pub(super) async fn signal(self, to: usize, from: usize) {
+        static FAILED: [u8; 1] = [0];
+        let (call, peer) = (self.call, self.tier.global(to));
+        let request = if call.has_failed() && call.is_abandoned() {
+            Request::succeeded()
+        } else {
+            // SAFETY: the byte is static, and a send only reads it.
+            let data = unsafe { Buffer::contiguous(FAILED.as_ptr(), call.has_failed().into()) };
+            call.start_send(peer, self.content, data)
+        };
+        let receive = self.start(Way::In, from, Buffer::EMPTY);
+        self.finish(Transfer { request, peer, least: 0 }).await;
+        self.finish(receive).await;
     }
 
     #[inline]
@@ -148,15 +185,43 @@ impl Team<'_> {
         }
     }
 
-    /// Delivers this rank's block to itself.
+    /// Delivers this rank's block to itself, on the terms of [`Self::start_block`].
     pub(super) fn copy(self, target: &Buffer, source: &Buffer) {
         if source.len() > target.len() {
-            let (sent, room) = (source.len(), target.len());
-            let message =
-                format!("this rank's own block has {sent} bytes, but its place only {room}");
-            self.call.fail(Error::new(ErrorClass::Truncate, message));
+            self.misfit(ErrorClass::Truncate, target, source);
+        } else if source.len() < target.len() && !self.is_direct() {
+            self.misfit(ErrorClass::Count, target, source);
         }
         memory::copy(target, source);
+    }
+
+    #[cold]
+    fn misfit(self, class: ErrorClass, target: &Buffer, source: &Buffer) {
+        let (sent, place) = (source.len(), target.len());
+        let message = format!(
+            "this rank's own block has {sent} bytes, but its place has {place}; the counts must match"
+        );
+        self.call.fail(Error::new(class, message));
+    }
+
+    /// Fails the call unless `digest`, which came from `rank`, is that of its own lengths.
+    pub(super) fn compare_lengths(self, rank: usize, digest: Span) {
+        let mut theirs = [0; size_of::<u64>()];
+        digest.get(&mut theirs);
+        if u64::from_le_bytes(theirs) != self.call.lengths() {
+            self.call.other_lengths(self.tier.global(rank));
+        }
+    }
+
+    /// Sets `out` to `left op right`. After a failure the operands may be anything, which a user's
+    /// operation must not see.
+    #[inline(always)]
+    pub(super) fn combine(self, reduction: &Reduction, out: Span, left: Span, right: Span) {
+        if !self.call.has_failed()
+            && let Err(error) = out.combine(reduction, left, right)
+        {
+            self.call.fail(error);
+        }
     }
 }
 
@@ -180,26 +245,24 @@ impl<'a> Batch<'a> {
         rank: usize,
         buffer: Buffer,
     ) -> impl Future<Output = ()> + use<'a> {
-        self.push(Some(self.team.start(way, rank, buffer)))
+        self.push(self.team.start(way, rank, buffer))
     }
 
-    /// As [`Self::add`], but an empty block is no message at all.
-    pub fn add_data(
+    /// As [`Self::add`], by [`Team::start_block`].
+    pub fn add_block(
         &mut self,
         way: Way,
         rank: usize,
         buffer: Buffer,
     ) -> impl Future<Output = ()> + use<'a> {
-        self.push((!buffer.is_empty()).then(|| self.team.start(way, rank, buffer).or_shorter()))
+        self.push(self.team.start_block(way, rank, buffer))
     }
 
     /// The future waits for the oldest transfer, if the window was full.
-    fn push(&mut self, transfer: Option<Transfer>) -> impl Future<Output = ()> + use<'a> {
+    fn push(&mut self, transfer: Transfer) -> impl Future<Output = ()> + use<'a> {
         let team = self.team;
-        let oldest = transfer.and_then(|transfer| {
-            self.added += 1;
-            self.window[(self.added - 1) % Self::WINDOW].replace(transfer)
-        });
+        let oldest = self.window[self.added % Self::WINDOW].replace(transfer);
+        self.added += 1;
         async move {
             if let Some(oldest) = oldest {
                 team.finish(oldest).await;

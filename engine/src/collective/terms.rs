@@ -1,12 +1,11 @@
 //! What a call of a collective expects of the other members, for reports and for the check.
 
 use twill_diagnosis::Collective;
-use twill_matching::Pattern;
 
 use super::{
     Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Exchange, Exscan,
     Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan, Scatter, Scatterv,
-    operations::Shape,
+    call::Ticket, operations::Shape,
 };
 use crate::{Buffer, comm::Comm, op::Reduction, runtime::Mention};
 
@@ -93,9 +92,9 @@ impl<'a> Terms<'a> {
 }
 
 impl Comm {
-    /// The collective that has `tag`, as something that a thread waits for.
+    /// The collective that has `ticket`, as something that a thread waits for.
     #[cold]
-    pub(super) fn mention_of(&self, tag: i32, collective: &dyn HasTerms) -> Mention {
+    pub(super) fn mention_of(&self, ticket: Ticket, collective: &dyn HasTerms) -> Mention {
         let (terms, is_intra) = (collective.terms(self.shape()), self.local().is_none());
         let length = |share| match share {
             Share::Each(len) | Share::Only(_, len) if terms.is_even && is_intra => Some(len as u64),
@@ -103,7 +102,7 @@ impl Comm {
         };
         let collective = Collective {
             comm: format!("{:?}", self.id()),
-            number: Some((Pattern::ANY_TAG - 1 - tag) as u32).filter(|&number| number < 1 << 30),
+            number: (!ticket.tags.is_persistent()).then_some(ticket.number),
             name: terms.name.into(),
             root: match terms.root {
                 Some(Root::Rank(root)) if is_intra => Some(root),

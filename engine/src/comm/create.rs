@@ -9,6 +9,7 @@ use twill_matching::ContextId;
 use super::Comm;
 use crate::{
     Result,
+    collective::Order,
     error::fail,
     post::{Nothing, Subject, Tree},
     process::{Group, Likeness, Roster},
@@ -58,10 +59,20 @@ impl Comm {
     /// A communicator with the same members and a context of its own. It sends nothing, unless
     /// this one's id has no room for another generation.
     pub async fn dup(&self) -> Result<Self> {
+        self.duplicate(Order::Blocking).await
+    }
+
+    /// As [`Self::dup`], for a nonblocking call. It matches only the other members' `idup`, whatever
+    /// creations come between.
+    pub async fn idup(&self) -> Result<Self> {
+        self.duplicate(Order::Nonblocking).await
+    }
+
+    async fn duplicate(&self, order: Order) -> Result<Self> {
         if self.local().is_some() {
-            return self.dup_inter().await;
+            return self.dup_inter(order).await;
         }
-        let copy = self.derive(Some(self.group().clone())).await?;
+        let copy = self.derive(order, Some(self.group().clone())).await?;
         Ok(copy.expect("this process is in the group").shaped_like(self))
     }
 
@@ -75,7 +86,7 @@ impl Comm {
         // A process whose group is wrong still takes its turn, so that later creations agree.
         let made = match self.local() {
             Some(_) => self.split(rank.map(|_| 0), rank.unwrap_or(0) as i32).await,
-            None => self.derive(rank.map(|_| group.clone())).await,
+            None => self.derive(Order::Blocking, rank.map(|_| group.clone())).await,
         };
         checked.and(made)
     }
@@ -144,8 +155,8 @@ impl Comm {
     }
 
     /// Makes the next child, over the `group` that each member has worked out alone.
-    async fn derive(&self, group: Option<Group>) -> Result<Option<Self>> {
-        let (engine, number) = (self.engine(), self.take_numbers(1));
+    async fn derive(&self, order: Order, group: Option<Group>) -> Result<Option<Self>> {
+        let (engine, number) = (self.engine(), self.take_numbers_in(order, 1));
         if let Some(id) = self.id().child(number) {
             self.check_unrevoked().inspect_err(|_| engine.retire(id))?;
         }
@@ -173,10 +184,16 @@ impl Comm {
         Ok(Some(Self::intra(engine, id, group.clone())))
     }
 
-    /// The first of the next `count` creation numbers, which name children and exchanges alike.
+    /// [`Self::take_numbers_in`] the order of blocking calls.
     pub(crate) fn take_numbers(&self, count: u64) -> u64 {
+        self.take_numbers_in(Order::Blocking, count)
+    }
+
+    /// The first of the next `count` creation numbers, which name children and exchanges alike.
+    /// Blocking calls have the even ones, and nonblocking calls the odd ones.
+    pub(super) fn take_numbers_in(&self, order: Order, count: u64) -> u64 {
         // Safe code can call two creations at once, and even then no id may be given twice.
-        self.0.children.fetch_add(count, Relaxed)
+        2 * self.0.children[order as usize].fetch_add(count, Relaxed) + order as u64
     }
 
     /// The local group, for the exchange of the creation with `number`.

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Result,
+    collective::Order,
     error::fail,
     post::{Correspondent, Nothing, Subject, Tree},
     process::{Address, Group, Roster},
@@ -85,7 +86,8 @@ impl Comm {
         if self.local().is_none() {
             fail!(Comm, "only an intercommunicator can be merged");
         }
-        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
+        let (conference, _allocation) =
+            (self.conference(Order::Blocking)?, self.engine().begin_id_allocation());
         let accord = conference.round(conference.leaders(|| high)).await?;
         let group = match accord.ours.cmp(&accord.theirs) {
             std::cmp::Ordering::Less => self.group().union(self.targets()),
@@ -105,21 +107,23 @@ impl Comm {
         }
     }
 
-    pub(super) async fn dup_inter(&self) -> Result<Self> {
+    pub(super) async fn dup_inter(&self, order: Order) -> Result<Self> {
         let (group, remote) = (self.group().clone(), self.targets().clone());
-        let number = self.take_numbers(2);
-        if let (Some(local), Some(id)) = (self.id().child(number), self.id().child(number + 1)) {
+        let number = self.take_numbers_in(order, 2);
+        if let (Some(local), Some(id)) = (self.id().child(number), self.id().child(number + 2)) {
             let pass_over = |_: &_| [local, id].into_iter().for_each(|it| self.engine().retire(it));
             self.check_unrevoked().inspect_err(pass_over)?;
             return Ok(Self::inter(self.engine(), [local, id], group, remote));
         }
-        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
+        let (conference, _allocation) =
+            (self.conference(order)?, self.engine().begin_id_allocation());
         let accord = Box::pin(conference.round::<Nothing>(Ok(Vec::new()))).await?;
         Self::inter_from_root(self.engine(), accord.root(), group, remote)
     }
 
     pub(super) async fn split_inter(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let (conference, _allocation) = (self.conference()?, self.engine().begin_id_allocation());
+        let (conference, _allocation) =
+            (self.conference(Order::Blocking)?, self.engine().begin_id_allocation());
         let accord = conference.round(Ok(vec![(colour, key)])).await?;
         let Some(colour) = colour else { return Ok(None) };
         let group = elect(self.group(), accord.ours.iter().copied(), colour);
@@ -129,8 +133,11 @@ impl Comm {
     }
 
     /// The two groups of this intercommunicator, for its next creation.
-    fn conference(&self) -> Result<Conference<'_>> {
-        Ok(Conference::with(self.tree(0, self.take_numbers(1)), self.targets().member(0)?))
+    fn conference(&self, order: Order) -> Result<Conference<'_>> {
+        Ok(Conference::with(
+            self.tree(0, self.take_numbers_in(order, 1)),
+            self.targets().member(0)?,
+        ))
     }
 
     pub(super) fn inter_from_root(
@@ -140,7 +147,7 @@ impl Comm {
         remote: Group,
     ) -> Result<Self> {
         check_elected(&group)?;
-        match (root.child(0), root.child(1)) {
+        match (root.child(0), root.child(2)) {
             (Some(local), Some(id)) => Ok(Self::inter(engine, [local, id], group, remote)),
             _ => fail!(Intern, "a peer sent a context id that it cannot have minted"),
         }

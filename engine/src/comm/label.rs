@@ -1,6 +1,6 @@
 //! What a communicator's context knows of it, for reports.
 
-use std::sync::{Arc, Weak, atomic::Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use super::{Comm, Shared};
 
@@ -39,6 +39,6 @@ impl Comm {
 
     /// How many collectives this process has begun on it.
     pub(crate) fn collectives_begun(&self) -> u32 {
-        self.0.collectives.load(Relaxed)
+        self.collective_state().begun()
     }
 }

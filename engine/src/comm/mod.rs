@@ -15,7 +15,7 @@ mod recovery;
 
 use std::sync::{
     Arc, Mutex,
-    atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    atomic::{AtomicU32, AtomicU64},
 };
 
 pub use buffered::SendBuffer;
@@ -30,7 +30,7 @@ pub use partitioned::{MAX_PARTITIONS, Partitioned};
 pub use persistent::Persistent;
 pub use point_to_point::{ANY_SOURCE, ANY_TAG, MAX_TAG, Mode, NO_PROCESS};
 pub use probe::Message;
-use twill_matching::{ContextId, Pattern};
+use twill_matching::ContextId;
 
 use crate::{
     Result, collective,
@@ -56,12 +56,12 @@ struct Shared {
     group: Group,
     /// For an intercommunicator, the intracommunicator over `group`.
     local: Option<Comm>,
-    /// Members call creations, and collectives, in one order, so these agree without a message.
-    children: AtomicU64,
-    collectives: AtomicU32,
+    /// Members call creations in one order for each [`collective::Order`], so these agree without
+    /// a message.
+    children: [AtomicU64; 2],
     collective_state: collective::State,
     /// A count of their own, since members that meet a failure skip other calls but never these.
-    agreements: AtomicU64,
+    agreements: [AtomicU32; 2],
     /// How many of the failed members the program has acknowledged.
     acknowledged: AtomicU32,
     notes: OnceBox<notes::Notes>,
@@ -109,10 +109,9 @@ impl Comm {
             targets,
             group,
             local,
-            children: AtomicU64::new(0),
-            collectives: AtomicU32::new(0),
+            children: Default::default(),
             collective_state: collective::State::default(),
-            agreements: AtomicU64::new(0),
+            agreements: Default::default(),
             acknowledged: AtomicU32::new(0),
             notes: OnceBox::new(),
             neighbourhood: OnceBox::new(),
@@ -184,18 +183,6 @@ impl Comm {
     /// Its topology, which is set before anybody else has the communicator.
     pub(crate) fn neighbourhood(&self) -> &OnceBox<Arc<Neighbourhood>> {
         &self.0.neighbourhood
-    }
-
-    /// The tag of the next collective. It is negative, so no user's receive matches it.
-    /// Persistent collectives and wake-ups have the next 2^29 tags below these, and
-    /// partitioned operations the rest.
-    #[inline]
-    pub(crate) fn next_collective_tag(&self) -> i32 {
-        const TAGS: u32 = 1 << 30;
-        // Collectives on one communicator are never called at the same time, so no swap is needed.
-        let number = self.0.collectives.load(Relaxed);
-        self.0.collectives.store((number + 1) % TAGS, Relaxed);
-        Pattern::ANY_TAG - 1 - number as i32
     }
 }
 

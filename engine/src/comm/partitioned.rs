@@ -12,8 +12,9 @@ pub(super) use pairing::Pairings;
 use super::{ANY_SOURCE, ANY_TAG, Comm, NO_PROCESS, point_to_point::FROM_NO_PROCESS};
 use crate::{
     Buffer, Error, ErrorClass, Result,
-    collective::cut,
+    collective::part,
     error::fail,
+    fallible,
     request::{Completer, Outcome, Request, Status},
     runtime::{Engine, lock, until},
 };
@@ -38,7 +39,7 @@ struct Operation {
 enum Side {
     /// It has no greeting if it goes to no process.
     Send {
-        pieces: Vec<Buffer>,
+        data: Buffer,
         greeting: Option<Greeting>,
     },
     Receive {
@@ -51,8 +52,9 @@ enum Side {
 /// The message of one of the sender's partitions, once it has been started.
 type Transfer = OnceLock<Request>;
 
-/// The transfers of one start. A receive has them once it has been greeted.
-type Round = OnceLock<Box<[Transfer]>>;
+/// The transfers of one start. A receive has them once it has been greeted, and a send that
+/// had no memory for them has none.
+type Round = OnceLock<Vec<Transfer>>;
 
 impl Comm {
     /// A send of `buffer` in `partitions` equal parts.
@@ -69,7 +71,7 @@ impl Comm {
         check_partitions(&buffer, partitions)?;
         let greet = |_| self.greet(to, tag, buffer.len(), partitions);
         let greeting = self.check_send(&buffer, to, tag)?.map(greet).transpose()?;
-        let side = Side::Send { pieces: equal_parts(&buffer, partitions), greeting };
+        let side = Side::Send { data: buffer, greeting };
         Ok(self.partitioned(partitions, to, tag, side))
     }
 
@@ -112,8 +114,10 @@ fn check_partitions(buffer: &Buffer, partitions: usize) -> Result<()> {
     Ok(())
 }
 
-fn equal_parts(buffer: &Buffer, count: usize) -> Vec<Buffer> {
-    cut(buffer, (0..count).map(|_| buffer.len() / count))
+/// Part `index` of `count` equal ones.
+fn equal_part(buffer: &Buffer, count: usize, index: usize) -> Buffer {
+    let each = buffer.len() / count;
+    part(buffer, index * each..(index + 1) * each)
 }
 
 impl Partitioned {
@@ -138,7 +142,7 @@ impl Partitioned {
 
     /// Sends the partitions of a started send. Any thread that may communicate can call it.
     pub fn ready(&self, partitions: impl Iterator<Item = usize> + Clone) -> Result<()> {
-        let Operation { comm, peer, side: Side::Send { pieces, greeting }, .. } = &*self.0 else {
+        let Operation { comm, peer, side: Side::Send { data, greeting }, .. } = &*self.0 else {
             fail!(Request, "the request is a receive, so no partition of it can be marked ready");
         };
         partitions.clone().try_for_each(|partition| self.check_partition(partition))?;
@@ -146,8 +150,11 @@ impl Partitioned {
         let Some(transfers) = round.as_deref().and_then(Round::get) else {
             fail!(Request, "the send has not been started");
         };
+        if transfers.len() != self.0.partitions {
+            fail!(NoMem, "there was no memory to start the send; wait for it, and start it again");
+        }
         let marked = { partitions }.try_for_each(|partition| {
-            let mut piece = Some(pieces[partition].clone());
+            let mut piece = Some(equal_part(data, self.0.partitions, partition));
             transfers[partition].get_or_init(|| match (piece.take(), greeting) {
                 (Some(piece), Some(it)) => comm.send_internal(piece, *peer, it.tag_of(partition)),
                 _ => Request::succeeded(),
@@ -216,9 +223,13 @@ impl Operation {
     async fn run(&self, round: &Round, owner: &Completer) -> Outcome {
         let (engine, Self { peer: source, tag, .. }) = (self.comm.engine(), self);
         let Side::Receive { room, turn, greeting } = &self.side else {
-            let transfers =
-                round.get_or_init(|| (0..self.partitions).map(|_| Transfer::new()).collect());
-            return settle(engine, transfers, owner).await;
+            let (mut transfers, error) = match room_for(self.partitions) {
+                Ok(transfers) => (transfers, None),
+                Err(error) => (Vec::new(), Some(error)),
+            };
+            transfers.resize_with(if error.is_some() { 0 } else { self.partitions }, Transfer::new);
+            let outcome = settle(engine, round.get_or_init(|| transfers), owner).await;
+            return error.map_or(outcome, Outcome::from);
         };
         let heard = match greeting.get() {
             _ if *source == NO_PROCESS => return end_early(round, FROM_NO_PROCESS.into()),
@@ -233,11 +244,16 @@ impl Operation {
         // A send of the wrong size is still received, into nothing, so that it can end.
         let (bytes, fits) = (room.len(), greeting.bytes == room.len() as u64);
         let room = if fits { room.clone() } else { Buffer::EMPTY };
-        let pieces = equal_parts(&room, greeting.partitions as usize);
-        let post = |(index, piece)| {
-            self.comm.receive_internal(piece, *source, greeting.tag_of(index)).into()
+        let count = greeting.partitions as usize;
+        let mut transfers = match room_for(count) {
+            Ok(transfers) => transfers,
+            Err(error) => return end_early(round, error.into()),
         };
-        let transfers = round.get_or_init(|| pieces.into_iter().enumerate().map(post).collect());
+        transfers.extend((0..count).map(|index| {
+            let piece = equal_part(&room, count, index);
+            Transfer::from(self.comm.receive_internal(piece, *source, greeting.tag_of(index)))
+        }));
+        let transfers = round.get_or_init(|| transfers);
         let outcome = settle(engine, transfers, owner).await;
         if !fits {
             let sent = greeting.bytes;
@@ -262,9 +278,15 @@ impl Drop for Operation {
     }
 }
 
+/// An empty list with room for `count` transfers, if there is memory for their requests too.
+fn room_for(count: usize) -> Result<Vec<Transfer>> {
+    fallible::room_for_requests(count)?;
+    fallible::with_capacity(count)
+}
+
 /// Ends a start that has no message, so that every partition has its `outcome` too.
 fn end_early(round: &Round, outcome: Outcome) -> Outcome {
-    round.get_or_init(|| Box::new([Request::ready(outcome.clone()).into()]));
+    round.get_or_init(|| vec![Request::ready(outcome.clone()).into()]);
     outcome
 }
 

@@ -7,6 +7,7 @@ use twill_matching::ContextId;
 use super::Comm;
 use crate::{
     Consensus, Error, ErrorClass, Result,
+    collective::Order,
     error::fail,
     fault::{Tally, Verdict},
     process::{Address, Group},
@@ -77,7 +78,16 @@ impl Comm {
     /// Gives every member that survives it the same answer, whoever dies and though the communicator
     /// is revoked. Members call agreements and shrinks in one order, which the first poll fixes.
     pub async fn agree(&self, flag: u32) -> Consensus {
-        let (members, Verdict { tally, .. }) = self.deliberate("agree", flag).await;
+        self.agree_in(Order::Blocking, flag).await
+    }
+
+    /// As [`Self::agree`], for a nonblocking call. Those have an order of their own.
+    pub async fn iagree(&self, flag: u32) -> Consensus {
+        self.agree_in(Order::Nonblocking, flag).await
+    }
+
+    async fn agree_in(&self, order: Order, flag: u32) -> Consensus {
+        let (members, Verdict { tally, .. }) = self.deliberate(order, "agree", flag).await;
         let unacknowledged = tally.dead.difference(&tally.acknowledged).next();
         let failure = unacknowledged.and_then(|&rank| members.address(rank)).map(|peer| {
             let name = self.engine().processes.name_of(peer);
@@ -90,9 +100,18 @@ impl Comm {
     /// A new communicator, without the members that any knew to have failed. It is an agreement, so
     /// all that survive it get the same. An intercommunicator fails if a whole group is dead.
     pub async fn shrink(&self) -> Result<Self> {
+        self.shrink_in(Order::Blocking).await
+    }
+
+    /// As [`Self::shrink`], for a nonblocking call, in the order of [`Self::iagree`].
+    pub async fn ishrink(&self) -> Result<Self> {
+        self.shrink_in(Order::Nonblocking).await
+    }
+
+    async fn shrink_in(&self, order: Order) -> Result<Self> {
         let engine = self.engine();
         let _allocation = engine.begin_id_allocation();
-        let (members, Verdict { tally, root }) = self.deliberate("shrink", 0).await;
+        let (members, Verdict { tally, root }) = self.deliberate(order, "shrink", 0).await;
         let lives =
             |&peer: &Address| members.rank_of(peer).is_some_and(|it| !tally.dead.contains(&it));
         let living = |group: &Group| group.of(group.addresses().filter(lives));
@@ -111,14 +130,15 @@ impl Comm {
     }
 
     /// Runs the next agreement, and gives the group whose ranks its verdict uses.
-    async fn deliberate(&self, call: &'static str, flag: u32) -> (Group, Verdict) {
-        let (number, members) = (self.0.agreements.fetch_add(1, Relaxed), self.everybody());
+    async fn deliberate(&self, order: Order, call: &'static str, flag: u32) -> (Group, Verdict) {
+        let number = u64::from(self.0.agreements[order as usize].fetch_add(1, Relaxed));
+        let (key, members) = ((self.id(), 2 * number + order as u64), self.everybody());
         let count = self.0.acknowledged.load(Relaxed) as usize;
         let acknowledged = self.failed_among(members.clone()).await.into_iter().take(count);
         let acknowledged = acknowledged.filter_map(|peer| members.rank_of(peer)).collect();
         let mut vote = Tally { flags: [u32::MAX; 2], dead: Default::default(), acknowledged };
         vote.flags[side_of(&members, self.group())] = flag;
-        let verdict = pin!(self.engine().assemble((self.id(), number), &members, vote));
+        let verdict = pin!(self.engine().assemble(key, &members, vote));
         (members.clone(), mentioning(verdict, || Mention::Agreement(self.id(), number, call)).await)
     }
 }

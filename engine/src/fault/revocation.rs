@@ -17,9 +17,10 @@ use twill_matching::{ContextId, ContextState};
 
 use super::{Faults, Gone};
 use crate::{
+    Error, ErrorClass,
     post::{self, Correspondent, Subject},
     process::{Address, Group, Roster},
-    protocol::Halt,
+    protocol::{ContextCell, Halt},
     runtime::{Engine, Routes},
 };
 
@@ -34,6 +35,8 @@ enum Note {
         key: u64,
         round: u32,
     },
+    /// Only the collectives end, because one of them cannot.
+    CollectivesHalted(String),
 }
 
 pub(super) struct Revocation {
@@ -97,8 +100,8 @@ impl Ring {
 
 impl Faults {
     pub(super) fn is_revoked(&self, id: ContextId) -> bool {
-        // An intercommunicator's two ids are neighbouring children of one parent.
-        let sibling = || id.lineage().last().and_then(|(parent, number)| parent.child(number + 1));
+        // An intercommunicator's two ids are consecutive children of one parent, in one order.
+        let sibling = || id.lineage().last().and_then(|(parent, number)| parent.child(number + 2));
         let covers = |inter| self.revocations.get(&inter).is_some_and(|it| it.local == Some(id));
         !self.revocations.is_empty()
             && (self.revocations.contains_key(&id) || sibling().is_some_and(covers))
@@ -225,6 +228,21 @@ impl Engine {
         Disconnecting(self, id)
     }
 
+    /// Ends the collectives on `context` with `error`, here and at the members that have it active.
+    /// It spreads as a revoke does, but nothing is kept for members that lack the communicator.
+    #[cold]
+    pub(crate) fn halt_collectives(&self, context: &ContextCell, error: &Error) {
+        if context.halt().is_some() {
+            return;
+        }
+        self.halt([context], &Halt::Collectives(error.clone()));
+        let (members, size) = (context.senders(), context.senders().size());
+        let after = |round: u32| members.address((members.rank()? + (1u32 << round)) % size);
+        for peer in (0..size.next_power_of_two().ilog2()).filter_map(after) {
+            write(self, peer, context.id(), Note::CollectivesHalted(error.to_string()));
+        }
+    }
+
     #[cold]
     pub(crate) fn hear_revocation(&self, from: Address, id: ContextId, body: &[u8]) {
         let note = match post::open(body) {
@@ -233,6 +251,11 @@ impl Engine {
         };
         self.with_routes(move |engine, routes| {
             match note {
+                Note::CollectivesHalted(reason) => {
+                    if let Some(context) = routes.contexts.get(id) {
+                        engine.halt_collectives(context, &Error::new(ErrorClass::Other, reason));
+                    }
+                }
                 Note::Heard { key, round } => routes.hear_barrier(engine, id, key, round),
                 Note::Revoked { local, members } => {
                     // No member has a communicator before all know of each other.

@@ -193,9 +193,13 @@ impl Op {
             (Kind::User(user), _) => user.call(input, inout, count, datatype),
             (_, Some(data)) => reduction.accumulate(data, &to, 0),
             (_, None) => {
-                let mut data = vec![0; from.len()];
-                from.read(0, &mut data);
-                reduction.accumulate(&data, &to, 0);
+                let step = reduction::PIECE.next_multiple_of(reduction.unit());
+                let mut piece = vec![0; step.min(from.len())];
+                for offset in (0..from.len()).step_by(step) {
+                    let piece = &mut piece[..step.min(from.len() - offset)];
+                    from.read(offset, piece);
+                    reduction.accumulate(piece, &to, offset);
+                }
             }
         }
         Ok(())

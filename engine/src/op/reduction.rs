@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::kernel::Kernel;
 use super::{Kind, Op, Predefined, User, table};
 use crate::datatype::{Datatype, Primitive, displaced};
-use crate::{Buffer, Error, ErrorClass, Result};
+use crate::{Buffer, Error, ErrorClass, Result, fallible};
 
 /// Data that has to be copied before it is combined goes in pieces of about this many bytes.
-const PIECE: usize = 4096;
+pub(super) const PIECE: usize = 4096;
 
 /// An operation bound to a datatype. It combines packed data, in whole [units](Self::unit).
 #[derive(Clone)]
@@ -117,15 +117,36 @@ impl Reduction {
     /// # Safety
     /// All three hold `len` bytes, a multiple of the unit. `out` is writable, and either equals
     /// an operand or does not overlap it.
+    ///
+    /// # Panics
+    /// If there is no memory in which to lay out the operands of a user's operation.
     #[inline(always)]
     pub unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
+        // SAFETY: the caller's terms.
+        unsafe { self.try_combine(out, left, right, len) }
+            .unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// As [`Self::combine`], with an error in place of its panic.
+    ///
+    /// # Safety
+    /// As for [`Self::combine`].
+    #[inline(always)]
+    pub(crate) unsafe fn try_combine(
+        &self,
+        out: *mut u8,
+        left: *const u8,
+        right: *const u8,
+        len: usize,
+    ) -> Result<()> {
         // SAFETY: the caller's terms, and the table only has kernels that this processor runs.
         unsafe {
             match &self.how {
                 How::Kernel(kernel, ..) => kernel(out, left, right, len),
-                How::User(bound) => combine_user(&bound.0, &bound.1, out, left, right, len),
+                How::User(bound) => combine_user(&bound.0, &bound.1, out, left, right, len)?,
             }
         }
+        Ok(())
     }
 
     /// Sets `inout` to `input op inout`.
@@ -171,8 +192,8 @@ unsafe fn combine_user(
     left: *const u8,
     right: *const u8,
     len: usize,
-) {
-    let Some(count) = len.checked_div(datatype.size()).filter(|&count| count != 0) else { return };
+) -> Result<()> {
+    let Some(count @ 1..) = len.checked_div(datatype.size()) else { return Ok(()) };
     let (size, first) = (datatype.size(), datatype.true_lower_bound());
     let alignment = (1 << size.trailing_zeros()).min(16);
     let aligned = (out.addr() | left.addr()).is_multiple_of(alignment);
@@ -180,14 +201,17 @@ unsafe fn combine_user(
         // SAFETY: the terms of `combine`.
         unsafe { out.copy_from(right, len) };
         let base = |data: *const u8| displaced(data, first.wrapping_neg());
-        return user.call(base(left), base(out), count, datatype);
+        user.call(base(left), base(out), count, datatype);
+        return Ok(());
     }
     let step = (PIECE / size).clamp(1, count);
     let (low, span) = datatype.span(step).expect("no more items than the user's buffer holds");
     // The function may copy whole structs, so the padding around the data must be there too.
     let margin = datatype.extent().unsigned_abs().min(PIECE);
     let (low, span) = (low.wrapping_sub_unsigned(margin) & !15, span + 2 * margin + 16);
-    let mut operands = [(); 2].map(|()| vec![0u128; span.div_ceil(16)]);
+    // A type of absolute addresses spans all that lies between them, of which little is touched.
+    let words = span.div_ceil(16);
+    let mut operands: [Vec<u128>; 2] = [fallible::zeroed(words)?, fallible::zeroed(words)?];
     let [input, inout] =
         operands.each_mut().map(|memory| displaced(memory.as_mut_ptr().cast(), low.wrapping_neg()));
     for done in (0..count).step_by(step) {
@@ -202,4 +226,5 @@ unsafe fn combine_user(
             laid_out(inout).read(0, std::slice::from_raw_parts_mut(out.add(at), len));
         }
     }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Halting a context: its collectives when a member has failed, or all of it when it is revoked.
+//! Halting a context: its collectives when a member has failed or one cannot end, or all of it when it is revoked.
 
 use std::{
     ops::Deref,
@@ -48,7 +48,8 @@ impl Halt {
     }
 
     pub(super) fn from_word(word: u64) -> Option<Self> {
-        let reason = "the receiver gave up the collective, because a member has failed";
+        let reason =
+            "the receiver gave up the collective, because a member or a collective has failed";
         match word {
             0 => None,
             1 => Some(Self::Collectives(Error::new(ErrorClass::ProcFailed, reason))),
@@ -91,6 +92,14 @@ impl ContextCell {
             senders,
             others,
         }
+    }
+
+    pub(crate) fn id(&self) -> ContextId {
+        self.id
+    }
+
+    pub(crate) fn senders(&self) -> &Group {
+        &self.senders
     }
 
     pub(crate) fn has_member(&self, peer: Address) -> bool {

@@ -1,19 +1,35 @@
 //! Alltoall.
 
 use super::doublings;
-use crate::collective::{
-    memory::{Blocks, Scratch, Way},
-    team::{Batch, Team},
+use crate::{
+    Buffer,
+    collective::{
+        memory::{Blocks, Scratch, Way},
+        team::{Batch, Team},
+    },
 };
+
+/// Among more ranks than this, an empty block of a list is no message, so that a sparse exchange
+/// stays sparse. Up to here it is one, which shows a partner that expects data its mistake.
+const MOST_DENSE: usize = 16;
+
+/// Whether `block`, which is one of `blocks` for `ranks` ranks, goes as a message.
+pub fn travels(blocks: Blocks<'_>, ranks: usize, block: &Buffer) -> bool {
+    !block.is_empty() || ranks <= MOST_DENSE || matches!(blocks, Blocks::Even(..))
+}
 
 /// Each rank deals with each other directly, a few at a time. `send` is absent when in place.
 pub async fn pairwise(team: Team<'_>, send: Option<Blocks<'_>>, receive: Blocks<'_>) {
     let Some(send) = send else { return swap(team, receive).await };
-    let mut batch = Batch::new(team);
+    let (mut batch, is_direct) = (Batch::new(team), team.is_direct());
     for distance in 1..team.size() {
         let (to, from) = (team.after(distance), team.before(distance));
-        batch.add_data(Way::In, from, receive.get(from)).await;
-        batch.add_data(Way::Out, to, send.get(to)).await;
+        for (way, rank, blocks) in [(Way::In, from, receive), (Way::Out, to, send)] {
+            let block = blocks.get(rank);
+            if !is_direct || travels(blocks, team.size(), &block) {
+                batch.add_block(way, rank, block).await;
+            }
+        }
     }
     team.copy(&receive.get(team.rank()), &send.get(team.rank()));
     batch.finish().await;
@@ -24,8 +40,9 @@ async fn swap(team: Team<'_>, blocks: Blocks<'_>) {
     for step in 0..team.size() {
         let partner = (step + team.size() - team.rank()) % team.size();
         let block = blocks.get(partner);
-        if partner != team.rank() && !block.is_empty() {
-            let out = Scratch::new(block.len());
+        if partner != team.rank() && travels(blocks, team.size(), &block) {
+            // SAFETY: it outlives its spans and transfers, which use it in turn.
+            let out = unsafe { Scratch::new(team, block.len()) };
             out.load(&block, 0);
             team.exchange(partner, out.buffer(), partner, block).await;
         }
@@ -35,7 +52,9 @@ async fn swap(team: Team<'_>, blocks: Blocks<'_>) {
 /// A block travels the distance to its rank one bit at a time. All blocks have one length.
 pub async fn bruck(team: Team<'_>, send: Blocks<'_>, receive: Blocks<'_>) {
     let (size, each) = (team.size(), receive.len(0));
-    let [held, out, into] = [size, size / 2, size / 2].map(|blocks| Scratch::new(blocks * each));
+    // SAFETY: they outlive their spans and transfers, which use them in turn.
+    let [held, out, into] =
+        [size, size / 2, size / 2].map(|blocks| unsafe { Scratch::new(team, blocks * each) });
     send.shuttle(Way::Out, (0..size).map(|distance| team.after(distance)), *held);
     let whole = held.buffer();
     for bit in doublings(size) {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Up to this length a send costs much less than its latency, so a wider tree is quicker.
-const SHORT: usize = 2 << 10;
+pub const SHORT: usize = 2 << 10;
 
 /// A k-nomial tree.
 pub async fn tree(team: Team<'_>, buffer: &Buffer, root: usize) {

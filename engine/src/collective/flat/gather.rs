@@ -20,7 +20,7 @@ pub async fn linear(
     let mut batch = Batch::new(team);
     if team.rank() == root {
         for rank in (1..team.size()).map(|distance| team.after(distance)) {
-            batch.add_data(way, rank, blocks.get(rank)).await;
+            batch.add_block(way, rank, blocks.get(rank)).await;
         }
         match (own, way) {
             (Some(own), Way::In) => team.copy(&blocks.get(root), own),
@@ -28,7 +28,7 @@ pub async fn linear(
             (None, _) => {}
         }
     } else if let Some(own) = own {
-        batch.add_data(way.reversed(), root, own.clone()).await;
+        batch.add_block(way.reversed(), root, own.clone()).await;
     }
     batch.finish().await;
 }
@@ -38,7 +38,8 @@ pub async fn tree(team: Team<'_>, way: Way, own: &Buffer, blocks: Blocks<'_>, ro
     let (size, me, each) = (team.size(), team.before(root), own.len());
     let to_parent = me & me.wrapping_neg();
     let reach = if me == 0 { size } else { to_parent.min(size - me) };
-    let subtree = Scratch::new(reach * each);
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let subtree = unsafe { Scratch::new(team, reach * each) };
     let upward = async || match me {
         0 => blocks.shuttle(way, (0..size).map(|distance| team.after(distance)), *subtree),
         _ => team.transfer(way.reversed(), team.before(to_parent), subtree.buffer()).await,

@@ -7,7 +7,6 @@ pub(super) mod gather;
 pub(super) mod reduce;
 
 use super::team::Team;
-use crate::Buffer;
 
 /// 1, 2, 4 and so on, below `size`.
 #[inline(always)]
@@ -17,7 +16,6 @@ fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> {
 
 pub(super) async fn dissemination(team: Team<'_>) {
     for distance in doublings(team.size()) {
-        team.exchange(team.after(distance), Buffer::EMPTY, team.before(distance), Buffer::EMPTY)
-            .await;
+        team.signal(team.after(distance), team.before(distance)).await;
     }
 }

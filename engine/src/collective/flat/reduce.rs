@@ -8,6 +8,7 @@ use crate::{
     collective::{
         fold::Fold,
         memory::{Blocks, Scratch, Span, Way},
+        tag::Content,
         team::{Batch, Team},
     },
     op::Reduction,
@@ -35,8 +36,15 @@ impl Vectors<'_> {
     }
 
     /// Where to keep partial results.
-    pub fn accumulator(self) -> Scratch {
-        if self.has_output() { Scratch::borrowing(self.output) } else { Scratch::new(self.len()) }
+    ///
+    /// # Safety
+    /// As for [`Scratch::new`].
+    pub unsafe fn accumulator(self, team: Team<'_>) -> Scratch {
+        match self.has_output() {
+            true => Scratch::borrowing(self.output),
+            // SAFETY: the caller's promise.
+            false => unsafe { Scratch::new(team, self.len()) },
+        }
     }
 
     pub fn part(self, range: Range<usize>) -> Self {
@@ -48,21 +56,30 @@ impl Vectors<'_> {
     #[inline(always)]
     pub fn merge(self, team: Team<'_>, out: Span, mine: Span, other: usize, theirs: Span) {
         let (left, right) = if team.rank() < other { (mine, theirs) } else { (theirs, mine) };
-        out.combine(self.reduction, left, right);
+        team.combine(self.reduction, out, left, right);
     }
 }
 
 /// Brings a pair of ranks down to one. Gives this rank's operand, unless it has handed it over.
 async fn pair_up(team: Team<'_>, vectors: Vectors<'_>, sum: Span, spare: Span) -> Option<Span> {
+    // With a long vector both send, so that a mate whose length has it wait in a tree hears of it.
+    let answers = team.content == Content::Packed;
     match Fold::new(team.size()).mate(team.rank()) {
         None => Some(vectors.input),
         Some(mate) if mate < team.rank() => {
-            team.send(mate, vectors.input.buffer()).await;
+            let data = vectors.input.buffer();
+            match answers {
+                true => team.exchange(mate, data, mate, Buffer::EMPTY).await,
+                false => team.send(mate, data).await,
+            }
             None
         }
         Some(mate) => {
-            team.receive(mate, spare.buffer()).await;
-            sum.combine(vectors.reduction, vectors.input, spare);
+            match answers {
+                true => team.exchange(mate, Buffer::EMPTY, mate, spare.buffer()).await,
+                false => team.receive(mate, spare.buffer()).await,
+            }
+            team.combine(vectors.reduction, sum, vectors.input, spare);
             Some(sum)
         }
     }
@@ -78,7 +95,8 @@ async fn tell_mate(team: Team<'_>, result: Span) {
 
 /// Allreduce by recursive doubling.
 pub async fn doubling(team: Team<'_>, vectors: Vectors<'_>) {
-    let (fold, spare) = (Fold::new(team.size()), Scratch::new(vectors.len()));
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let (fold, spare) = (Fold::new(team.size()), unsafe { Scratch::new(team, vectors.len()) });
     if let Some(mut mine) = pair_up(team, vectors, vectors.output, *spare).await {
         for distance in fold.distances() {
             let partner = fold.first(fold.place_of(team.rank()) ^ distance);
@@ -104,8 +122,10 @@ pub async fn tree(team: Team<'_>, vectors: Vectors<'_>, root: usize) {
         if holder(fold.subtree(place, width)) != me {
             return team.send(other, mine.buffer()).await;
         }
-        let (sum, spare) =
-            memory.get_or_insert_with(|| (vectors.accumulator(), Scratch::new(vectors.len())));
+        // SAFETY: they outlive their spans and transfers, which use them in turn.
+        let (sum, spare) = memory.get_or_insert_with(|| unsafe {
+            (vectors.accumulator(team), Scratch::new(team, vectors.len()))
+        });
         team.receive(other, spare.buffer()).await;
         vectors.merge(team, **sum, mine, other, **spare);
         mine = **sum;
@@ -123,7 +143,8 @@ fn slice(vectors: Vectors<'_>, place: usize, width: usize) -> Range<usize> {
 
 /// Leaves each place with its slice of the result in `sum`, and says if this rank acts for one.
 async fn halve(team: Team<'_>, vectors: Vectors<'_>, sum: Span) -> bool {
-    let (fold, spare) = (Fold::new(team.size()), Scratch::new(vectors.len()));
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let (fold, spare) = (Fold::new(team.size()), unsafe { Scratch::new(team, vectors.len()) });
     let Some(mut mine) = pair_up(team, vectors, sum, *spare).await else { return false };
     let place = fold.place_of(team.rank());
     for distance in fold.distances() {
@@ -154,16 +175,17 @@ pub async fn rabenseifner(team: Team<'_>, vectors: Vectors<'_>) {
 
 /// Rabenseifner's reduce: recursive halving, and then each slice goes to the root.
 pub async fn rabenseifner_to(team: Team<'_>, vectors: Vectors<'_>, root: usize) {
-    let (fold, sum) = (Fold::new(team.size()), vectors.accumulator());
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let (fold, sum) = (Fold::new(team.size()), unsafe { vectors.accumulator(team) });
     let acts = halve(team, vectors, *sum).await;
     let result = |place| sum.part(slice(vectors, place, fold.places)).buffer();
     let mut batch = Batch::new(team);
     if team.rank() == root {
         for place in (0..fold.places).filter(|&place| fold.first(place) != root) {
-            batch.add_data(Way::In, fold.first(place), result(place)).await;
+            batch.add(Way::In, fold.first(place), result(place)).await;
         }
     } else if acts {
-        batch.add_data(Way::Out, root, result(fold.place_of(team.rank()))).await;
+        batch.add(Way::Out, root, result(fold.place_of(team.rank()))).await;
     }
     batch.finish().await;
 }
@@ -176,17 +198,15 @@ pub async fn ring(team: Team<'_>, vectors: Vectors<'_>) {
         let start = blocks.locate(rank).1;
         span.part(start..start + blocks.len(rank))
     };
-    let spare = Scratch::new(blocks.len(0));
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let spare = unsafe { Scratch::new(team, blocks.len(0)) };
     for step in 1..team.size() {
         let (leaving, coming) = (team.before(step), team.before(step + 1));
         let out = share(if step == 1 { vectors.input } else { vectors.output }, leaving);
         let theirs = spare.part(0..blocks.len(coming));
         team.exchange(team.after(1), out.buffer(), team.before(1), theirs.buffer()).await;
-        share(vectors.output, coming).combine(
-            vectors.reduction,
-            theirs,
-            share(vectors.input, coming),
-        );
+        let (sum, mine) = (share(vectors.output, coming), share(vectors.input, coming));
+        team.combine(vectors.reduction, sum, theirs, mine);
     }
     allgather::ring(team, blocks, None).await;
 }
@@ -194,19 +214,27 @@ pub async fn ring(team: Team<'_>, vectors: Vectors<'_>) {
 /// Reduce-scatter: each rank gets its block from every other, and reduces them.
 pub async fn pairwise(team: Team<'_>, input: Blocks<'_>, output: &Buffer, reduction: &Reduction) {
     let (fold, each) = (Fold::new(team.size()), output.len());
-    let operands = Scratch::new(team.size() * each);
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let operands = unsafe { Scratch::new(team, team.size() * each) };
     alltoall::pairwise(team, Some(input), Blocks::Even(&operands.buffer(), each)).await;
-    let (result, scratch) =
-        (Scratch::writing(output), Scratch::new(fold.scratch_len(reduction.unit(), each)));
-    fold.reduce(reduction, *result, *scratch, |rank| operands.block(rank, each));
+    // SAFETY: only the reduction below uses them.
+    let (result, scratch) = unsafe {
+        (
+            Scratch::writing(team, output),
+            Scratch::new(team, fold.scratch_len(reduction.unit(), each)),
+        )
+    };
+    fold.reduce((team, reduction), *result, *scratch, |rank| operands.block(rank, each));
     result.write_back(output);
 }
 
 /// A prefix reduction, in which the stretch of ranks that each has covered doubles every round.
 pub async fn scan(team: Team<'_>, vectors: Vectors<'_>, inclusive: bool) {
     let Vectors { input, output, reduction } = vectors;
-    let covered = if inclusive { Scratch::borrowing(output) } else { Scratch::new(input.len()) };
-    let spare = Scratch::new(input.len());
+    // SAFETY: they outlive their spans and transfers, which use them in turn.
+    let scratch = || unsafe { Scratch::new(team, input.len()) };
+    let (covered, spare) =
+        (if inclusive { Scratch::borrowing(output) } else { scratch() }, scratch());
     covered.copy_from(input);
     let mut batch = Batch::new(team);
     for distance in doublings(team.size()) {
@@ -219,11 +247,11 @@ pub async fn scan(team: Team<'_>, vectors: Vectors<'_>, inclusive: bool) {
         }
         batch.finish().await;
         if receives {
-            covered.combine(reduction, *spare, *covered);
+            team.combine(reduction, *covered, *spare, *covered);
             match distance {
                 _ if inclusive => {}
                 1 => output.copy_from(*spare),
-                _ => output.combine(reduction, *spare, output),
+                _ => team.combine(reduction, output, *spare, output),
             }
         }
     }

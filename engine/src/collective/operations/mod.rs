@@ -143,6 +143,6 @@ impl Datatype {
             // SAFETY: the caller's terms.
             unsafe { self.buffer(crate::datatype::displaced(base, offset), count) }
         };
-        blocks.into_iter().map(block).collect()
+        crate::fallible::try_collect(blocks.into_iter().map(block))
     }
 }

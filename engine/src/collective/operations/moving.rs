@@ -7,9 +7,11 @@ use crate::{
         dispatch, flat,
         inter::Sides,
         memory::{Blocks, Way},
+        tag::Content,
         team::Team,
     },
     error::fail,
+    fallible,
 };
 
 /// Nobody leaves before all have entered.
@@ -130,7 +132,7 @@ macro_rules! rooted {
             async fn between<'a>(&'a self, sides: Sides<'a>) {
                 match (self.root, &self.$own) {
                     (Root::Here, _) => sides.with_each(Way::$way, self.$many.blocks(sides.remote.size())).await,
-                    (Root::Rank(root), Some(own)) if !own.is_empty() => {
+                    (Root::Rank(root), Some(own)) => {
                         sides.remote.transfer(Way::$way.reversed(), root as usize, own.clone()).await;
                     }
                     _ => {}
@@ -171,7 +173,11 @@ macro_rules! allgathers {
             async fn within<'a>(&'a self, team: Team<'a>) {
                 let blocks = self.receive.blocks(team.size());
                 if let Some(own) = &self.send {
-                    team.copy(&blocks.get(team.rank()), own);
+                    // All of its place is passed on.
+                    team.sending(Content::Packed).copy(&blocks.get(team.rank()), own);
+                }
+                if let Some(lengths) = blocks.listed_lengths() {
+                    team.call.fix_lengths(lengths);
                 }
                 dispatch::allgather(team, blocks).await;
             }
@@ -234,7 +240,7 @@ alltoalls! {
 }
 
 /// Each rank sends to and receives from the ranks that it lists, as in a neighbourhood collective.
-/// Several blocks between the same two ranks match in the order of the lists.
+/// Several blocks between the same two ranks match in the order of the lists, empty ones too.
 #[derive(Clone)]
 pub struct Exchange {
     /// What goes to which rank.
@@ -261,15 +267,18 @@ impl Schedule for Exchange {
     }
 
     async fn within<'a>(&'a self, team: Team<'a>) {
-        let mut transfers = Vec::new();
+        let mut transfers = match fallible::with_capacity(self.receives.len() + self.sends.len()) {
+            Ok(transfers) => transfers,
+            Err(error) => return team.call.halt(error),
+        };
         for (way, list) in [(Way::In, &self.receives), (Way::Out, &self.sends)] {
-            let with_data = list.iter().filter(|(_, buffer)| !buffer.is_empty());
-            transfers.extend(
-                with_data.map(|(rank, buffer)| team.start(way, *rank as usize, buffer.clone())),
-            );
+            let start = |(rank, block): &(u32, Buffer)| {
+                team.start_block(way, *rank as usize, block.clone())
+            };
+            transfers.extend(list.iter().map(start));
         }
         for transfer in transfers {
-            team.finish(transfer.or_shorter()).await;
+            team.finish(transfer).await;
         }
     }
 

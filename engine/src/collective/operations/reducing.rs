@@ -45,11 +45,18 @@ struct Packed<'a> {
 }
 
 impl<'a> Packed<'a> {
+    /// # Safety
+    /// As for [`Scratch::new`].
     #[inline(always)]
-    fn new(send: &Option<Buffer>, receive: &'a Buffer) -> Self {
-        let output =
-            if send.is_some() { Scratch::writing(receive) } else { Scratch::reading(receive) };
-        Self { input: send.as_ref().map(Scratch::reading), output, receive }
+    unsafe fn new(team: Team<'_>, send: &Option<Buffer>, receive: &'a Buffer) -> Self {
+        // SAFETY: the caller's promise.
+        let (input, output) = unsafe {
+            match send {
+                Some(send) => (Some(Scratch::reading(team, send)), Scratch::writing(team, receive)),
+                None => (None, Scratch::reading(team, receive)),
+            }
+        };
+        Self { input, output, receive }
     }
 
     #[inline(always)]
@@ -120,8 +127,9 @@ impl Schedule for Reduce {
 
     async fn within<'a>(&'a self, team: Team<'a>) {
         let (root, nothing) = (self.root.rank(), Buffer::EMPTY);
-        let packed =
-            Packed::new(&self.send, if team.rank() == root { &self.receive } else { &nothing });
+        let receive = if team.rank() == root { &self.receive } else { &nothing };
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let packed = unsafe { Packed::new(team, &self.send, receive) };
         dispatch::reduce(team, packed.vectors(&self.reduction), root).await;
         packed.finish();
     }
@@ -146,14 +154,17 @@ impl Schedule for Allreduce {
 
     #[inline(always)]
     fn in_one_step(&self, team: Team<'_>) -> bool {
-        let input = Span::of(self.send.as_ref().unwrap_or(&self.receive));
-        let (Some(input), Some(output)) = (input, Span::of(&self.receive)) else { return false };
+        let input = self.send.as_ref().unwrap_or(&self.receive);
+        // SAFETY: the buffers are lent on those terms, and the step ends before this returns.
+        let spans = unsafe { (Span::of(input), Span::of(&self.receive)) };
+        let (Some(input), Some(output)) = spans else { return false };
         dispatch::allreduce_now(team, Vectors { input, output, reduction: &self.reduction })
     }
 
     #[inline(always)]
     async fn within<'a>(&'a self, team: Team<'a>) {
-        let packed = Packed::new(&self.send, &self.receive);
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let packed = unsafe { Packed::new(team, &self.send, &self.receive) };
         dispatch::allreduce(team, packed.vectors(&self.reduction)).await;
         packed.finish();
     }
@@ -229,6 +240,7 @@ impl Schedule for ReduceScatter {
     async fn within<'a>(&'a self, team: Team<'a>) {
         let input = cut(self.send.as_ref().unwrap_or(&self.receive), self.lengths.iter().copied());
         let output = part(&self.receive, 0..self.lengths[team.rank()]);
+        team.call.fix_lengths(self.lengths.iter().copied());
         dispatch::reduce_scatter(team, Blocks::Listed(&input), &output, &self.reduction).await;
     }
 
@@ -254,11 +266,13 @@ macro_rules! scans {
             async fn within<'a>(&'a self, team: Team<'a>) {
                 team.note_run(Kind::Scan, Algorithm::Doubling);
                 if $inclusive || team.rank() != 0 {
-                    let packed = Packed::new(&self.send, &self.receive);
+                    // SAFETY: it outlives its spans and transfers, which use it in turn.
+                    let packed = unsafe { Packed::new(team, &self.send, &self.receive) };
                     flat::reduce::scan(team, packed.vectors(&self.reduction), $inclusive).await;
                     packed.finish();
                 } else {
-                    let input = Scratch::reading(self.send.as_ref().unwrap_or(&self.receive));
+                    // SAFETY: it outlives its spans and transfers, which use it in turn.
+                    let input = unsafe { Scratch::reading(team, self.send.as_ref().unwrap_or(&self.receive)) };
                     let vectors = Vectors { input: *input, output: Span::EMPTY, reduction: &self.reduction };
                     flat::reduce::scan(team, vectors, false).await;
                 }

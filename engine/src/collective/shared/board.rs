@@ -1,6 +1,6 @@
 //! A board: the memory that the ranks of one node share for their collectives.
 
-use std::sync::{OnceLock, atomic::AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use twill_transport::Mapping;
 
@@ -8,7 +8,7 @@ use super::{
     pool::Lease,
     track::{Local, PAGE, Shape, Track},
 };
-use crate::collective::memory::{Scratch, Span};
+use crate::collective::memory::Span;
 
 pub struct Board {
     /// A count of sleepers and a word for each rank, and then the tracks.
@@ -20,7 +20,6 @@ pub struct Board {
     pub fenced: bool,
     /// How often this rank has asked for a wake-up.
     pub sleeps: Local,
-    waste: OnceLock<Scratch>,
     _mapping: Box<dyn Mapping>,
     _lease: Lease,
 }
@@ -42,6 +41,7 @@ impl Board {
         let (region, [words, ring, len]) = (mapping.region(), Self::ends(ranks));
         assert!(region.len >= len && region.start.cast::<u128>().is_aligned());
         // SAFETY: the board keeps the mapping, and no collective outlives its communicator's board.
+        // The steps of its tracks keep writers and readers apart.
         let memory = unsafe { Span::new(region.start, len) };
         Self {
             memory,
@@ -49,16 +49,9 @@ impl Board {
             trays: (ring < len).then(|| Track::new(memory.part(ring..len), Shape::TRAYS)),
             fenced,
             sleeps: Local::default(),
-            waste: OnceLock::new(),
             _mapping: mapping,
             _lease: lease,
         }
-    }
-
-    /// Where this rank puts `len` bytes that nobody is to read.
-    #[cold]
-    pub fn waste(&self, len: usize) -> Span {
-        self.waste.get_or_init(|| Scratch::new(self.ring.chunk())).part(0..len)
     }
 
     /// The number of ranks that may be asleep.
@@ -75,6 +68,10 @@ impl Board {
     #[inline(always)]
     fn word(&self, index: usize) -> &AtomicU64 {
         // SAFETY: the word is aligned, lives as long as the board, and is only used as an atomic.
-        unsafe { AtomicU64::from_ptr(self.memory.block(index, size_of::<u64>()).start().cast()) }
+        unsafe {
+            AtomicU64::from_ptr(
+                self.memory.at(index * size_of::<u64>(), size_of::<u64>()).start().cast(),
+            )
+        }
     }
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::{
 
 use super::{
     board::Board,
-    pool::Seat,
+    pool::{Seat, asks_at_once},
     sleeper::{self, Sleeper},
-    track::{INLINE, Mark, Track},
+    track::{INLINE, Mark, Note, Track},
 };
 use crate::{
     Result,
@@ -23,36 +23,44 @@ const QUICK_LOOKS: usize = 48;
 const MOST_AHEAD: usize = 8 << 10;
 /// After this many polls a wait watches for the loss of its rank, even if its caller never sleeps.
 const PATIENCE: u32 = 1 << 16;
+const LENGTH_BITS: u32 = 40;
 
 #[derive(Clone, Copy)]
 pub struct Desk<'a> {
     pub team: Team<'a>,
     board: &'a Board,
     track: &'a Track,
+    /// The length of the vector, or of what the table chose by.
+    bytes: usize,
+    /// What every rank's notes must say: the call, above [`LENGTH_BITS`] of its lengths. Ranks that
+    /// differ in it take no further step together, and none takes another call's data.
+    signature: u64,
 }
 
 impl<'a> Desk<'a> {
-    /// The team's board, if it has one or gets one now, for a collective of `bytes`.
+    /// The team's board, if it has one or gets one now, for a collective of `bytes` that `is_shared`
+    /// or only takes a first step there.
     #[inline(always)]
-    pub async fn take(team: Team<'a>, bytes: usize) -> Option<Self> {
-        let seat = Self::seat(team, bytes)?;
-        if seat.board.get().is_none() && seat.is_due(bytes) {
-            Box::pin(seat.ask(team)).await;
+    pub async fn take(team: Team<'a>, bytes: usize, is_shared: bool) -> Option<Self> {
+        let (seat, turn) = (team.call.seat_if_any(team.tier.id), team.call.turn()?);
+        if seat.is_none_or(|seat| seat.board.get().is_none())
+            && Seat::is_due(seat, turn, is_shared && asks_at_once(bytes))
+        {
+            Box::pin(team.call.seat(team.tier.id).ask(team, turn)).await;
         }
-        Self::if_seated(team, bytes)
+        let desk = Self::if_seated(team, bytes)?;
+        // On an inner level, ranks of different patterns meet at one step and would part later.
+        let pattern = team.call.pattern().filter(|_| team.tier.id != 0).unwrap_or(0);
+        Some(Self { signature: desk.signature ^ u64::from(pattern) << LENGTH_BITS, ..desk })
     }
 
     /// As [`Self::take`], if the team has its board already.
     #[inline(always)]
     pub fn if_seated(team: Team<'a>, bytes: usize) -> Option<Self> {
-        let board = Self::seat(team, bytes)?.board.get()?;
-        Some(Self { team, board, track: &board.ring })
-    }
-
-    #[inline(always)]
-    fn seat(team: Team<'a>, bytes: usize) -> Option<&'a Seat> {
-        // Many communicators serve one short collective, and never need a seat.
-        (!team.call.is_first() || bytes > INLINE).then(|| team.call.seat(team.tier.id))
+        let board = team.call.seat_if_any(team.tier.id)?.board.get()?;
+        let lengths = team.call.lengths().wrapping_add(bytes as u64) % (1 << LENGTH_BITS);
+        let signature = u64::from(team.call.ticket.tags.bits()) << LENGTH_BITS | lengths;
+        Some(Self { team, board, track: &board.ring, bytes, signature })
     }
 
     /// For a collective in which every rank reads every other in each step.
@@ -82,7 +90,7 @@ impl<'a> Desk<'a> {
         }
         if self.team.call.has_failed() {
             // It may have given up waiting for a rank that is still using that place.
-            return (step, self.board.waste(len));
+            return (step, Span::absent(len));
         }
         (step, self.data(self.team.rank(), step, len))
     }
@@ -91,8 +99,11 @@ impl<'a> Desk<'a> {
     ///
     /// A short collective takes less time than building and polling its future, so this makes
     /// one only if something has to be waited for.
+    ///
+    /// # Safety
+    /// `own` is not absent, and is no part of a board.
     #[inline(always)]
-    pub fn exchange_now(self, own: Span) -> u64 {
+    pub unsafe fn exchange_now(self, own: Span) -> u64 {
         let (comm, len) = (self.team.call.comm, own.len());
         let (step, needed) = self.track.next_step(len);
         if let Some(needed) = needed {
@@ -101,14 +112,17 @@ impl<'a> Desk<'a> {
                 return step;
             }
         }
-        self.data(self.team.rank(), step, len).fill_from(own);
+        // SAFETY: the caller's promise.
+        unsafe { self.data(self.team.rank(), step, len).fill_from(own) };
         let mark = Mark::new(step, len, true, false);
         if self.publish(step, mark) {
             comm.drive_seldom(self.team.call, move || self.wake_sleepers());
         }
         self.look_ahead(step, len);
         for rank in self.others() {
-            if self.glance(rank, step, len) != Some(mark) {
+            if self.glance(rank, step, len) != Some(mark)
+                || self.signature_of(rank, step) != self.signature
+            {
                 comm.drive_seldom(self.team.call, move || self.read_all(step, len));
                 break;
             }
@@ -137,23 +151,27 @@ impl<'a> Desk<'a> {
     }
 
     /// Posts that the first `bytes` of this step's data are there, and whether that is the `whole`.
+    /// Says whether it has posted them as good.
     #[inline(always)]
-    pub async fn post(self, step: u64, bytes: usize, whole: bool) {
+    pub async fn post(self, step: u64, bytes: usize, whole: bool) -> bool {
         let failed = self.team.call.has_failed();
         if failed && self.team.call.is_abandoned() {
-            return;
+            return false;
         }
         if self.publish(step, Mark::new(step, bytes, whole, failed)) {
             self.wake_sleepers().await;
         }
         self.team.call.engine().note_step();
+        !failed
     }
 
     /// Says whether a rank may be asleep.
     #[inline(always)]
     fn publish(self, step: u64, mark: Mark) -> bool {
+        let Note { mark: word, signature } = self.track.note(self.team.rank(), step);
+        signature.store(self.signature, Relaxed);
         // Pairs with the acquire in `Mark::reached`.
-        self.track.mark(self.team.rank(), step).store(mark.0, Release);
+        word.store(mark.0, Release);
         // Pairs with the fence in `Sleeper::new`: it sees the mark, or we see it.
         if self.board.fenced {
             fence(SeqCst)
@@ -199,12 +217,54 @@ impl<'a> Desk<'a> {
     #[inline(always)]
     pub async fn read(self, rank: usize, step: u64, bytes: usize, len: usize) -> Span {
         let mark = self.wait(rank, step, bytes).await;
-        if mark.has_failed() || mark.whole_len().is_some_and(|posted| posted != len) {
-            let posted = mark.whole_len().filter(|_| !mark.has_failed());
-            self.team.call.mismatch(self.team.tier.global(rank), posted, len);
+        if self.accepts(rank, step, mark) && mark.whole_len().is_some_and(|posted| posted != len) {
+            self.team.call.mismatch(self.team.tier.global(rank), mark.whole_len(), len);
         }
         self.claim(rank, step, len);
-        self.data(rank, step, len)
+        if self.team.call.has_failed() { Span::absent(len) } else { self.data(rank, step, len) }
+    }
+
+    /// Whether the note of `rank`, which has `mark`, is good and agrees with this rank's. If not,
+    /// the call fails.
+    #[inline(always)]
+    fn accepts(self, rank: usize, step: u64, mark: Mark) -> bool {
+        let theirs = self.signature_of(rank, step);
+        let is_good = !mark.has_failed() && theirs == self.signature;
+        if !is_good {
+            self.reject(rank, mark, theirs);
+        }
+        is_good
+    }
+
+    #[cold]
+    fn reject(self, rank: usize, mark: Mark, theirs: u64) {
+        let (call, rank) = (self.team.call, self.team.tier.global(rank));
+        match i32::try_from(theirs.wrapping_sub(self.signature) as i64) {
+            _ if mark.has_failed() => call.mismatch(rank, None, self.bytes),
+            _ if (theirs ^ self.signature) >> LENGTH_BITS != 0 => call.halt_for_lengths_of(rank),
+            Ok(more) => {
+                call.mismatch(rank, self.bytes.checked_add_signed(more as isize), self.bytes)
+            }
+            Err(_) => call.other_lengths(rank),
+        }
+    }
+
+    /// Whether a collective goes on after its first `step`, which this rank has `posted` as good.
+    ///
+    /// Ranks with different lengths would take different numbers of steps, so all stop there. Those
+    /// that have more to do read the same notes, and so decide alike.
+    pub async fn all_agree(self, step: u64, posted: bool) -> bool {
+        let mut agreed = posted;
+        for rank in self.others() {
+            agreed &= self.accepts(rank, step, self.wait(rank, step, Mark::ALL).await);
+        }
+        self.all_posted(step);
+        agreed
+    }
+
+    #[inline(always)]
+    fn signature_of(self, rank: usize, step: u64) -> u64 {
+        self.track.note(rank, step).signature.load(Relaxed)
     }
 
     /// Waits until every other rank has posted `len` bytes in `step`.
@@ -223,7 +283,7 @@ impl<'a> Desk<'a> {
 
     #[inline(always)]
     fn look(self, rank: usize, step: u64, bytes: usize) -> Option<Mark> {
-        Mark::reached(self.track.mark(rank, step), step, bytes)
+        Mark::reached(&self.track.note(rank, step).mark, step, bytes)
     }
 
     /// Looks for a short while, unless another thread wants the core.
@@ -231,7 +291,7 @@ impl<'a> Desk<'a> {
     fn glance(self, rank: usize, step: u64, bytes: usize) -> Option<Mark> {
         let engine = self.team.call.engine();
         let looks = if engine.is_crowded() || engine.may_sleep() { 1 } else { QUICK_LOOKS };
-        let word = self.track.mark(rank, step);
+        let word = &self.track.note(rank, step).mark;
         for _ in 0..looks {
             if let Some(mark) = Mark::reached(word, step, bytes) {
                 return Some(mark);

@@ -12,24 +12,31 @@ use crate::{
     collective::{
         flat::{self, reduce::Vectors},
         memory::Scratch,
+        tag::{Content, Order},
         team::Team,
     },
     datatype::Datatype,
     op::Op,
 };
 
-/// The most boards that a process is on at once.
+/// The most boards that a process is on at once, for each [`Order`].
 const MOST_BOARDS: usize = 16;
-/// A team asks for a board at its 16th collective. Each 16 KiB counts as one more.
-const USES_BEFORE_BOARD: u64 = 16;
-const BYTES_PER_USE: usize = 16 << 10;
+/// A team asks for a board in this turn of its communicator. Turns are alike at all members, as
+/// lengths may not be.
+const FIRST_TRY: u32 = 15;
 /// After a refusal it asks again this seldom, since another team may have given one back.
-const USES_BETWEEN_TRIES: u64 = 4096;
+const TURNS_BETWEEN_TRIES: u32 = 4096;
+
+/// Whether a collective of `bytes` pays for a board by itself.
+#[inline(always)]
+pub fn asks_at_once(bytes: usize) -> bool {
+    bytes >= 128 << 10
+}
 
 /// A process's source of boards.
 pub(crate) struct Pool {
     commons: Option<Arc<dyn Commons>>,
-    leased: Arc<AtomicUsize>,
+    leased: [Arc<AtomicUsize>; 2],
 }
 
 /// One of the pool's places, until it is dropped.
@@ -37,7 +44,7 @@ pub struct Lease(Arc<AtomicUsize>);
 
 impl Pool {
     pub(crate) fn new(commons: Option<Arc<dyn Commons>>) -> Self {
-        Self { commons, leased: Arc::default() }
+        Self { commons, leased: Default::default() }
     }
 
     pub fn commons(&self) -> Option<&dyn Commons> {
@@ -48,9 +55,10 @@ impl Pool {
         self.commons.is_some()
     }
 
-    fn lease(&self) -> Option<Lease> {
-        let before = self.leased.fetch_add(1, Relaxed);
-        Some(Lease(self.leased.clone())).filter(|_| before < MOST_BOARDS)
+    fn lease(&self, order: Order) -> Option<Lease> {
+        let leased = &self.leased[order as usize];
+        let before = leased.fetch_add(1, Relaxed);
+        Some(Lease(leased.clone())).filter(|_| before < MOST_BOARDS)
     }
 }
 
@@ -64,29 +72,47 @@ impl Drop for Lease {
 #[derive(Default)]
 pub struct Seat {
     pub board: OnceLock<Box<Board>>,
-    uses: Local,
-    refusals: Local,
+    /// One more than the turn of the latest refusal, or 0.
+    refused: Local,
 }
 
 impl Seat {
-    /// Counts a collective of `bytes`, and says whether it is time to ask for a board.
-    pub fn is_due(&self, bytes: usize) -> bool {
-        self.uses.set(self.uses.get() + 1 + (bytes / BYTES_PER_USE) as u64);
-        self.uses.get() >= if self.was_refused() { USES_BETWEEN_TRIES } else { USES_BEFORE_BOARD }
+    /// Whether a team that has no board, and perhaps no `seat`, asks for one in `turn`.
+    #[inline(always)]
+    pub fn is_due(seat: Option<&Self>, turn: u32, at_once: bool) -> bool {
+        match seat.and_then(|seat| seat.refused.get().checked_sub(1)) {
+            Some(refused) => turn.wrapping_sub(refused as u32) >= TURNS_BETWEEN_TRIES,
+            None => turn >= FIRST_TRY || at_once,
+        }
     }
 
     pub fn was_refused(&self) -> bool {
-        self.refusals.get() != 0 && self.board.get().is_none()
+        self.refused.get() != 0 && self.board.get().is_none()
     }
 
-    /// Rank 0 makes the memory and invites the others. Either all get the board, or none.
-    pub async fn ask(&self, team: Team<'_>) {
+    /// Rank 0 makes the memory and invites the others. Either all get the board, or none, so it
+    /// goes by no failure that the call has had at some of them.
+    pub async fn ask(&self, team: Team<'_>, turn: u32) {
+        let error = OnceLock::new();
+        let call = team.call.with_error(&error);
+        self.vote(Team::new(&call, team.tier).sending(Content::Other)).await;
+        match error.get() {
+            Some(error) => team.call.fail(error.clone()),
+            None if self.board.get().is_none() => self.refused.set(u64::from(turn) + 1),
+            None => {}
+        }
+    }
+
+    async fn vote(&self, team: Team<'_>) {
         const NO: u8 = 0;
         const WITH_FENCES: u8 = 1;
         const YES: u8 = 2;
 
+        // Every rank sends first, so that one whose length keeps it from asking hears of this.
+        flat::dissemination(team).await;
+
         let pool = team.call.pool();
-        let (len, lease) = (Board::len(team.size()), pool.lease());
+        let (len, lease) = (Board::len(team.size()), pool.lease(team.call.ticket.order));
         let commons = pool.commons().filter(|_| lease.is_some());
         let hosted = commons.filter(|_| team.rank() == 0).and_then(|commons| commons.create(len));
         let (mut mapping, mut invitation) = hosted
@@ -94,7 +120,8 @@ impl Seat {
                 (Some(mapping), invitation)
             });
 
-        let message = Scratch::new(size_of::<Invitation>());
+        // SAFETY: it outlives its spans and transfers, which use it in turn.
+        let message = unsafe { Scratch::new(team, size_of::<Invitation>()) };
         message.set(&invitation.0);
         flat::bcast::tree(team, &message.buffer(), 0).await;
         message.get(&mut invitation.0);
@@ -114,16 +141,11 @@ impl Seat {
             .await;
         votes.get(&mut vote);
 
-        match mapping.zip(lease).filter(|_| vote != [NO] && !team.call.has_failed()) {
-            Some((mut mapping, lease)) => {
-                mapping.stop_inviting();
-                let board = Board::new(mapping, lease, team.size(), vote != [YES]);
-                self.board.get_or_init(|| Box::new(board));
-            }
-            None => {
-                self.uses.set(0);
-                self.refusals.set(self.refusals.get() + 1);
-            }
+        let is_agreed = vote != [NO] && !team.call.has_failed();
+        if let Some((mut mapping, lease)) = mapping.zip(lease).filter(|_| is_agreed) {
+            mapping.stop_inviting();
+            let board = Board::new(mapping, lease, team.size(), vote != [YES]);
+            self.board.get_or_init(|| Box::new(board));
         }
     }
 }

@@ -11,10 +11,7 @@ use std::sync::atomic::{
 use super::board::Board;
 use crate::{
     Buffer, Error,
-    collective::{
-        call::{TAG_RANGE, WAKE_TAGS},
-        team::Team,
-    },
+    collective::{tag, team::Team},
     request::Request,
 };
 
@@ -25,8 +22,8 @@ pub struct Sleeper<'a> {
     wake_up: Request,
 }
 
-fn tag(serial: u64) -> i32 {
-    WAKE_TAGS - (serial as u32 % TAG_RANGE) as i32
+fn tag(team: Team<'_>, serial: u64) -> i32 {
+    tag::wake_up(team.call.ticket.order, serial as u32)
 }
 
 impl<'a> Sleeper<'a> {
@@ -35,8 +32,11 @@ impl<'a> Sleeper<'a> {
     pub fn new(team: Team<'a>, board: &'a Board, rank: usize) -> Self {
         let serial = board.sleeps.get() + 1;
         board.sleeps.set(serial);
-        let wake_up =
-            team.call.comm.receive_internal(Buffer::EMPTY, team.tier.global(rank), tag(serial));
+        let wake_up = team.call.comm.receive_internal(
+            Buffer::EMPTY,
+            team.tier.global(rank),
+            tag(team, serial),
+        );
         board.wish(team.rank()).store(serial << 32 | (rank as u64 + 1), Relaxed);
         board.sleepers().fetch_add(1, SeqCst);
         // Pairs with the fence in `Desk::publish`: the poster sees the wish, or we see its mark.
@@ -74,7 +74,7 @@ pub fn wake_all(team: Team<'_>, board: &Board) -> Vec<Request> {
             && board.wish(rank).compare_exchange(wish, 0, Relaxed, Relaxed).is_ok()
         {
             let to = team.tier.global(rank);
-            let wake_up = team.call.comm.send_internal(Buffer::EMPTY, to, tag(wish >> 32));
+            let wake_up = team.call.comm.send_internal(Buffer::EMPTY, to, tag(team, wish >> 32));
             if !wake_up.is_complete() {
                 unsent.push(wake_up);
             }

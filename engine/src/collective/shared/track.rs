@@ -47,6 +47,16 @@ impl Shape {
 
 const _: () = assert!((Shape::RING.chunk as u64) < Mark::WHOLE && Shape::RING.notes * NOTE <= PAGE);
 
+/// What comes before a note's inline data.
+#[repr(C)]
+pub struct Note {
+    pub mark: AtomicU64,
+    /// Stands for the writer's call and lengths. The release of the mark publishes it.
+    pub signature: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Note>() + INLINE <= LINE);
+
 /// What a note says: its step, and how far its data is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Mark(pub u64);
@@ -57,6 +67,8 @@ impl Mark {
     const FAILED: u64 = 1 << 18;
     /// No more data will come in this step.
     const WHOLE: u64 = 1 << 17;
+    /// As the bytes to wait for: all that will come.
+    pub const ALL: usize = Self::WHOLE as usize;
 
     #[inline(always)]
     pub fn new(step: u64, bytes: usize, whole: bool, failed: bool) -> Self {
@@ -160,10 +172,10 @@ impl Track {
     }
 
     #[inline(always)]
-    pub fn mark(&self, rank: usize, step: u64) -> &AtomicU64 {
-        let word = self.areas.at(self.offsets(rank, step).0, size_of::<u64>());
-        // SAFETY: the word is aligned, lives as long as the board, and is only used as an atomic.
-        unsafe { AtomicU64::from_ptr(word.start().cast()) }
+    pub fn note(&self, rank: usize, step: u64) -> &Note {
+        let note = self.areas.at(self.offsets(rank, step).0, size_of::<Note>());
+        // SAFETY: the words are aligned, live as long as the board, and are only used as atomics.
+        unsafe { &*note.start().cast() }
     }
 
     /// Where `rank` puts `len` bytes in `step`.

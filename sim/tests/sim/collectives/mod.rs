@@ -1,6 +1,9 @@
 //! Every collective and every algorithm, against a serial reference.
 
 mod case;
+mod lengths;
+mod memory;
+mod order;
 
 use std::time::Duration;
 
@@ -20,10 +23,18 @@ fn lend<T>(data: &mut [T]) -> Buffer {
     unsafe { Buffer::contiguous(data.as_mut_ptr().cast(), size_of_val(data)) }
 }
 
-/// Runs enough collectives for the communicator to have asked for its shared buffers.
+/// Runs enough blocking collectives for those to have asked for their shared buffers.
 async fn warm_up(comm: &Comm) -> Result<()> {
     for _ in 0..16 {
         comm.barrier().await?;
+    }
+    Ok(())
+}
+
+/// The same for nonblocking ones.
+async fn warm_up_nonblocking(comm: &Comm) -> Result<()> {
+    for _ in 0..16 {
+        comm.start(Barrier)?.await?;
     }
     Ok(())
 }
@@ -84,7 +95,7 @@ fn every_algorithm_matches_a_serial_reference_on_1_to_33_ranks() {
         fitting(simulation, algorithm, ranks, seed).run(async |rank| {
             let world = rank.world();
             if algorithm == Algorithm::Shared || algorithm == Algorithm::Levels && seed % 2 == 0 {
-                warm_up(world).await?;
+                warm_up_nonblocking(world).await?;
             }
             if algorithm != Algorithm::Levels || ranks > 2 {
                 assert_eq!(world.choice(kinds[0], 8, None).unwrap().algorithm, algorithm);
@@ -163,6 +174,7 @@ fn more_communicators_than_boards_still_give_right_answers() {
         for _ in 0..20 {
             let comm = rank.world().dup().await?;
             warm_up(&comm).await?;
+            warm_up_nonblocking(&comm).await?;
             in_flight(&rank, &comm, &[Kind::Allreduce], &[3]).await;
             shared += u32::from(
                 comm.choice(Kind::Allreduce, 8, None).unwrap().algorithm == Algorithm::Shared,
