@@ -1,6 +1,6 @@
 //! User memory as the protocols see it: a run of bytes, which may lie scattered.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use twill_transport::{Region, copy_short};
 
@@ -17,6 +17,11 @@ pub trait Scatter: Send + Sync {
     /// # Safety
     /// Those bytes, placed from `base`, are writable.
     unsafe fn unpack(&self, base: *mut u8, offset: usize, data: &[u8]);
+
+    /// Where the message's first byte lies from `base`, if that is known.
+    fn first_offset(&self) -> Option<isize> {
+        None
+    }
 }
 
 /// The memory of one send or receive. It is two words, so that it travels in registers.
@@ -78,6 +83,20 @@ impl Buffer {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// Addresses that are certainly among its bytes: all of them if they lie side by side, and
+    /// otherwise at most the first.
+    #[inline]
+    pub fn known_addresses(&self) -> Range<usize> {
+        let (start, len) = match self.parts() {
+            None => (self.base.addr(), self.len),
+            Some(Scattered { base, scatter }) => match scatter.first_offset() {
+                Some(offset) => (base.addr().wrapping_add_signed(offset), self.len().min(1)),
+                None => (0, 0),
+            },
+        };
+        start..start.saturating_add(len)
     }
 
     #[inline(always)]

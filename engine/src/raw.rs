@@ -20,7 +20,7 @@ pub use crate::{
     },
     dynamic::{MAX_PORT_NAME, Program},
     process::{Address, Group, Likeness, RankRange},
-    request::{Completer, Outcome, Request, Status},
+    request::{Completer, FailureWatch, Outcome, Request, Status},
     runtime::{Engine, Threads},
     session::PROCESS_SETS,
     window::{Access, Flavor, Lock, Part, Source, Target, Window},

@@ -1,10 +1,25 @@
 //! Waiting for and testing several requests. Inactive ones are passed over.
+//!
+//! A call that gives an error has ended the request that failed, and no other.
 
 use super::Request;
-use crate::{Result, raw::Status};
+use crate::{
+    Result,
+    raw::{FailureWatch, Status},
+};
 
-/// Waits for every request, and gives their statuses or the first error.
+/// Waits for every request, and gives their statuses. It gives an error as soon as any has failed,
+/// since the others may then never end.
 pub fn wait_all<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<Status>> {
+    if let Some(first) = requests.first() {
+        let (mut watch, mut ended) = (FailureWatch::default(), 0);
+        first.ledger.engine.wait_for(|| {
+            ended += requests[ended..].iter().take_while(|it| !it.is_pending()).count();
+            let failed = || requests.iter().any(Request::has_failed);
+            (ended == requests.len() || watch.has_news() && failed()).then_some(())
+        });
+    }
+    report_failure(requests)?;
     requests.iter_mut().map(Request::wait).collect()
 }
 
@@ -17,12 +32,14 @@ pub fn wait_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Sta
 /// Waits for one request, and gives every one that has ended. It is empty if none is active.
 pub fn wait_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
     wait_for_one(requests);
+    report_failure(requests)?;
     ended(requests).collect()
 }
 
 /// Makes progress, and gives what [`wait_all`] would if that would not have to wait.
 pub fn test_all<E>(requests: &mut [Request<'_, E>]) -> Result<Option<Vec<Status>>> {
     progress(requests);
+    report_failure(requests)?;
     (!requests.iter().any(Request::is_pending)).then(|| wait_all(requests)).transpose()
 }
 
@@ -35,7 +52,16 @@ pub fn test_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Sta
 /// Makes progress, and gives every request that has ended.
 pub fn test_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
     progress(requests);
+    report_failure(requests)?;
     ended(requests).collect()
+}
+
+/// Gives the error of the first request that has failed, if any has.
+fn report_failure<E>(requests: &mut [Request<'_, E>]) -> Result<()> {
+    if !FailureWatch::default().has_news() {
+        return Ok(());
+    }
+    requests.iter_mut().find(|it| it.has_failed()).map_or(Ok(()), |it| it.wait().map(drop))
 }
 
 fn has_ended<E>(request: &Request<'_, E>) -> bool {

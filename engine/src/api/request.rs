@@ -117,6 +117,10 @@ impl<'scope, E> Request<'scope, E> {
         entries[self.key].active.as_ref().is_some_and(|it| !it.is_complete() && !it.is_stalled())
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.ledger.entries.borrow()[self.key].active.as_ref().is_some_and(raw::Request::has_failed)
+    }
+
     #[inline]
     fn deactivate(&mut self) -> Option<raw::Request> {
         self.active = false;

@@ -8,7 +8,7 @@ use super::{Communicator, Threading};
 use crate::{
     Error, Result,
     error::fail,
-    raw::{self, Comm, Engine, Persistent},
+    raw::{self, Comm, Engine, FailureWatch, Persistent},
     runtime::{Mention, mention},
 };
 
@@ -91,14 +91,17 @@ impl Ledger<'_> {
         Ok(())
     }
 
-    /// Stops at the first error, leaving the rest in flight.
+    /// Stops as soon as any operation has failed, leaving the rest in flight.
     fn wait_for_all(&self) -> Result<()> {
-        for (_, entry) in self.entries.borrow_mut().iter_mut() {
-            if let Some(request) = &entry.active {
-                self.engine.wait_for(|| request.outcome_or_stall())?.to_result()?;
-                entry.active = None;
-            }
+        let (entries, mut watch) = (self.entries.borrow(), FailureWatch::default());
+        let active = || entries.iter().filter_map(|(_, entry)| entry.active.as_ref());
+        for request in active() {
+            let failure = || active().find(|it| it.has_failed())?.outcome_or_stall();
+            let ended = || request.outcome_or_stall().or_else(|| watch.has_news().then(failure)?);
+            self.engine.wait_for(ended)?.to_result()?;
         }
+        drop(entries);
+        self.entries.borrow_mut().clear();
         Ok(())
     }
 }

@@ -127,6 +127,6 @@ pub(super) fn darray(
             _ => rows(row, place * length, length)?.repeated(mine, distance(row, side * length)?),
         };
         let last = rows(row, whole * length, if whole % side == place { rest } else { 0 });
-        Map::joined([blocks, last])
+        Map::joined([blocks, last]).expect("two parts take no memory to speak of")
     })
 }

@@ -103,7 +103,7 @@ impl Constructor {
     }
 
     /// The type map of checked arguments, or `None` on overflow.
-    pub(super) fn map(&self) -> Option<Map> {
+    pub(super) fn map(&self) -> Result<Option<Map>> {
         let unit = match self {
             Self::Vector { item, .. }
             | Self::Indexed { item, .. }
@@ -113,27 +113,30 @@ impl Constructor {
         let block = |item: &Datatype, length: usize, at: isize| {
             item.map().array(length)?.shifted(at.checked_mul(unit)?)
         };
-        match self {
+        Ok(match self {
             Self::Dup { item } => Some(Map::clone(item.map())),
             Self::Contiguous { count, item } => item.map().array(*count),
             Self::Vector { count, length, stride, item }
-            | Self::Hvector { count, length, stride, item } => {
-                item.map().array(*length)?.repeated(*count, stride.checked_mul(unit)?)
-            }
+            | Self::Hvector { count, length, stride, item } => item
+                .map()
+                .array(*length)
+                .and_then(|it| it.repeated(*count, stride.checked_mul(unit)?)),
             Self::Indexed { lengths, displacements, item }
             | Self::Hindexed { lengths, displacements, item } => {
-                Map::joined(lengths.iter().zip(displacements).map(|(&n, &at)| block(item, n, at)))
+                Map::joined(lengths.iter().zip(displacements).map(|(&n, &at)| block(item, n, at)))?
             }
             Self::IndexedBlock { length, displacements, item }
             | Self::HindexedBlock { length, displacements, item } => {
-                let block = item.map().array(*length)?;
+                let Some(block) = item.map().array(*length) else { return Ok(None) };
                 let placed = |at: &isize| block.clone().shifted(at.checked_mul(unit)?);
-                Map::joined(displacements.iter().map(placed))
+                Map::joined(displacements.iter().map(placed))?
             }
             Self::Struct { lengths, displacements, items } => {
                 let blocks = items.iter().zip(lengths).zip(displacements);
                 let map = Map::joined(blocks.map(|((item, &n), &at)| block(item, n, at)))?;
-                Some(Map { bounds: map.bounds.padded(self.alignment())?, ..map })
+                map.and_then(|map| {
+                    Some(Map { bounds: map.bounds.padded(self.alignment())?, ..map })
+                })
             }
             Self::Subarray { sizes, subsizes, starts, order, item } => {
                 array::subarray(item.map(), sizes, subsizes, starts, *order)
@@ -144,7 +147,7 @@ impl Constructor {
             Self::Resized { lower_bound, extent, item } => {
                 Map::clone(item.map()).resized(*lower_bound, *extent)
             }
-        }
+        })
     }
 
     /// The strictest alignment among the parts that hold data.

@@ -59,47 +59,55 @@ impl Constructor {
 
     /// The arguments other than [`Self::items`], in the standard's order.
     pub fn contents(&self) -> Vec<Contents> {
+        let mut all = Vec::new();
+        self.for_each_argument(|argument| all.push(argument));
+        all
+    }
+
+    /// Visits what [`Self::contents`] gives, and allocates nothing.
+    pub fn for_each_argument(&self, mut visit: impl FnMut(Contents)) {
         use Contents::{Address, Count, Integer};
-        let counts = |values: &[usize]| values.iter().map(|&n| Count(n as isize)).collect();
-        let place = match self {
-            Self::Vector { .. } | Self::Indexed { .. } | Self::IndexedBlock { .. } => Count,
-            _ => Address,
+        let mut list =
+            |arguments: &mut dyn Iterator<Item = Contents>| arguments.for_each(&mut visit);
+        let count = |&n: &usize| Count(n as isize);
+        let place = |&at: &isize| match self {
+            Self::Vector { .. } | Self::Indexed { .. } | Self::IndexedBlock { .. } => Count(at),
+            _ => Address(at),
         };
-        let places = |values: &[isize]| values.iter().copied().map(place).collect();
-        let groups: Vec<Vec<Contents>> = match self {
-            Self::Dup { .. } => vec![],
-            Self::Contiguous { count, .. } => vec![counts(&[*count])],
-            Self::Vector { count, length, stride, .. }
-            | Self::Hvector { count, length, stride, .. } => {
-                vec![counts(&[*count, *length]), places(&[*stride])]
+        match self {
+            Self::Dup { .. } => {}
+            Self::Contiguous { count: items, .. } => list(&mut [count(items)].into_iter()),
+            Self::Vector { count: blocks, length, stride, .. }
+            | Self::Hvector { count: blocks, length, stride, .. } => {
+                list(&mut [count(blocks), count(length), place(stride)].into_iter());
             }
             Self::Indexed { lengths, displacements, .. }
             | Self::Hindexed { lengths, displacements, .. }
             | Self::Struct { lengths, displacements, .. } => {
-                vec![counts(&[lengths.len()]), counts(lengths), places(displacements)]
+                list(&mut [lengths.len()].iter().chain(lengths).map(count));
+                list(&mut displacements.iter().map(place));
             }
             Self::IndexedBlock { length, displacements, .. }
             | Self::HindexedBlock { length, displacements, .. } => {
-                vec![counts(&[displacements.len(), *length]), places(displacements)]
+                list(&mut [displacements.len(), *length].iter().map(count));
+                list(&mut displacements.iter().map(place));
             }
-            Self::Subarray { sizes, subsizes, starts, order, .. } => vec![
-                vec![Integer(sizes.len())],
-                counts(sizes),
-                counts(subsizes),
-                counts(starts),
-                vec![Contents::Order(*order)],
-            ],
-            Self::Darray { size, rank, sizes, distributions, grid, order, .. } => vec![
-                vec![Integer(*size), Integer(*rank), Integer(sizes.len())],
-                counts(sizes),
-                distributions.iter().copied().map(Contents::Distribution).collect(),
-                distributions.iter().copied().map(argument).collect(),
-                grid.iter().copied().map(Integer).collect(),
-                vec![Contents::Order(*order)],
-            ],
-            Self::Resized { lower_bound, extent, .. } => vec![places(&[*lower_bound, *extent])],
-        };
-        groups.concat()
+            Self::Subarray { sizes, subsizes, starts, order, .. } => {
+                list(&mut [Integer(sizes.len())].into_iter());
+                list(&mut sizes.iter().chain(subsizes).chain(starts).map(count));
+                list(&mut [Contents::Order(*order)].into_iter());
+            }
+            Self::Darray { size, rank, sizes, distributions, grid, order, .. } => {
+                list(&mut [*size, *rank, sizes.len()].into_iter().map(Integer));
+                list(&mut sizes.iter().map(count));
+                list(&mut distributions.iter().copied().map(Contents::Distribution));
+                list(&mut distributions.iter().copied().map(argument));
+                list(&mut grid.iter().copied().map(Integer).chain([Contents::Order(*order)]));
+            }
+            Self::Resized { lower_bound, extent, .. } => {
+                list(&mut [lower_bound, extent].into_iter().map(place));
+            }
+        }
     }
 }
 

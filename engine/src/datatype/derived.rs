@@ -27,7 +27,7 @@ impl Derived {
         if depth > MAX_DEPTH {
             fail!(Type, "the type would nest {depth} deep, and the limit is {MAX_DEPTH}");
         }
-        let Some(map) = constructor.map() else {
+        let Some(map) = constructor.map()? else {
             let combiner = constructor.combiner();
             let message = format!("the size or bounds of this {combiner:?} type overflow 63 bits");
             return Err(Error::new(ErrorClass::Arg, message));
@@ -103,13 +103,18 @@ impl Map {
     }
 
     /// The parts, one after another in packed order.
-    pub fn joined(parts: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
+    pub fn joined(parts: impl IntoIterator<Item = Option<Self>>) -> Result<Option<Self>> {
         let (mut list, mut bounds) = (List::default(), Bounds::default());
         for part in parts {
-            let part = part?;
-            bounds = bounds.joined(part.bounds)?;
-            list.push(part.layout.offset, part.layout.shape)?;
+            list.reserve_one()?;
+            let appended = part.and_then(|part| {
+                bounds = bounds.joined(part.bounds)?;
+                list.push(part.layout.offset, part.layout.shape)
+            });
+            if appended.is_none() {
+                return Ok(None);
+            }
         }
-        Some(Self { layout: list.finish()?, bounds })
+        Ok(list.finish().map(|layout| Self { layout, bounds }))
     }
 }

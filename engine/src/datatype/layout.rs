@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use crate::{Result, fallible};
+
 /// A shape, and where its first byte in packed order lies.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Layout {
@@ -89,6 +91,11 @@ impl Shape {
 }
 
 impl List {
+    /// Makes the next [`Self::push`] free of allocations.
+    pub fn reserve_one(&mut self) -> Result<()> {
+        fallible::reserve(&mut self.entries, 1)
+    }
+
     /// Appends `shape` at `offset`, or returns `None` if the size overflows.
     pub fn push(&mut self, offset: isize, shape: Shape) -> Option<()> {
         let before = self.size;
@@ -122,7 +129,13 @@ impl List {
         for entry in &mut self.entries {
             entry.offset = entry.offset.wrapping_sub(offset);
         }
-        self.entries.shrink_to_fit();
+        // `shrink_to_fit` would abort without memory, where the spare capacity can just stay.
+        if self.entries.len() < self.entries.capacity()
+            && let Ok(mut exact) = fallible::with_capacity(self.entries.len())
+        {
+            exact.append(&mut self.entries);
+            self.entries = exact;
+        }
         Some(Layout { offset, shape: Shape::List(Arc::new(self)) })
     }
 }

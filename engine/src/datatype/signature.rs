@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{Constructor, Datatype, Kind, Primitive};
+use crate::{Result, error::fail};
 
 /// A summary of a signature. No sum in it exceeds the type's size, so none overflows.
 #[derive(Clone, Copy)]
@@ -56,6 +57,15 @@ impl Datatype {
     /// The basic elements in `bytes` packed bytes, or `None` if they end inside an element.
     pub fn elements_in(&self, bytes: usize) -> Option<usize> {
         self.convert(bytes, Self::size, |item| item.signature().elements)
+    }
+
+    /// Fails if data of `bytes` packed bytes ends inside a basic element of a derived type. A
+    /// predefined type takes any length, since programs receive bytes into such buffers.
+    pub fn check_whole_elements(&self, bytes: usize) -> Result<()> {
+        if self.primitive().is_none() && self.elements_in(bytes).is_none() {
+            fail!(Type, "{bytes} bytes end inside a basic element of {self}; the types must match");
+        }
+        Ok(())
     }
 
     /// The packed bytes of the first `elements` basic elements, or `None` on overflow.

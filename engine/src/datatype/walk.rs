@@ -165,6 +165,10 @@ impl Map {
 }
 
 impl Scatter for Map {
+    fn first_offset(&self) -> Option<isize> {
+        Some(self.layout.offset)
+    }
+
     unsafe fn pack(&self, base: *const u8, offset: usize, out: &mut [u8]) {
         let mut copier = Copier::<true>(out.as_mut_ptr());
         self.walk(base.expose_provenance(), offset, out.len(), &mut copier);

@@ -124,7 +124,7 @@ impl Router<'_> {
             Some((Verb::Piece, _)) => return engine.take_piece(from, header.context, payload),
             Some((Verb::Letter, more)) => self.routes.take_letter(engine, from, payload, more != 0),
             Some((Verb::Errand, _)) => self.routes.windows.take(engine, from, &header, payload),
-            Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id != 0, payload),
+            Some((Verb::Reply, id)) => engine.take_reply(from, header.context[0], id, payload),
             Some((Verb::Marker, id)) => {
                 self.routes.take_marker(engine, from, id, header.context[0])
             }

@@ -95,6 +95,36 @@ pub(crate) enum Ending {
     Refused,
 }
 
+/// Why a target did not carry an errand out. A reply has its number, or 0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    OutOfRange = 1,
+    NoMemory,
+    /// The lock is taken, and its holder may be dead.
+    MemberFailed,
+}
+
+impl Refusal {
+    /// The error for the number in a reply from `target`.
+    #[cold]
+    fn error(number: usize, target: impl std::fmt::Display) -> Error {
+        let (class, reason) = match number {
+            _ if number == Self::NoMemory as usize => {
+                (ErrorClass::NoMem, format!("{target} has no memory to serve an access"))
+            }
+            _ if number == Self::MemberFailed as usize => {
+                let reason = format!("the lock of {target} is taken, and a member has failed");
+                (ErrorClass::ProcFailed, reason)
+            }
+            _ => {
+                let reason = format!("an access reached memory that {target} has not attached");
+                (ErrorClass::RmaRange, reason)
+            }
+        };
+        Error::new(class, reason)
+    }
+}
+
 pub(crate) struct Errand {
     pub(crate) direct: Option<Direct>,
     pub(crate) parcel: Option<Parcel>,
@@ -121,14 +151,16 @@ impl Engine {
         self.rouse();
     }
 
-    /// Takes a part of the reply to the errand with `ticket`, which may have gone `astray`.
-    pub(super) fn take_reply(&self, from: Address, ticket: u64, astray: bool, part: &[u8]) {
+    /// Takes a part of the reply to the errand with `ticket`, which may hold a [`Refusal`].
+    pub(super) fn take_reply(&self, from: Address, ticket: u64, refusal: usize, part: &[u8]) {
         let channel = &self.processes.peer(from).channel;
         if let Some(mut channel) = channel.enter(self.sharing()) {
-            return channel.take_reply(self, ticket as usize, astray, part);
+            return channel.take_reply(self, ticket as usize, refusal, part);
         }
         let part = part.to_vec();
-        self.with(channel, move |engine, it| it.take_reply(engine, ticket as usize, astray, &part));
+        self.with(channel, move |engine, it| {
+            it.take_reply(engine, ticket as usize, refusal, &part)
+        });
     }
 }
 
@@ -205,7 +237,7 @@ impl Channel {
         }
     }
 
-    fn take_reply(&mut self, engine: &Engine, ticket: usize, astray: bool, part: &[u8]) {
+    fn take_reply(&mut self, engine: &Engine, ticket: usize, refusal: usize, part: &[u8]) {
         let parcel = self.errands.get_mut(ticket).and_then(|errand| errand.parcel.as_mut());
         let awaited = parcel.and_then(|it| it.room.as_ref().zip(it.received.as_mut()));
         let Some((room, received)) = awaited.filter(|(room, at)| part.len() <= room.len() - **at)
@@ -214,10 +246,9 @@ impl Channel {
         };
         room.write(*received, part);
         *received += part.len();
-        if astray {
-            let name = engine.processes.name_of(self.peer);
-            let reason = format!("an access reached memory that {name} has not attached");
-            self.errands.remove(ticket).fail(&Error::new(ErrorClass::RmaRange, reason));
+        if refusal != 0 {
+            let error = Refusal::error(refusal, engine.processes.name_of(self.peer));
+            self.errands.remove(ticket).fail(&error);
         } else if *received == room.len() {
             (self.errands.remove(ticket).then)(Ok(Ending::Done));
         }

@@ -1,5 +1,6 @@
 //! Requests: how the end of an operation reaches whoever started it.
 
+mod failures;
 mod pool;
 mod slot;
 mod status;
@@ -12,6 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
+pub use failures::FailureWatch;
 pub use slot::Completer;
 pub(crate) use slot::{Origin, Slot};
 pub use status::{Outcome, Status};
@@ -105,6 +107,13 @@ impl Request {
     #[inline(always)]
     pub fn is_stalled(&self) -> bool {
         self.slot().is_stalled()
+    }
+
+    /// Whether it has ended with an error, or [is stalled](Self::is_stalled).
+    pub fn has_failed(&self) -> bool {
+        // Asking an unfinished request for its outcome would report it as waited for.
+        self.slot().is_free() && self.outcome().is_some_and(|it| it.error.is_some())
+            || self.is_stalled()
     }
 
     /// As [`Self::outcome`], but a request that [is stalled](Self::is_stalled) gives an error.

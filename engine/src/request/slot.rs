@@ -12,7 +12,7 @@ use std::{
 
 use twill_matching::{ContextId, Pattern};
 
-use super::Outcome;
+use super::{Outcome, failures};
 use crate::{
     Error, ErrorClass,
     process::Address,
@@ -185,17 +185,23 @@ impl Completer {
     pub(crate) fn set_stalled(&self, stalled: bool) {
         // SAFETY: the slot is alive until this completer finishes.
         unsafe { self.0.as_ref() }.stalled.store(stalled, Relaxed);
+        if stalled {
+            failures::count();
+        }
     }
 
     #[inline(always)]
     fn finish(&mut self, outcome: Outcome) {
-        let slot = self.0.as_ptr();
+        let (slot, has_failed) = (self.0.as_ptr(), outcome.error.is_some());
         // SAFETY: this runs once, while the slot is alive and nobody reads its outcome. The slot
         // may be freed as soon as `done` is set, so no reference to it is held over the store.
         unsafe {
             (*slot).outcome.get().write(outcome);
             // Pairs with the acquire in `Slot::is_free`.
             (*slot).done.store(true, Release);
+        }
+        if has_failed {
+            failures::count();
         }
     }
 }

@@ -24,6 +24,7 @@ pub(crate) use diagnosis::{Mention, Queue, mention, mentioning};
 pub use engine::{Clock, Engine, Parts, Threads};
 pub(crate) use reply::{Replier, channel as reply_channel};
 pub(crate) use routes::{Router, Routes, SharedContext};
+pub(crate) use strangers::Stopwatch;
 pub(crate) use task::{until, yield_now};
 
 /// Locks `mutex`. What Twill guards stays whole if a thread panics, so poison means nothing.

@@ -1,7 +1,5 @@
 //! Making communicators that have a topology. Only [`Comm::with_edges`] has to send anything.
 
-use bytemuck::Zeroable;
-
 use super::{Adjacency, Edge, Graph, Grid, Topology, graph::check_ranks};
 use crate::{
     Result,
@@ -9,10 +7,13 @@ use crate::{
     collective::{Alltoall, Exchange},
     comm::Comm,
     error::fail,
+    fallible,
 };
 
 /// In place of a count of edges, from a member whose own are wrong.
 const REFUSED: u64 = u64::MAX;
+/// The same, from one that has no memory to sort them.
+const NO_MEMORY: u64 = REFUSED - 1;
 
 impl Comm {
     /// This process's rank in a grid or graph of `size` ranks that is made from this communicator.
@@ -39,7 +40,7 @@ impl Comm {
         let (grid, ranks) = self.grid()?.slice(self.rank(), keep)?;
         let all = self.group();
         let made = self.create(&all.of(ranks.iter().filter_map(|&rank| all.address(rank)))).await?;
-        Ok(made.expect("a slice has its own rank").shaped(Topology::Grid(grid)))
+        made.expect("a slice has its own rank").shaped(Topology::Grid(grid))
     }
 
     /// A distributed graph in which each member gives its own edges, in and out.
@@ -48,14 +49,15 @@ impl Comm {
         // A member whose edges are wrong still takes its turn, so that later creations agree.
         let made = self.create(self.group()).await?.expect("a member is in its group");
         adjacency.check(self.size())?;
-        Ok(made.shaped(Topology::Distributed(adjacency)))
+        made.shaped(Topology::Distributed(adjacency))
     }
 
     /// A distributed graph in which any member may give any edge.
     pub async fn with_edges(&self, edges: &[Edge], weighted: bool) -> Result<Self> {
         self.check_intra("give it a topology")?;
         let own = self.deliver(edges).await?;
-        self.with_adjacency(Adjacency::of(self.rank(), &own, weighted)).await
+        let made = self.create(self.group()).await?.expect("a member is in its group");
+        made.shaped(Topology::Distributed(Adjacency::of(self.rank(), &own, weighted)?))
     }
 
     async fn first_ranks_as(&self, size: u32, topology: Topology) -> Result<Option<Self>> {
@@ -67,7 +69,7 @@ impl Comm {
         } else {
             all.of(all.addresses().take(size as usize))
         };
-        Ok(self.create(&members).await?.map(|made| made.shaped(topology)))
+        self.create(&members).await?.map(|made| made.shaped(topology)).transpose()
     }
 
     /// Sends each edge to its ends, and gives those that end here. Both ends see repeated edges in
@@ -76,12 +78,19 @@ impl Comm {
         let size = self.size() as usize;
         let checked = check_ranks(edges.iter().flat_map(|it| [it.source, it.destination]), size);
         let mut outgoing = vec![Vec::new(); size];
-        for &edge in edges.iter().filter(|_| checked.is_ok()) {
-            outgoing[edge.source as usize].push(edge);
-            outgoing[edge.destination as usize]
-                .extend(Some(edge).filter(|it| it.source != it.destination));
-        }
-        let count = |list: &Vec<Edge>| if checked.is_ok() { list.len() as u64 } else { REFUSED };
+        let sort = |&edge: &Edge| {
+            fallible::push(&mut outgoing[edge.source as usize], edge)?;
+            match edge.source == edge.destination {
+                true => Ok(()),
+                false => fallible::push(&mut outgoing[edge.destination as usize], edge),
+            }
+        };
+        let sorted = edges.iter().filter(|_| checked.is_ok()).try_for_each(sort);
+        let count = |list: &Vec<Edge>| match (&checked, &sorted) {
+            (Err(_), _) => REFUSED,
+            (_, Err(_)) => NO_MEMORY,
+            _ => list.len() as u64,
+        };
         let mut counts: Vec<u64> = outgoing.iter().map(count).collect();
         // SAFETY: the collective ends before `counts` is touched again.
         self.collective(&Alltoall { send: None, receive: unsafe { lend_mut(&mut counts) } })
@@ -90,8 +99,16 @@ impl Comm {
         if let Some(rank) = counts.iter().position(|&count| count == REFUSED) {
             fail!(Rank, "rank {rank} gave an edge whose end is not a member");
         }
-        let mut incoming: Vec<_> =
-            counts.iter().map(|&n| vec![Edge::zeroed(); n as usize]).collect();
+        if let Some(rank) = counts.iter().position(|&count| count == NO_MEMORY) {
+            fail!(NoMem, "rank {rank} has no memory for the edges that it gave");
+        }
+        let incoming = fallible::try_collect(counts.iter().map(|&n| fallible::zeroed(n as usize)));
+        // The senders would wait for ever on a member that cannot receive.
+        let failed = self.allgather_values(u8::from(incoming.is_err())).await?;
+        let mut incoming: Vec<Vec<Edge>> = incoming?;
+        if let Some(rank) = failed.iter().position(|&failed| failed != 0) {
+            fail!(NoMem, "rank {rank} has no memory for the edges that end there");
+        }
         let by_rank = |lists: &mut [Vec<Edge>]| {
             // SAFETY: as above, for both lists.
             (0..).zip(lists).map(|(at, it)| (at, unsafe { lend_mut(it) })).collect()
@@ -101,6 +118,6 @@ impl Comm {
             receives: by_rank(&mut incoming),
         })
         .await?;
-        Ok(incoming.concat())
+        fallible::collect(incoming.into_iter().flatten())
     }
 }

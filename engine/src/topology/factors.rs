@@ -15,6 +15,7 @@ pub fn balance(ranks: u32, sizes: &mut [u32]) -> Result<()> {
     let fixed = sizes.iter().try_fold(1u32, |product, &size| product.checked_mul(size.max(1)));
     let rest = fixed.filter(|&fixed| ranks > 0 && ranks.is_multiple_of(fixed)).map(|it| ranks / it);
     let Some(rest) = rest.filter(|&rest| free > 0 || rest == 1) else {
+        let sizes = &sizes[..sizes.len().min(64)];
         fail!(Dims, "no grid of {ranks} ranks has the sizes {sizes:?}, where 0 stands for any");
     };
     let mut search = Search { divisors: divisors(rest), chosen: Vec::new(), best: Vec::new() };

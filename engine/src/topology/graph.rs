@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Result, error::fail};
+use crate::{Result, error::fail, fallible};
 
 /// A graph that every member knows in full.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,12 +14,12 @@ pub struct Graph {
 impl Graph {
     /// The graph with these lists of neighbours, by rank.
     pub fn new(lists: impl IntoIterator<Item: AsRef<[u32]>>) -> Result<Self> {
-        let mut edges = Vec::new();
-        let append = |list: &[u32], edges: &mut Vec<u32>| {
-            edges.extend(list);
-            edges.len()
-        };
-        let ends = lists.into_iter().map(|list| append(list.as_ref(), &mut edges)).collect();
+        let (mut ends, mut edges) = (Vec::new(), Vec::new());
+        for list in lists {
+            fallible::reserve(&mut edges, list.as_ref().len())?;
+            edges.extend(list.as_ref());
+            fallible::push(&mut ends, edges.len())?;
+        }
         Self::from_parts(ends, edges)
     }
 
@@ -102,12 +102,18 @@ impl Adjacency {
     }
 
     /// The edges of `rank` among `edges`, in their order.
-    pub(super) fn of(rank: u32, edges: &[Edge], weighted: bool) -> Self {
-        let ins = edges.iter().filter(|edge| edge.destination == rank);
-        let outs = edges.iter().filter(|edge| edge.source == rank);
-        let (sources, in_weights) = ins.map(|edge| (edge.source, edge.weight)).unzip();
-        let (destinations, out_weights) = outs.map(|edge| (edge.destination, edge.weight)).unzip();
-        Self { sources, destinations, weights: weighted.then_some((in_weights, out_weights)) }
+    pub(super) fn of(rank: u32, edges: &[Edge], weighted: bool) -> Result<Self> {
+        let ins = || edges.iter().filter(|edge| edge.destination == rank);
+        let outs = || edges.iter().filter(|edge| edge.source == rank);
+        let weights = || -> Result<_> {
+            let weight = |edge: &Edge| edge.weight;
+            Ok((fallible::collect(ins().map(weight))?, fallible::collect(outs().map(weight))?))
+        };
+        Ok(Self {
+            sources: fallible::collect(ins().map(|edge| edge.source))?,
+            destinations: fallible::collect(outs().map(|edge| edge.destination))?,
+            weights: weighted.then(weights).transpose()?,
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Cartesian grids, whose ranks count in row-major order.
 
-use crate::{NO_PROCESS, Result, error::fail};
+use crate::{NO_PROCESS, Result, error::fail, fallible};
 
 /// One direction of a grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,11 +31,11 @@ pub struct Grid {
 impl Grid {
     /// The grid with these dimensions, of which the last counts fastest.
     pub fn new(dimensions: impl IntoIterator<Item = Dimension>) -> Result<Self> {
-        let dimensions: Vec<_> = dimensions.into_iter().collect();
-        let (mut strides, mut size) = (vec![0; dimensions.len()], 1u32);
+        let dimensions = fallible::collect(dimensions)?;
+        let (mut strides, mut size) = (fallible::zeroed(dimensions.len())?, 1u32);
         for (stride, dimension) in strides.iter_mut().zip(&dimensions).rev() {
             let Some(larger @ 1..) = size.checked_mul(dimension.size) else {
-                let sizes: Vec<_> = dimensions.iter().map(|it| it.size).collect();
+                let sizes: Vec<_> = dimensions.iter().map(|it| it.size).take(64).collect();
                 fail!(
                     Dims,
                     "the grid has the sizes {sizes:?}; their product must be 1 to 2^32 - 1"
@@ -59,7 +59,7 @@ impl Grid {
     /// Where `rank` lies.
     pub fn coordinates(&self, rank: u32) -> Result<Vec<u32>> {
         self.check_rank(rank)?;
-        Ok((0..self.dimensions.len()).map(|axis| self.coordinate(rank, axis)).collect())
+        fallible::collect((0..self.dimensions.len()).map(|axis| self.coordinate(rank, axis)))
     }
 
     /// The rank at `coordinates`. Those of periodic dimensions wrap round.
@@ -88,9 +88,9 @@ impl Grid {
     }
 
     /// For each dimension, the rank before `rank` and the one after.
-    pub(super) fn neighbours(&self, rank: u32) -> Vec<u32> {
+    pub(super) fn neighbours(&self, rank: u32) -> Result<Vec<u32>> {
         let pair = |axis| [-1, 1].map(|steps| self.moved(rank, axis, steps));
-        (0..self.dimensions.len()).flat_map(pair).collect()
+        fallible::collect((0..self.dimensions.len()).flat_map(pair))
     }
 
     /// The grid through `rank` along the dimensions to `keep`, and its members' ranks in this one.

@@ -8,12 +8,13 @@ use crate::{
     collective::{Exchange, cut},
     comm::Comm,
     error::fail,
+    fallible,
 };
 
 /// A topology as one member sees it. Duplicates of a communicator share it.
 pub(crate) struct Neighbourhood {
     topology: Topology,
-    /// In a grid or a whole graph, where they are both sources and destinations.
+    /// In a grid, where they are both sources and destinations.
     neighbours: Vec<u32>,
     /// An edge of a whole graph that has no reverse, on which a collective would wait for ever.
     one_way: Option<(u32, u32)>,
@@ -34,7 +35,7 @@ impl Shares {
     fn among(self, ranks: &[u32]) -> Result<Vec<(u32, Buffer)>> {
         let count = ranks.len();
         let blocks = match self {
-            Self::Same(buffer) => vec![buffer; count],
+            Self::Same(buffer) => fallible::filled(buffer, count)?,
             Self::Even(whole) if whole.len().is_multiple_of(count) => {
                 cut(&whole, (0..count).map(|_| whole.len() / count))
             }
@@ -46,7 +47,7 @@ impl Shares {
                 fail!(Count, "{} blocks were given for {count} neighbours", blocks.len())
             }
         };
-        Ok(ranks.iter().copied().zip(blocks).collect())
+        fallible::collect(ranks.iter().copied().zip(blocks))
     }
 }
 
@@ -80,7 +81,8 @@ impl Comm {
         };
         Ok(match &it.topology {
             Topology::Distributed(edges) => (&edges.sources, &edges.destinations),
-            Topology::Grid(_) | Topology::Graph(_) => (&it.neighbours, &it.neighbours),
+            Topology::Graph(graph) => graph.neighbours(self.rank()).map(|both| (both, both))?,
+            Topology::Grid(_) => (&it.neighbours, &it.neighbours),
         })
     }
 
@@ -106,18 +108,16 @@ impl Comm {
     }
 
     /// Gives a new communicator its topology, which has this rank.
-    pub(super) fn shaped(self, topology: Topology) -> Self {
+    pub(super) fn shaped(self, topology: Topology) -> Result<Self> {
         let rank = self.rank();
         let (neighbours, one_way) = match &topology {
-            Topology::Grid(grid) => (grid.neighbours(rank), None),
-            Topology::Graph(graph) => {
-                (graph.neighbours(rank).unwrap_or_default().into(), graph.one_way_edge(rank))
-            }
+            Topology::Grid(grid) => (grid.neighbours(rank)?, None),
+            Topology::Graph(graph) => (Vec::new(), graph.one_way_edge(rank)),
             Topology::Distributed(_) => (Vec::new(), None),
         };
         let neighbourhood = Arc::new(Neighbourhood { topology, neighbours, one_way });
         self.neighbourhood().get_or_init(|| Box::new(neighbourhood));
-        self
+        Ok(self)
     }
 
     /// Gives a new duplicate the topology of its `original`.

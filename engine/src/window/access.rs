@@ -153,7 +153,11 @@ impl Window {
         }
         let member = self.member(target.rank)?;
         let is_passive = self.admit(target.rank).await?;
-        let len = access.len(target.datatype.packed_size(target.count)?)?;
+        let size = target.datatype.packed_size(target.count)?;
+        let len = access.len(size)?;
+        if len < size {
+            target.datatype.check_whole_elements(len)?;
+        }
         if len == 0 {
             return Ok(None);
         }
@@ -275,7 +279,7 @@ impl Window {
                 checked.reduction.as_ref().map_or(command, |it| command.with_reduction(it));
             self.parcel(command, &blocks, copied, data, room.map(|room| room.first(len)))
         };
-        Ok(match access {
+        match access {
             Access::Put(data) => parcel(Order::Put, &[], data, None),
             Access::Get(room) => parcel(Order::Get, &[], Buffer::EMPTY, Some(room)),
             Access::Accumulate { data, old: None, .. } => {
@@ -286,6 +290,6 @@ impl Window {
                 let operands = update::operands(&desired, &expected);
                 parcel(Order::Swap, &operands[..2 * len], Buffer::EMPTY, Some(old))
             }
-        })
+        }
     }
 }

@@ -34,17 +34,24 @@ pub(super) struct Active {
     is_started: AtomicBool,
     /// The notices that a wait waits for.
     posted: Mutex<Option<Vec<Request>>>,
+    is_posted: AtomicBool,
 }
 
 impl Active {
     /// Whether the last fence allows an access, which this notes.
     #[inline]
     pub(super) fn admit_by_fence(&self) -> bool {
-        let allowed = self.fenced.load(Relaxed) && !self.is_started.load(Relaxed);
+        let allowed = self.fenced.load(Relaxed);
         if allowed {
             self.accessed_since_fence.store(true, Relaxed);
         }
         allowed
+    }
+
+    /// Another kind of epoch has begun, which shows that the last fence opened none.
+    #[inline]
+    pub(super) fn close_fence(&self) {
+        self.fenced.store(false, Relaxed);
     }
 
     pub(super) fn check_not_started(&self) -> Result<()> {
@@ -55,7 +62,7 @@ impl Active {
     }
 
     pub(super) fn check_not_posted(&self) -> Result<()> {
-        if lock(&self.posted).is_some() {
+        if self.is_posted.load(Relaxed) {
             fail!(RmaSync, "the window is posted; wait for that epoch's end first");
         }
         Ok(())
@@ -114,11 +121,14 @@ impl Window {
     /// the program has seen to it that none of them has started yet.
     pub fn post(&self, origins: &Group, unchecked: bool) -> Result<()> {
         self.active.check_not_posted()?;
+        self.active.check_no_fenced_access()?;
+        self.check_own_lock_not_held()?;
         let origins = self.ranks_of(origins)?;
         fence(SeqCst);
         let mut notices: Vec<_> = origins.iter().map(|&it| self.expect(it, COMPLETED)).collect();
         notices.extend(origins.iter().filter(|_| !unchecked).map(|&it| self.notify(it, POSTED)));
         *lock(&self.active.posted) = Some(notices);
+        self.active.is_posted.store(true, Relaxed);
         Ok(())
     }
 
@@ -132,6 +142,7 @@ impl Window {
         fence(SeqCst);
         targets.iter().for_each(|&it| self.members[it as usize].standing.set(Standing::Started));
         *lock(&self.active.started) = Some(targets);
+        self.active.close_fence();
         self.active.is_started.store(true, Relaxed);
         Ok(())
     }
@@ -165,15 +176,14 @@ impl Window {
             let reason = "the window is not posted, or that epoch has ended";
             return Some(Err(crate::Error::new(crate::ErrorClass::RmaSync, reason)));
         };
-        while let Some(notice) = notices.last() {
-            if let Err(error) = notice.outcome()?.to_result() {
-                *posted = None;
-                return Some(Err(error));
-            }
+        let mut result = Ok(());
+        while let (Some(notice), Ok(())) = (notices.last(), &result) {
+            result = notice.outcome()?.to_result().map(drop);
             notices.pop();
         }
         *posted = None;
+        self.active.is_posted.store(false, Relaxed);
         fence(SeqCst);
-        Some(Ok(()))
+        Some(result)
     }
 }

@@ -5,8 +5,9 @@ use smallvec::SmallVec;
 
 use super::{Lock, Window, pattern::Block};
 use crate::{
-    Buffer,
+    Buffer, Result,
     datatype::Primitive,
+    error::fail,
     op::{Op, Predefined, Reduction},
     protocol::{errand::Parcel, wire::Verb},
 };
@@ -98,10 +99,14 @@ impl Window {
         copied: &[u8],
         data: Buffer,
         room: Option<Buffer>,
-    ) -> Parcel {
+    ) -> Result<Parcel> {
         let mut head = SmallVec::from_slice(bytemuck::bytes_of(&command));
+        let more = size_of_val(blocks) + copied.len();
+        if head.try_reserve_exact(more).is_err() {
+            fail!(NoMem, "cannot allocate {more} bytes to describe the target's type");
+        }
         head.extend_from_slice(bytemuck::cast_slice(blocks));
         head.extend_from_slice(copied);
-        Parcel::new(Verb::Errand.control(0, self.comm.id().to_words()), head, data, room)
+        Ok(Parcel::new(Verb::Errand.control(0, self.comm.id().to_words()), head, data, room))
     }
 }

@@ -1,8 +1,4 @@
 //! A member's control block: its locks, and the directory of what it has attached.
-//!
-//! An adapter's atomics are not atomic with a processor's, so the window lock has a word for each.
-//! A process claims the word of its own kind, then reads the other, and backs off from a conflict.
-//! Of two that race, at least one sees the other.
 
 use std::{
     hash::Hasher,
@@ -18,49 +14,24 @@ use std::{
 use bytemuck::{Pod, Zeroable};
 use twill_transport::ProcessName;
 
+use super::lock::{self, Atomics, Lock, Side, State, WORDS, Waiter, Word};
 use crate::{
-    Result,
+    Error, Result,
     protocol::{ContextCell, errand::Keys},
-    runtime::{Engine, until},
+    runtime::{Engine, Stopwatch, until, yield_now},
 };
-
-/// The kinds of window lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lock {
-    /// Others may hold it shared at the same time.
-    Shared,
-    /// Nobody else holds it.
-    Exclusive,
-}
-
-impl Lock {
-    /// What a holder adds to a lock word.
-    pub(super) const fn weight(self) -> u64 {
-        match self {
-            Self::Shared => 1,
-            Self::Exclusive => 1 << 32,
-        }
-    }
-
-    /// Whether it goes with the holders that `word` counts.
-    pub(super) fn suits(self, word: u64) -> bool {
-        word < if self == Self::Shared { Self::Exclusive.weight() } else { 1 }
-    }
-}
 
 #[repr(C)]
 struct Block {
-    by_processor: AtomicU64,
-    by_adapter: AtomicU64,
-    _apart: [u64; 14],
+    lock: [AtomicU64; WORDS],
+    _apart: [u64; 16 - WORDS],
     /// While an accumulate runs, one more than the name of the process that runs it.
     updating: AtomicU64,
     _apart_too: [u64; 15],
 }
 
-/// The offsets that errands use. The processors' word is first, and the adapters' follows it.
-pub(super) const LOCK_WORDS: usize = offset_of!(Block, by_processor);
-pub(super) const ADAPTER_WORD: usize = offset_of!(Block, by_adapter);
+/// The offsets that errands use.
+pub(super) const LOCK_WORDS: usize = offset_of!(Block, lock);
 pub(super) const DIRECTORY: usize = size_of::<Block>();
 /// Memory that is attached when the directory is full is reached by messages.
 pub(super) const LISTINGS: usize = 48;
@@ -143,15 +114,26 @@ impl Control {
         unsafe { std::slice::from_raw_parts(self.block.as_ptr().add(1).cast(), self.listings) }
     }
 
-    pub(super) fn try_lock(&self, lock: Lock) -> bool {
-        let Block { by_processor, by_adapter, .. } = self.block();
+    #[inline]
+    fn word(&self, side: Side, word: Word) -> &AtomicU64 {
+        &self.block().lock[side.index_of(word)]
+    }
+
+    /// Takes the lock if that passes nobody.
+    #[inline]
+    fn try_lock(&self, lock: Lock) -> bool {
+        let state = State(self.block().lock.each_ref().map(|word| word.load(Relaxed)));
         let claim = |word| lock.suits(word).then(|| word + lock.weight());
-        if !lock.suits(by_adapter.load(Relaxed))
-            || by_processor.fetch_update(SeqCst, Relaxed, claim).is_err()
+        if !state.allows(lock)
+            || state.has_waiting_writer()
+            || self
+                .word(Side::Processor, Word::Holders)
+                .fetch_update(SeqCst, Relaxed, claim)
+                .is_err()
         {
             return false;
         }
-        let held = lock.suits(by_adapter.load(SeqCst));
+        let held = lock.suits(self.word(Side::Adapter, Word::Holders).load(SeqCst));
         if !held {
             self.unlock(lock);
         }
@@ -165,12 +147,14 @@ impl Control {
         context: &ContextCell,
         lock: Lock,
     ) -> Result<()> {
-        let failure = || context.halt().map(|halt| Err(halt.error().clone()));
-        watch(engine, || self.try_lock(lock).then_some(Ok(())).or_else(failure)).await
+        if self.try_lock(lock) {
+            return Ok(());
+        }
+        Box::pin(lock::wait_for(lock, &self, Polling::new(engine, context))).await
     }
 
     pub(super) fn unlock(&self, lock: Lock) {
-        self.block().by_processor.fetch_sub(lock.weight(), SeqCst);
+        self.word(Side::Processor, Word::Holders).fetch_sub(lock.weight(), SeqCst);
     }
 
     #[inline]
@@ -197,10 +181,67 @@ impl Control {
     }
 }
 
+impl Atomics for Control {
+    fn side(&self) -> Side {
+        Side::Processor
+    }
+
+    async fn read(&self) -> Result<State> {
+        Ok(State(self.block().lock.each_ref().map(|word| word.load(SeqCst))))
+    }
+
+    async fn add(&self, word: Word, amount: u64) -> Result<u64> {
+        Ok(self.word(Side::Processor, word).fetch_add(amount, SeqCst))
+    }
+
+    async fn claim_exclusive(&self) -> Result<bool> {
+        let holders = self.word(Side::Processor, Word::Holders);
+        Ok(holders.compare_exchange(0, Lock::Exclusive.weight(), SeqCst, SeqCst).is_ok())
+    }
+}
+
+/// How long a process stays awake for a change in a control block.
+const WAKEFUL: Duration = Duration::from_millis(200);
+
+/// A wait for a window lock, which goes like [`watch`].
+pub(super) struct Polling<'a> {
+    engine: &'a Engine,
+    context: &'a ContextCell,
+    stopwatch: Stopwatch<'a>,
+    /// It stays awake while the queue moves, or each turn in a long one would wait for a tick.
+    awake_until: Duration,
+}
+
+impl<'a> Polling<'a> {
+    pub(super) fn new(engine: &'a Engine, context: &'a ContextCell) -> Self {
+        Self { engine, context, stopwatch: engine.stopwatch(), awake_until: WAKEFUL }
+    }
+}
+
+impl Waiter for Polling<'_> {
+    fn elapsed(&self) -> Duration {
+        self.stopwatch.elapsed()
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.context.halt().map(|halt| halt.error().clone())
+    }
+
+    fn note_progress(&mut self) {
+        self.awake_until = self.elapsed() + WAKEFUL;
+    }
+
+    async fn pause(&mut self) {
+        if self.elapsed() < self.awake_until {
+            self.engine.rouse();
+        }
+        yield_now().await;
+    }
+}
+
 /// Waits for a change in shared memory, which wakes nobody. It stays awake through a short wait,
 /// and then looks at each tick of a stopwatch.
 pub(super) async fn watch<T>(engine: &Engine, mut check: impl FnMut() -> Option<T>) -> T {
-    const WAKEFUL: Duration = Duration::from_millis(200);
     if let Some(found) = check() {
         return found;
     }

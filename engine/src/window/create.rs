@@ -57,7 +57,8 @@ struct Wish {
     size: usize,
     unit: usize,
     alignment: usize,
-    apart: usize,
+    apart: u32,
+    flavor: u32,
 }
 
 /// How to reach a member.
@@ -142,7 +143,8 @@ impl Window {
     /// Makes a window over the members of `parent`, whose displacements here count `unit` bytes.
     ///
     /// # Safety
-    /// Lent memory can be read and written, and keeps its pages, until the window is freed.
+    /// Lent memory can be read and written, and keeps its pages, until this fails or
+    /// [`Self::free`] succeeds. If this future or the window is dropped instead, that is for good.
     pub async unsafe fn create(parent: &Comm, source: Source, unit: usize) -> Result<Self> {
         if parent.remote_group().is_some() {
             fail!(Comm, "a window needs an intracommunicator; merge the intercommunicator first");
@@ -155,8 +157,19 @@ impl Window {
         };
         // The parent's collectives are warm, and the window's own may never be needed.
         let (engine, me, comm) = (parent.engine(), parent.rank(), parent.dup().await?);
-        let wish = Wish { size, unit, alignment, apart: apart.into() };
+        let wish = Wish { size, unit, alignment, apart: apart.into(), flavor: flavor as u32 };
         let wishes = parent.allgather_values(wish).await?;
+        // Every member lays the mapping out by these, and would otherwise reach past its end.
+        if let Some(rank) = wishes.iter().position(|it| it.flavor != wish.flavor) {
+            fail!(RmaFlavor, "the window is {flavor:?} here, but of another kind at rank {rank}");
+        }
+        if let Some(rank) = wishes.iter().position(|it| !it.alignment.is_power_of_two()) {
+            fail!(
+                Arg,
+                "rank {rank} gave the alignment {}, no power of two",
+                wishes[rank].alignment
+            );
+        }
 
         let mut neighbours = parent.layout().map_or(vec![me], |it| it.ranks_on_my_node());
         neighbours.sort_unstable();
@@ -188,7 +201,10 @@ impl Window {
             serve(&comm, Some(Arc::clone(memory))).await?;
         }
         let entrance = entrance.unwrap_or(Entrance { offset: NO_MEMORY, ..Entrance::zeroed() });
-        let entrances = parent.allgather_values(entrance).await?;
+        let entrances = match parent.allgather_values(entrance).await {
+            Ok(entrances) => entrances,
+            Err(error) => return serve(&comm, None).await.and(Err(error)),
+        };
         let unlucky = entrances.iter().position(|it| it.offset == NO_MEMORY);
         let (None, Some((memory, mapped))) = (unlucky, memory.zip(mapped)) else {
             serve(&comm, None).await?;

@@ -34,18 +34,54 @@ pub(super) struct Ledger {
 
 #[derive(Default)]
 struct Account {
-    /// The errands whose buffers are still lent.
-    open: AtomicU64,
+    /// The errands whose buffers are still lent, by the parity of the generation that they began in.
+    open: [AtomicU64; 2],
+    /// A wait raises it, so that later errands count apart from those that it waits for. That is
+    /// done only after the count that they will join was seen to be zero.
+    generation: AtomicU64,
     /// How many have been [posted](Ending::Posted), and how many of those are known to be done.
     posted: AtomicU64,
     confirmed: AtomicU64,
 }
 
+fn parity(generation: u64) -> usize {
+    generation as usize % 2
+}
+
 impl Account {
     #[inline]
-    fn is_settled(&self) -> bool {
+    fn open(&self) -> u64 {
         // Pairs with the release in `Ledger::open`.
-        self.open.load(Acquire) == 0
+        self.open[0].load(Acquire) + self.open[1].load(Acquire)
+    }
+
+    /// Gives a test of whether the errands that are open now have ended. They have once each count
+    /// has been zero, so later errands of other threads cannot prolong the wait without limit.
+    fn watch_open(&self) -> impl FnMut() -> bool {
+        let (first, mut was_zero) = (self.generation.load(SeqCst), [false; 2]);
+        move || {
+            let generation = self.generation.load(SeqCst);
+            let is_zero = self.open.each_ref().map(|count| count.load(SeqCst) == 0);
+            was_zero = [was_zero[0] | is_zero[0], was_zero[1] | is_zero[1]];
+            // Whoever raised it the second and third time saw each count at zero since `first`.
+            if was_zero == [true; 2] || generation >= first + 3 {
+                return true;
+            }
+            if is_zero[parity(generation + 1)] {
+                let _ =
+                    self.generation.compare_exchange(generation, generation + 1, SeqCst, SeqCst);
+            }
+            false
+        }
+    }
+
+    /// Waits until the errands that are open now have ended.
+    #[inline]
+    async fn settle(&self) {
+        if self.open() != 0 {
+            let mut have_ended = self.watch_open();
+            until(move || have_ended().then_some(())).await;
+        }
     }
 
     /// The count that a flush would confirm, if it is news.
@@ -73,27 +109,34 @@ impl Ledger {
         rank: u32,
         completer: Option<Completer>,
     ) -> Box<dyn FnOnce(Result<Ending>) + Send> {
-        for account in self.both(rank) {
-            account.open.fetch_add(1, Relaxed);
-        }
+        let parities = self.both(rank).map(|account| {
+            let parity = parity(account.generation.load(Relaxed));
+            account.open[parity].fetch_add(1, Relaxed);
+            parity
+        });
         let ledger = Arc::clone(self);
         Box::new(move |ending| {
             if let (Err(error), None) = (&ending, &completer) {
                 lock(&ledger.failure).get_or_insert_with(|| error.clone());
                 ledger.has_failure.store(true, Release);
             }
-            for account in ledger.both(rank) {
+            for (account, parity) in ledger.both(rank).into_iter().zip(parities) {
                 if matches!(ending, Ok(Ending::Posted)) {
                     account.posted.fetch_add(1, Release);
                 }
-                account.open.fetch_sub(1, Release);
+                account.open[parity].fetch_sub(1, Release);
             }
             completer.into_iter().for_each(|it| it.complete(ending.clone().map(drop)));
         })
     }
 
+    /// Other threads may take every place that comes free, so this waits for no later errand.
     pub(super) async fn make_room(&self) {
-        until(|| (self.total.open.load(Relaxed) < MOST_OPEN).then_some(())).await;
+        let has_room = || self.total.open() < MOST_OPEN;
+        if !has_room() {
+            let mut have_ended = self.total.watch_open();
+            until(move || (has_room() || have_ended()).then_some(())).await;
+        }
     }
 
     #[inline]
@@ -117,23 +160,23 @@ impl Window {
     /// Sends `rank` a command that has no data. The request completes with the reply.
     pub(super) fn ask(&self, rank: u32, command: Command) -> Request {
         let (request, completer) = Request::pending();
-        let parcel = Some(self.parcel(command, &[], &[], Buffer::EMPTY, Some(Buffer::EMPTY)));
+        let parcel = self.parcel(command, &[], &[], Buffer::EMPTY, Some(Buffer::EMPTY));
+        let parcel = Some(parcel.expect("a command alone needs no allocation"));
         let then = Box::new(|ending: Result<_>| completer.complete(ending.map(drop)));
         let peer = self.members[rank as usize].address;
         self.engine().send_errand(peer, Errand { direct: None, parcel, then });
         request
     }
 
-    /// Waits until no buffer is lent, whatever the epoch.
+    /// Waits until the buffers of the operations so far are free, whatever the epoch.
     pub(crate) async fn settle(&self) {
-        until(|| self.ledger.total.is_settled().then_some(())).await;
+        self.ledger.total.settle().await;
     }
 
     /// Waits until the buffers of the operations on `rank`, or on all ranks, are free.
     #[inline]
     pub(super) async fn complete_here(&self, rank: Option<u32>) -> Result<()> {
-        let account = self.ledger.account(rank);
-        until(|| account.is_settled().then_some(())).await;
+        self.ledger.account(rank).settle().await;
         self.ledger.take_failure()
     }
 
@@ -159,7 +202,7 @@ impl Window {
     #[inline]
     pub(super) fn is_complete(&self, rank: Option<u32>) -> bool {
         let account = self.ledger.account(rank);
-        account.is_settled() && account.unconfirmed().is_none()
+        account.open() == 0 && account.unconfirmed().is_none()
     }
 
     async fn confirm(&self, ranks: std::ops::Range<u32>) -> Result<()> {
@@ -173,5 +216,53 @@ impl Window {
             account.confirmed.fetch_max(posted, Release);
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        collections::VecDeque,
+        pin::pin,
+        task::{Context, Waker},
+    };
+
+    use super::*;
+
+    /// How many errands end before `wait` does, while a new one takes the place of each. Another
+    /// thread flushes again and again if there is a `rival`.
+    fn ended_before(open: u64, rival: bool, wait: impl AsyncFnOnce(&Ledger)) -> u64 {
+        let ledger = Arc::new(Ledger::new(1));
+        let mut errands: VecDeque<_> = (0..open).map(|_| ledger.open(0, None)).collect();
+        let (mut wait, mut flush) = (pin!(wait(&ledger)), ledger.total.watch_open());
+        for ended in 0..10 * open {
+            if wait.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
+                return ended;
+            }
+            errands.pop_front().unwrap()(Ok(Ending::Done));
+            errands.push_back(ledger.open(0, None));
+            while rival && flush() {
+                flush = ledger.total.watch_open();
+            }
+        }
+        panic!("the wait does not end");
+    }
+
+    #[test]
+    fn a_flush_waits_for_the_errands_before_it_and_not_for_those_after() {
+        for rank in [Some(0), None] {
+            assert_eq!(ended_before(50, false, async |it| it.account(rank).settle().await), 50);
+        }
+    }
+
+    #[test]
+    fn a_flush_ends_while_another_thread_flushes_too() {
+        let ended = ended_before(50, true, async |it| it.total.settle().await);
+        assert!((50..=150).contains(&ended), "{ended}");
+    }
+
+    #[test]
+    fn an_access_gets_its_turn_although_others_keep_the_window_full() {
+        assert_eq!(ended_before(MOST_OPEN, false, Ledger::make_room), MOST_OPEN);
     }
 }

@@ -111,8 +111,8 @@ impl Window {
     /// Adds `len` bytes at `base` to a dynamic window. Their displacement is their address.
     ///
     /// # Safety
-    /// They can be read and written, and keep their pages, until they are detached or the window
-    /// is freed.
+    /// They can be read and written, and keep their pages, until they are detached while no member
+    /// is accessing them, or until [`Self::free`] has succeeded.
     pub unsafe fn attach(&self, base: *mut u8, len: usize) -> Result<()> {
         let (attached, start) = (self.attached()?, base.expose_provenance());
         if start.checked_add(len).is_none_or(|end| end > isize::MAX as usize) {

@@ -6,7 +6,8 @@
 //!
 //! - `create` makes and frees a window, and `memory` is this process's part of it.
 //! - `access` and `update` are the operations, and `ledger` counts those in flight.
-//! - `active` and `passive` are the epochs, and `control` and `adapter` hold the locks.
+//! - `active` and `passive` are the epochs.
+//! - `lock` is the window lock, which `control` reaches on this node and `adapter` on another.
 
 mod access;
 mod active;
@@ -15,6 +16,7 @@ mod command;
 mod control;
 mod create;
 mod ledger;
+mod lock;
 mod memory;
 mod passive;
 mod pattern;
@@ -27,8 +29,8 @@ use std::sync::{
 };
 
 pub use access::{Access, Target};
-pub use control::Lock;
 pub use create::Source;
+pub use lock::Lock;
 pub(crate) use server::Servers;
 use twill_transport::Region;
 

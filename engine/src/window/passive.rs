@@ -10,7 +10,7 @@ use super::{
     Lock, Window,
     command::{Command, Order},
 };
-use crate::{Error, ErrorClass, Result, comm::NO_PROCESS, error::fail, runtime::until};
+use crate::{Result, comm::NO_PROCESS, error::fail, runtime::until};
 
 /// How a lock was taken, and so is given back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -109,6 +109,15 @@ impl Window {
         }
     }
 
+    /// Fails if this process holds its own lock. A window may not be locked and exposed at once.
+    pub(super) fn check_own_lock_not_held(&self) -> Result<()> {
+        let standing = self.members[self.comm.rank() as usize].standing.get();
+        if matches!(standing, Standing::Locked(Way::Processor, _)) {
+            fail!(RmaSync, "this process has locked its own window; unlock it before posting");
+        }
+        Ok(())
+    }
+
     /// Takes the lock that [`Self::lock_all`] left for the first access.
     async fn lock_late(&self, rank: u32) -> Result<()> {
         let standing = &self.members[rank as usize].standing;
@@ -142,14 +151,7 @@ impl Window {
         if self.members[rank as usize].lock_by_adapter(&self.comm, lock).await? {
             return Ok(Way::Adapter);
         }
-        match self.ask(rank, Command::new(Order::Lock).with_lock(lock)).await {
-            // A lock cannot miss the window, so such a reply is a refusal.
-            Err(error) if error.class() == ErrorClass::RmaRange => {
-                let reason = format!("the lock of rank {rank} is taken, and a member has failed");
-                Err(Error::new(ErrorClass::ProcFailed, reason))
-            }
-            reply => reply.map(|_| Way::Message),
-        }
+        self.ask(rank, Command::new(Order::Lock).with_lock(lock)).await.map(|_| Way::Message)
     }
 
     async fn release(&self, rank: u32) -> Result<()> {
@@ -175,10 +177,14 @@ impl Window {
         let member = self.member(rank)?;
         self.active.check_not_started()?;
         self.active.check_no_fenced_access()?;
+        if rank == self.comm.rank() && !unchecked {
+            self.active.check_not_posted()?;
+        }
         if self.passive.all_locked.load(Relaxed) || !member.standing.begin_locking() {
             fail!(RmaSync, "this process has locked rank {rank} already; unlock it first");
         }
         self.acquire(rank, lock, unchecked).await?;
+        self.active.close_fence();
         self.passive.locked.fetch_add(1, SeqCst);
         Ok(())
     }
@@ -202,6 +208,9 @@ impl Window {
     pub async fn lock_all(&self, unchecked: bool) -> Result<()> {
         self.check_no_access_epoch()?;
         self.active.check_no_fenced_access()?;
+        if !unchecked {
+            self.active.check_not_posted()?;
+        }
         for rank in (0..self.comm.size()).take_while(|_| !unchecked) {
             if self.members[rank as usize].control.is_some()
                 && let Err(error) = self.acquire(rank, Lock::Shared, false).await
@@ -212,6 +221,7 @@ impl Window {
                 return Err(error);
             }
         }
+        self.active.close_fence();
         self.passive.all_unchecked.store(unchecked, Relaxed);
         self.passive.all_locked.store(true, SeqCst);
         Ok(())

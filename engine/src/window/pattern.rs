@@ -8,6 +8,7 @@ use super::memory::Memory;
 use crate::{
     Result, Scatter,
     datatype::{Datatype, displaced},
+    fallible,
 };
 
 /// `count` runs of `len` bytes, `stride` apart.
@@ -22,15 +23,16 @@ pub(super) struct Block {
 
 /// The blocks of `count` items of `datatype`.
 pub(super) fn describe(datatype: &Datatype, count: usize) -> Result<Vec<Block>> {
-    let mut blocks = Vec::<Block>::new();
+    let (mut blocks, mut grown) = (Vec::<Block>::new(), Ok(()));
     datatype.for_each_run(count, |offset, len| match blocks.last_mut() {
+        _ if grown.is_err() => {}
         Some(last) if last.len == len && last.count == 1 => {
             (last.stride, last.count) = (offset.wrapping_sub(last.offset), 2);
         }
         Some(last) if last.len == len && last.run(last.count) == offset => last.count += 1,
-        _ => blocks.push(Block { offset, len, stride: 0, count: 1 }),
+        _ => grown = fallible::push(&mut blocks, Block { offset, len, stride: 0, count: 1 }),
     })?;
-    Ok(blocks)
+    grown.map(|()| blocks)
 }
 
 impl Block {
@@ -56,14 +58,15 @@ pub(super) struct Pattern(Vec<(Block, usize)>);
 
 impl Pattern {
     /// Reads blocks that a peer sent, or gives `None` if they make no sense.
-    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut end = 0usize;
-        let blocks = bytes.chunks_exact(size_of::<Block>()).map(|bytes| {
-            let block: Block = bytemuck::pod_read_unaligned(bytes);
+    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>> {
+        let chunks = bytes.chunks_exact(size_of::<Block>());
+        let (mut blocks, mut end) = (fallible::with_capacity(chunks.len())?, 0usize);
+        let parsed = chunks.map(bytemuck::pod_read_unaligned).try_for_each(|block: Block| {
             end = end.checked_add(block.len.checked_mul(block.count).filter(|&len| len > 0)?)?;
-            Some((block, end))
+            blocks.push((block, end));
+            Some(())
         });
-        blocks.collect::<Option<_>>().map(Self)
+        Ok(parsed.map(|()| Self(blocks)))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -119,7 +122,7 @@ mod tests {
     use super::*;
 
     fn parse(blocks: &[Block]) -> Option<Pattern> {
-        Pattern::parse(bytemuck::cast_slice(blocks))
+        Pattern::parse(bytemuck::cast_slice(blocks)).unwrap()
     }
 
     #[test]

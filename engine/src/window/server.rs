@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use twill_matching::ContextId;
 use twill_transport::Header;
@@ -20,7 +20,7 @@ use crate::{
     op::Reduction,
     process::Address,
     protocol::{
-        errand::{Errand, Parcel},
+        errand::{Errand, Parcel, Refusal},
         wire::Verb,
     },
     runtime::{Engine, SharedContext},
@@ -39,8 +39,8 @@ struct Server {
     arriving: FxHashMap<Address, Job>,
     /// The parts that wait, in order, because another process is accumulating here.
     deferred: VecDeque<(Caller, Vec<u8>)>,
-    /// The origins with an errand that went astray and has no reply to say so.
-    astray: FxHashSet<Address>,
+    /// The origins with an errand that was refused and has no reply to say so.
+    refused: FxHashMap<Address, Refusal>,
 }
 
 /// Who sent a part, and the ticket for a reply if it is the last.
@@ -65,8 +65,8 @@ enum Stage {
     /// The bytes of the pattern so far.
     Blocks(Vec<u8>),
     Data(Buffer),
-    /// It reaches outside the window, and its data is passed over.
-    Astray,
+    /// The rest of it is passed over.
+    Refused(Refusal),
 }
 
 impl Servers {
@@ -77,8 +77,8 @@ impl Servers {
         memory: Option<Arc<Memory>>,
     ) {
         let Some(memory) = memory else { return drop(self.0.remove(&id)) };
-        let (arriving, deferred, astray) = Default::default();
-        self.0.insert(id, Server { context, memory, arriving, deferred, astray });
+        let (arriving, deferred, refused) = Default::default();
+        self.0.insert(id, Server { context, memory, arriving, deferred, refused });
     }
 
     /// Takes one part of an errand.
@@ -143,32 +143,43 @@ impl Server {
 
     fn finish(&mut self, engine: &Engine, caller: Caller, job: Job) {
         let memory = &self.memory;
-        let answer = |astray, old, data| caller.reply(engine, memory, astray, old, data);
+        let answer = |refusal, old, data| caller.reply(engine, memory, refusal, old, data);
         match (job.order, job.stage) {
-            (Order::Put | Order::Accumulate, Stage::Astray) => drop(self.astray.insert(caller.0)),
+            (Order::Put | Order::Accumulate, Stage::Refused(refusal)) => {
+                self.refused.entry(caller.0).or_insert(refusal);
+            }
             (Order::Put | Order::Accumulate, _) => {}
-            (Order::Flush, _) => answer(self.astray.remove(&caller.0), job.old, Buffer::EMPTY),
+            (Order::Flush, _) => answer(self.refused.remove(&caller.0), job.old, Buffer::EMPTY),
             (Order::Lock, _) => {
                 let (shared, memory, lock) = (engine.shared(), memory.clone(), job.command.lock());
                 let context = Arc::clone(&self.context);
                 engine.spawn_detached(async move {
-                    let refused = memory.control.lock(&shared, &context, lock).await.is_err();
-                    caller.reply(&shared, &memory, refused, Bytes::new(), Buffer::EMPTY);
+                    let locked = memory.control.lock(&shared, &context, lock).await;
+                    let refusal = locked.err().map(|_| Refusal::MemberFailed);
+                    caller.reply(&shared, &memory, refusal, Bytes::new(), Buffer::EMPTY);
                 });
             }
             (Order::Unlock, _) => {
                 memory.control.unlock(job.command.lock());
-                answer(false, job.old, Buffer::EMPTY);
+                answer(None, job.old, Buffer::EMPTY);
             }
-            (Order::Get, Stage::Data(target)) => answer(false, job.old, target),
-            (_, stage) => answer(matches!(stage, Stage::Astray), job.old, Buffer::EMPTY),
+            (Order::Get, Stage::Data(target)) => answer(None, job.old, target),
+            (_, Stage::Refused(refusal)) => answer(Some(refusal), job.old, Buffer::EMPTY),
+            _ => answer(None, job.old, Buffer::EMPTY),
         }
     }
 }
 
 impl Caller {
-    fn reply(self, engine: &Engine, memory: &Arc<Memory>, astray: bool, old: Bytes, data: Buffer) {
-        let header = Verb::Reply.control(astray.into(), [self.1 as u64, 0]);
+    fn reply(
+        self,
+        engine: &Engine,
+        memory: &Arc<Memory>,
+        refusal: Option<Refusal>,
+        old: Bytes,
+        data: Buffer,
+    ) {
+        let header = Verb::Reply.control(refusal.map_or(0, |it| it as usize), [self.1 as u64, 0]);
         let (parcel, memory) = (Some(Parcel::new(header, old, data, None)), Arc::clone(memory));
         let then = Box::new(move |_| drop(memory));
         engine.send_errand(self.0, Errand { direct: None, parcel, then });
@@ -197,11 +208,21 @@ impl Job {
         if let Stage::Blocks(bytes) = &mut self.stage {
             let wanted = self.command.blocks as usize * size_of::<Block>();
             let (blocks, data) = part.split_at(part.len().min(wanted - bytes.len()));
+            if bytes.try_reserve(blocks.len()).is_err() {
+                self.missing = self.missing.checked_add(wanted - bytes.len())?;
+                self.stage = Stage::Refused(Refusal::NoMemory);
+                return self.feed(memory, part);
+            }
             bytes.extend_from_slice(blocks);
             if bytes.len() < wanted {
                 return Some(false);
             }
             (self.stage, part) = (locate(memory, &self.command, bytes)?, data);
+            if let (Order::Fetch, Stage::Data(target)) = (self.order, &self.stage)
+                && self.old.try_reserve_exact(target.len()).is_err()
+            {
+                self.stage = Stage::Refused(Refusal::NoMemory);
+            }
         }
         self.missing = self.missing.checked_sub(part.len())?;
         let Stage::Data(target) = &self.stage else { return Some(self.missing == 0) };
@@ -219,7 +240,6 @@ impl Job {
                 }
             }
             (Order::Fetch, _) if self.command.data_len() == Some(0) => {
-                self.old.try_reserve_exact(target.len()).ok()?;
                 self.old.resize(target.len(), 0);
                 target.read(0, &mut self.old);
             }
@@ -256,7 +276,10 @@ fn locate(memory: &Memory, command: &Command, blocks: &[u8]) -> Option<Stage> {
         // SAFETY: the bytes are in the window, whose memory is there for members to access.
         memory.contains(offset, len).then(|| unsafe { Buffer::contiguous(base, len) })
     } else {
-        let pattern = Pattern::parse(blocks).filter(|pattern| len <= pattern.len())?;
+        let Ok(pattern) = Pattern::parse(blocks) else {
+            return Some(Stage::Refused(Refusal::NoMemory));
+        };
+        let pattern = pattern.filter(|pattern| len <= pattern.len())?;
         // A fetch's whole reply is held in memory, and its target may not overlap itself.
         if command.order() == Some(Order::Fetch) && pattern.repeats() {
             return None;
@@ -265,5 +288,5 @@ fn locate(memory: &Memory, command: &Command, blocks: &[u8]) -> Option<Stage> {
         // SAFETY: as above.
         inside.then(|| unsafe { Buffer::scattered(base, len, Arc::new(pattern)) })
     };
-    Some(target.map_or(Stage::Astray, Stage::Data))
+    Some(target.map_or(Stage::Refused(Refusal::OutOfRange), Stage::Data))
 }
