@@ -231,11 +231,15 @@ impl Window {
         };
         let (len, peer) = (checked.len, member.address);
         let pair = local.zip(checked.memory.region()).filter(|_| !prefers_message);
+        let has_reply = !matches!(access, Access::Put(_) | Access::Accumulate { old: None, .. });
         let parcel = Some(self.describe(access, &checked)?);
-        let then = self.ledger.open(checked.target.rank, completer);
+        let then = self.ledger.open(checked.target.rank, pair.is_some(), completer);
         let mut errand = Errand { direct: None, parcel, then };
         let Some(((operation, start), there)) = pair else {
             self.engine().send_errand(peer, errand);
+            if !has_reply {
+                self.ledger.note_posted(checked.target.rank);
+            }
             return Ok(());
         };
         let (local, first) = (Region { start, len }, there.start.addr());

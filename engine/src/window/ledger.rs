@@ -1,11 +1,14 @@
 //! Counts the errands in flight, and waits for them.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{
-        AtomicBool, AtomicU64,
-        Ordering::{Acquire, Relaxed, Release, SeqCst},
-        fence,
+use std::{
+    pin::Pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            fence,
+        },
     },
 };
 
@@ -39,9 +42,12 @@ struct Account {
     /// A wait raises it, so that later errands count apart from those that it waits for. That is
     /// done only after the count that they will join was seen to be zero.
     generation: AtomicU64,
-    /// How many have been [posted](Ending::Posted), and how many of those are known to be done.
+    /// How many are messages with no reply that any later message follows, and how many of those
+    /// are known to be done.
     posted: AtomicU64,
     confirmed: AtomicU64,
+    /// Those of `posted` that were counted only at their end, since they might have been no messages.
+    fallbacks: AtomicU64,
 }
 
 fn parity(generation: u64) -> usize {
@@ -103,10 +109,12 @@ impl Ledger {
     }
 
     /// Enters an errand to `rank`, and gives what to do at its end. A failure goes to `completer`
-    /// if there is one, and otherwise to the next flush.
+    /// if there is one, and otherwise to the next flush. Unless it `may_be_direct`, the caller
+    /// [notes](Self::note_posted) one that has no reply.
     pub(super) fn open(
         self: &Arc<Self>,
         rank: u32,
+        may_be_direct: bool,
         completer: Option<Completer>,
     ) -> Box<dyn FnOnce(Result<Ending>) + Send> {
         let parities = self.both(rank).map(|account| {
@@ -121,13 +129,21 @@ impl Ledger {
                 ledger.has_failure.store(true, Release);
             }
             for (account, parity) in ledger.both(rank).into_iter().zip(parities) {
-                if matches!(ending, Ok(Ending::Posted)) {
+                if may_be_direct && matches!(ending, Ok(Ending::Posted)) {
                     account.posted.fetch_add(1, Release);
+                    account.fallbacks.fetch_add(1, Release);
                 }
                 account.open[parity].fetch_sub(1, Release);
             }
             completer.into_iter().for_each(|it| it.complete(ending.clone().map(drop)));
         })
+    }
+
+    /// Counts a message with no reply, once it has its place among those to `rank`.
+    pub(super) fn note_posted(&self, rank: u32) {
+        for account in self.both(rank) {
+            account.posted.fetch_add(1, Release);
+        }
     }
 
     /// Other threads may take every place that comes free, so this waits for no later errand.
@@ -183,12 +199,18 @@ impl Window {
     /// Waits until the operations on `rank`, or on all ranks, have had their effect.
     #[inline]
     pub(super) async fn complete(&self, rank: Option<u32>) -> Result<()> {
-        let mut result = self.complete_here(rank).await;
         let account = self.ledger.account(rank);
-        if let Some(posted) = account.unconfirmed() {
-            let ranks = rank.map_or(0..self.comm.size(), |rank| rank..rank + 1);
-            result = result.and(Box::pin(self.confirm(ranks)).await);
-            account.confirmed.fetch_max(posted, Release);
+        let fallbacks = account.fallbacks.load(Acquire);
+        // Asking before waiting puts the question ahead of what other threads issue meanwhile.
+        let confirmation = account.unconfirmed().map(|posted| self.confirm(rank, posted));
+        let mut result = self.complete_here(rank).await;
+        if let Some(confirmation) = confirmation {
+            result = result.and(confirmation.await);
+        }
+        if account.fallbacks.load(Acquire) != fallbacks
+            && let Some(posted) = account.unconfirmed()
+        {
+            result = result.and(self.confirm(rank, posted).await);
         }
         fence(SeqCst);
         result
@@ -205,17 +227,28 @@ impl Window {
         account.open() == 0 && account.unconfirmed().is_none()
     }
 
-    async fn confirm(&self, ranks: std::ops::Range<u32>) -> Result<()> {
+    /// Asks `rank`, or all ranks, at once for a reply that follows the `posted` errands.
+    #[inline(never)]
+    fn confirm(
+        &self,
+        rank: Option<u32>,
+        posted: u64,
+    ) -> Pin<Box<impl Future<Output = Result<()>>>> {
         let ask = |rank| {
             let account = self.ledger.account(Some(rank));
             Some((account, account.unconfirmed()?, self.ask(rank, Command::new(Order::Flush))))
         };
-        let mut result = Ok(());
-        for (account, posted, reply) in ranks.filter_map(ask).collect::<Vec<_>>() {
-            result = result.and(reply.await.map(drop));
-            account.confirmed.fetch_max(posted, Release);
-        }
-        result
+        let ranks = rank.map_or(0..self.comm.size(), |rank| rank..rank + 1);
+        let asked: Vec<_> = ranks.filter_map(ask).collect();
+        Box::pin(async move {
+            let mut result = Ok(());
+            for (account, posted, reply) in asked {
+                result = result.and(reply.await.map(drop));
+                account.confirmed.fetch_max(posted, Release);
+            }
+            self.ledger.account(rank).confirmed.fetch_max(posted, Release);
+            result
+        })
     }
 }
 
@@ -233,14 +266,14 @@ mod tests {
     /// thread flushes again and again if there is a `rival`.
     fn ended_before(open: u64, rival: bool, wait: impl AsyncFnOnce(&Ledger)) -> u64 {
         let ledger = Arc::new(Ledger::new(1));
-        let mut errands: VecDeque<_> = (0..open).map(|_| ledger.open(0, None)).collect();
+        let mut errands: VecDeque<_> = (0..open).map(|_| ledger.open(0, true, None)).collect();
         let (mut wait, mut flush) = (pin!(wait(&ledger)), ledger.total.watch_open());
         for ended in 0..10 * open {
             if wait.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
                 return ended;
             }
             errands.pop_front().unwrap()(Ok(Ending::Done));
-            errands.push_back(ledger.open(0, None));
+            errands.push_back(ledger.open(0, true, None));
             while rival && flush() {
                 flush = ledger.total.watch_open();
             }

@@ -242,3 +242,49 @@ fn wrong_arguments_are_named_and_no_process_is_a_peer_that_does_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn a_wait_for_many_reports_a_failure_while_an_earlier_request_is_pending() {
+    const WAYS: u32 = 4;
+    job(2).run(|world| {
+        for way in 0..WAYS {
+            if world.rank() == 1 {
+                world.recv::<u8>(&mut [], 0, 0)?;
+                world.send(&[1u8, 2], 0, 2)?;
+                continue;
+            }
+            let (mut never, mut short) = ([0u8], [0u8]);
+            let failed = world.scope(|scope| {
+                let mut requests =
+                    [world.irecv(scope, &mut never, 1, 1)?, world.irecv(scope, &mut short, 1, 2)?];
+                world.send::<u8>(&[], 1, 0)?;
+                match way {
+                    0 => drop(twill::wait_all(&mut requests)?),
+                    1 => drop(twill::wait_some(&mut requests)?),
+                    2 => while twill::test_all(&mut requests)?.is_none() {},
+                    _ => {}
+                }
+                Ok(())
+            });
+            assert_eq!(failed.unwrap_err().class(), ErrorClass::Truncate);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_error_from_wait_some_loses_no_other_request() {
+    job(1).run(|world| {
+        let (mut whole, mut short) = ([0u8], [0u8]);
+        world.scope(|scope| {
+            let mut requests =
+                [world.irecv(scope, &mut whole, 0, 1)?, world.irecv(scope, &mut short, 0, 2)?];
+            world.send(&[1u8], 0, 1)?;
+            world.send(&[1u8, 2], 0, 2)?;
+            world.sendrecv(&[0u8], 0, &mut [0u8], 0, 3)?;
+            assert_eq!(twill::wait_some(&mut requests).unwrap_err().class(), ErrorClass::Truncate);
+            assert!(matches!(twill::wait_some(&mut requests)?[..], [(0, Status { tag: 1, .. })]));
+            Ok(())
+        })
+    });
+}
