@@ -11,7 +11,7 @@ use twill::raw::Call;
 /// Calls are a few dozen frames deep at most, in a debug build.
 const MOST_FRAMES: usize = 128;
 
-type Visit = extern "C" fn(frame: *mut c_void, addresses: *mut c_void) -> c_int;
+type Visit = unsafe extern "C" fn(frame: *mut c_void, addresses: *mut c_void) -> c_int;
 
 unsafe extern "C" {
     fn _Unwind_Backtrace(visit: Visit, state: *mut c_void) -> c_int;
@@ -33,11 +33,15 @@ pub fn find() -> Option<Call> {
 }
 
 /// Any result but 0 ends the walk.
-extern "C" fn visit(frame: *mut c_void, walk: *mut c_void) -> c_int {
+///
+/// # Safety
+/// Only the unwinder calls it, for [`find`].
+unsafe extern "C" fn visit(frame: *mut c_void, walk: *mut c_void) -> c_int {
     // SAFETY: the unwinder passes a frame of its own, and the state that `find` gave it.
     let (walk, resumes_at) = unsafe { (&mut *walk.cast::<Walk>(), _Unwind_GetIP(frame)) };
     // The instruction before the return address is the call.
-    let Some(place) = Place::of(resumes_at.wrapping_sub(1)) else { return 1 };
+    // SAFETY: it is in a frame of this stack.
+    let Some(place) = (unsafe { Place::of(resumes_at.wrapping_sub(1)) }) else { return 1 };
     walk.frames += 1;
     let name = place.symbol.strip_prefix('P').unwrap_or(&place.symbol);
     match &mut walk.call {
@@ -66,7 +70,9 @@ struct Place {
 }
 
 impl Place {
-    fn of(address: usize) -> Option<Self> {
+    /// # Safety
+    /// `address` is that of an instruction with a frame on this thread's stack.
+    unsafe fn of(address: usize) -> Option<Self> {
         /// Where an ELF header has the file's type.
         const TYPE_OFFSET: usize = 16;
         // SAFETY: `dladdr` only compares the address. On success its strings are null or live as

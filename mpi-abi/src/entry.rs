@@ -9,17 +9,18 @@ use std::{
 use crate::{
     calls::error_codes,
     fault::{Details, Fault, Result, fault},
-    handle::Handle,
+    handle::{Handle, Kind},
     objects::Route,
 };
 
+#[allow(unsafe_op_in_unsafe_fn, reason = "each has the terms of a call")]
 #[allow(non_snake_case, unused_variables, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod generated {
     use std::ffi::{c_char, c_void};
 
     use twill::raw::{Group, Mode};
 
-    use super::{guard, guard_inline, shortcut, unsupported};
+    use super::{guard, guard_inline, guard_with_handler, shortcut, unsupported};
     use crate::{
         abi::ABI,
         argument::{CHandle, CStatus, Form, FromC, HandleCell, StatusOut, Width},
@@ -60,6 +61,26 @@ fn shortcut(
 #[inline(never)]
 fn guard(name: &str, owner: Handle, call: &mut dyn FnMut() -> Result) -> i32 {
     guard_inline(name, owner, call)
+}
+
+/// For a call that makes an object of `kind` from no other. All its errors go to the `handler` that
+/// the object would get, unless that is itself at fault.
+///
+/// # Safety
+/// The program does not free `handler` meanwhile.
+unsafe fn guard_with_handler(
+    name: &str,
+    (handler, kind): (Handle, Kind),
+    call: &mut dyn FnMut() -> Result,
+) -> i32 {
+    let mut fault = match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => return 0,
+        Ok(Err(fault)) => fault,
+        Err(panic) => from_panic(panic),
+    };
+    // SAFETY: the caller's terms.
+    fault.0.route = unsafe { Route::given(handler, kind) };
+    raise(name, Handle::NONE, fault)
 }
 
 #[inline(never)]

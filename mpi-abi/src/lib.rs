@@ -7,17 +7,31 @@
 //! To add a function, give its row in `table/functions.txt` a target, and write that function in
 //! the chapter's file under `calls`. The types of its parameters choose the checks that are made
 //! before it runs: see `argument`. A new kind of handle is a file under `objects`.
+//!
+//! # The terms of a call
+//!
+//! A C library cannot check these, so an entry point takes the program's word for them. Every
+//! `unsafe fn` in `argument`, `calls` and `objects` has them, beside any that it states itself:
+//!
+//! - A pointer is null, one of MPI's constants, or valid for as many items, and for as long, as the
+//!   standard says. A callback has the standard's type.
+//! - No object is freed while a call that was given its handle is using it.
+//! - The program keeps to its thread level.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("the two ABIs share entry points only on 64-bit little-endian machines");
 
 mod abi;
+#[allow(unsafe_op_in_unsafe_fn, reason = "they hand the terms of a call on")]
 mod argument;
 mod caller;
+#[allow(unsafe_op_in_unsafe_fn, reason = "they hand the terms of a call on")]
 mod calls;
 mod entry;
 mod fault;
 mod handle;
+mod hints;
+#[allow(unsafe_op_in_unsafe_fn, reason = "they hand the terms of a call on")]
 mod objects;
 mod process;
 

@@ -60,7 +60,10 @@ impl Process {
     }
 
     /// Makes room for the first session of a process whose `MPI_Init` asked for a lower level.
-    fn allow_threads(&self) -> Result {
+    ///
+    /// # Safety
+    /// As for [`open`].
+    unsafe fn allow_threads(&self) -> Result {
         if self.level.load(Relaxed) < ABI.THREAD_SERIALIZED
             && thread::current().id() != self.starter
         {
@@ -104,7 +107,10 @@ fn not_running() -> Fault {
 }
 
 /// Adds a user at a thread level, and starts the engine for the first.
-pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
+///
+/// # Safety
+/// The program keeps to the highest level that it has asked for.
+pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
     let mut users = lock(&USERS);
     if CLOSED.load(Relaxed) {
         fail!(ERR_OTHER, "MPI_Finalize has left the job; begin the first session before it");
@@ -123,7 +129,8 @@ pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
     }
     let process = running()?;
     if needs_threads && !has_threads() {
-        process.allow_threads()?;
+        // SAFETY: the caller's terms.
+        unsafe { process.allow_threads() }?;
     }
     process.level.fetch_max(level, Relaxed);
     if is_session && users.lasts_until_exit.replace(std::process::id()).is_none() {
@@ -135,16 +142,23 @@ pub fn open(level: i32, is_session: bool) -> Result<&'static Process> {
 }
 
 /// Removes a user.
-pub fn close() -> Result {
+///
+/// # Safety
+/// No other thread is in a call that only this user allows.
+pub unsafe fn close() -> Result {
     let mut users = lock(&USERS);
     users.open -= 1;
-    if users.lasts_until_exit.is_none() { leave() } else { Ok(()) }
+    // SAFETY: the caller's terms, and without sessions there is no other user.
+    if users.lasts_until_exit.is_none() { unsafe { leave() } } else { Ok(()) }
 }
 
-fn leave() -> Result {
+/// # Safety
+/// No other thread is in a call.
+unsafe fn leave() -> Result {
     let engine = &running()?.engine;
     if checks() {
-        Pending::note_leaks(engine);
+        // SAFETY: the caller's terms.
+        unsafe { Pending::note_leaks(engine) };
     }
     let left = engine.block_on(engine.finalize());
     CLOSED.store(true, Relaxed);
@@ -157,7 +171,8 @@ extern "C" fn leave_at_exit() {
     let Ok(users) = USERS.try_lock() else { return };
     if users.open == 0
         && users.lasts_until_exit == Some(std::process::id())
-        && let Err(fault) = leave()
+        // SAFETY: no user is left that would allow a call.
+        && let Err(fault) = unsafe { leave() }
     {
         eprintln!("twill: cannot leave the job: {}", fault.0.message);
     }

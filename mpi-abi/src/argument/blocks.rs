@@ -1,13 +1,13 @@
 //! The buffers of collectives, whose counts and types mean something only at some ranks.
 
-use twill::Buffer;
+use twill::{Buffer, raw::fallible};
 
 use super::{Address, FromC, Handles, Numbers};
 use crate::{
     abi::ABI,
     fault::{Result, fail},
     handle::Handle,
-    objects::Type,
+    objects::{Object, Type},
 };
 
 /// An argument that is checked only if it is used.
@@ -26,9 +26,22 @@ impl<Raw: Into<Kept>, Kept> FromC<Raw> for Later<Kept> {
 
 impl<Raw> Later<Raw> {
     #[inline(always)]
-    pub fn check<T: FromC<Raw>>(self) -> Result<T> {
-        // SAFETY: the terms on which it was made.
-        unsafe { T::from_c(self.0, self.1) }
+    pub unsafe fn check<T: FromC<Raw>>(self) -> Result<T> {
+        T::from_c(self.0, self.1)
+    }
+}
+
+impl LaterType {
+    /// The type of `count` items. A transfer of none may name `MPI_DATATYPE_NULL`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(self, count: usize) -> Result<&'a Type> {
+        Type::get(if count == 0 && self.0 == Type::null() { ABI.BYTE } else { self.0 }, self.1)
+    }
+
+    /// As [`Type::buffer`].
+    #[inline(always)]
+    pub unsafe fn buffer(self, base: Address, count: usize) -> Result<Buffer> {
+        self.of(count)?.buffer(base, count)
     }
 }
 
@@ -41,29 +54,30 @@ impl Address {
 
     /// `blocks` blocks of `count` items each, side by side.
     #[inline(always)]
-    pub fn even(self, blocks: usize, count: LaterCount, of: LaterType) -> Result<Buffer> {
-        of.check::<&Type>()?.buffer(self, count.check::<usize>()?.saturating_mul(blocks))
+    pub unsafe fn even(self, blocks: usize, count: LaterCount, of: LaterType) -> Result<Buffer> {
+        of.buffer(self, count.check::<usize>()?.saturating_mul(blocks))
     }
 
     /// `blocks` blocks of one type, whose places count its extents.
-    pub fn varied(
+    pub unsafe fn varied(
         self,
         blocks: usize,
         counts: Numbers,
         places: Numbers,
         of: LaterType,
     ) -> Result<Vec<Buffer>> {
-        let of = of.check::<&Type>()?;
-        let pairs = counts.counts(blocks)?.into_iter().zip(places.signed(blocks)?);
+        let counts = counts.counts(blocks)?;
+        let of = of.of(counts.iter().copied().max().unwrap_or(0))?;
+        let pairs = counts.into_iter().zip(places.signed(blocks)?);
         let block = |(count, place): (usize, isize)| match place.checked_mul(of.datatype.extent()) {
             Some(bytes) => self.displaced(bytes, count, of),
             None => fail!(ERR_ARG, "a displacement of {place} items in {} overflows", self.name),
         };
-        pairs.map(block).collect()
+        fallible::try_collect(pairs.map(block))
     }
 
     /// `blocks` blocks of any types, whose places count bytes. An empty block needs no type.
-    pub fn mixed(
+    pub unsafe fn mixed(
         self,
         blocks: usize,
         counts: Numbers,
@@ -75,10 +89,10 @@ impl Address {
             0 => Ok(Buffer::EMPTY),
             _ => self.displaced(place, count, of.object()?),
         });
-        blocks.collect()
+        fallible::try_collect(blocks)
     }
 
-    fn displaced(self, bytes: isize, count: usize, of: &Type) -> Result<Buffer> {
+    unsafe fn displaced(self, bytes: isize, count: usize, of: &Type) -> Result<Buffer> {
         // With `MPI_BOTTOM` the displacement is the address. Any other constant is an error.
         if !self.start.is_null() {
             of.at(self, count)?;

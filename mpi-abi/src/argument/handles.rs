@@ -1,5 +1,7 @@
 //! Handles in the caller's memory, where their width depends on the ABI.
 
+use twill::raw::fallible;
+
 use super::{FromC, check_array, not_null};
 use crate::{abi::ABI, fault::Result, handle::Handle, objects::Object};
 
@@ -14,7 +16,7 @@ impl FromC<Handle> for Handle {
     }
 }
 
-impl<T: Object> FromC<Handle> for &'static T {
+impl<T: Object> FromC<Handle> for &T {
     #[inline]
     unsafe fn from_c(handle: Handle, name: &'static str) -> Result<Self> {
         T::get(handle, name)
@@ -22,7 +24,7 @@ impl<T: Object> FromC<Handle> for &'static T {
 }
 
 /// The null handle is `None`.
-impl<T: Object> FromC<Handle> for Option<&'static T> {
+impl<T: Object> FromC<Handle> for Option<&T> {
     unsafe fn from_c(handle: Handle, name: &'static str) -> Result<Self> {
         (handle != T::null()).then(|| T::get(handle, name)).transpose()
     }
@@ -77,7 +79,7 @@ impl HandleCell {
 
     /// The object that the handle names.
     #[inline]
-    pub fn object<T: Object>(self) -> Result<&'static T> {
+    pub unsafe fn object<'a, T: Object>(self) -> Result<&'a T> {
         T::get(self.get(), self.name)
     }
 }
@@ -95,8 +97,14 @@ impl FromC<*mut CHandle> for Handles {
 
 impl Handles {
     /// The first `len`.
+    ///
+    /// # Safety
+    /// The array has that many.
     #[inline]
-    pub fn cells(self, len: usize) -> Result<impl ExactSizeIterator<Item = HandleCell> + Clone> {
+    pub unsafe fn cells(
+        self,
+        len: usize,
+    ) -> Result<impl ExactSizeIterator<Item = HandleCell> + Clone> {
         let HandleCell { at, name } = self.0;
         check_array(at, len, name)?;
         let stride = if ABI.is_mpich() { 1 } else { 2 };
@@ -104,7 +112,7 @@ impl Handles {
     }
 
     /// The objects that the first `len` name.
-    pub fn objects<T: Object>(self, len: usize) -> Result<Vec<&'static T>> {
-        self.cells(len)?.map(HandleCell::object).collect()
+    pub unsafe fn objects<'a, T: Object>(self, len: usize) -> Result<Vec<&'a T>> {
+        fallible::try_collect(self.cells(len)?.map(|cell| cell.object()))
     }
 }

@@ -10,15 +10,15 @@
 //! | a handle | `&T` or `Option<&T>` for an object `T`, or `Handle` | live |
 //! | a pointer to a handle | [`HandleCell`] | not null |
 //! | an array of handles | [`Handles`] | when read or written |
-//! | `char *` | `String`, [`TextOut`] | not null |
+//! | `char *` | `Vec<u8>`, `String`, [`TextOut`] | not null |
 //! | `MPI_Status *` | [`StatusOut`], [`Statuses`], [`StatusCell`] | not null |
-//! | a count or type that some ranks ignore | [`LaterCount`], [`LaterType`] | when used |
+//! | a count or type that may go unused | [`LaterCount`], [`LaterType`] | when used |
 //! | any other pointer | [`Address`] | |
 //!
-//! No C library can tell whether an array is as long as the standard says it must be. These types
-//! take the caller's word for that, once, in [`FromC::from_c`], and a call must keep to the
-//! standard's lengths.
+//! No C library can tell whether an array is as long as the standard says it must be. So a method
+//! that takes a length or an index is unsafe, and has [the terms of a call](crate).
 
+mod aliasing;
 mod blocks;
 mod envelope;
 mod form;
@@ -29,6 +29,7 @@ mod text;
 
 use std::{ffi::c_void, ptr::NonNull};
 
+pub use aliasing::{aliased, check_disjoint, overlap};
 pub use blocks::{Later, LaterCount, LaterType};
 pub use envelope::{AnyTag, Destination, Source};
 pub use form::Form;
@@ -44,7 +45,7 @@ pub trait FromC<Raw>: Sized {
     /// Converts the argument called `name`.
     ///
     /// # Safety
-    /// A pointer is null, one of MPI's constants, or valid as the standard demands of it.
+    /// [The terms of a call](crate) hold for as long as the result is used.
     unsafe fn from_c(raw: Raw, name: &'static str) -> Result<Self>;
 }
 
@@ -81,8 +82,11 @@ impl Address {
     }
 
     /// Stores a pointer here: MPI declares such results `void *`, not `void **`.
-    pub fn set_pointer(self, value: usize) -> Result {
-        // SAFETY: the terms of `from_c`.
+    ///
+    /// # Safety
+    /// This is the place for such a result.
+    pub unsafe fn set_pointer(self, value: usize) -> Result {
+        // SAFETY: the caller's terms.
         unsafe { self.required()?.cast::<usize>().write_unaligned(value) };
         Ok(())
     }

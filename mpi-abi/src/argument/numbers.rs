@@ -1,5 +1,7 @@
 //! Integers of either width, so that one Rust function serves a call and its `_c` form.
 
+use twill::raw::fallible;
+
 use super::{FromC, check_array, not_null};
 use crate::{
     abi::ABI,
@@ -46,7 +48,7 @@ fn count(value: i64, name: &'static str) -> Result<usize> {
     usize::try_from(value).map_err(|_| negative(value, name))
 }
 
-/// An array of integers.
+/// An array of integers. Its unsafe methods need it to have as many as they read or write.
 #[derive(Clone, Copy)]
 pub struct Numbers {
     start: *mut u8,
@@ -89,33 +91,37 @@ impl Numbers {
     }
 
     /// The first `len`, which may have any sign.
-    pub fn signed(self, len: usize) -> Result<Vec<isize>> {
+    pub unsafe fn signed(self, len: usize) -> Result<Vec<isize>> {
         check_array(self.start, len, self.name)?;
-        Ok((0..len).map(|index| self.load(index) as isize).collect())
+        Ok(fallible::collect((0..len).map(|index| self.load(index) as isize))?)
     }
 
     /// The first `len`, none of which may be negative.
-    pub fn counts(self, len: usize) -> Result<Vec<usize>> {
+    pub unsafe fn counts(self, len: usize) -> Result<Vec<usize>> {
         check_array(self.start, len, self.name)?;
-        (0..len).map(|index| count(self.load(index), self.name)).collect()
+        fallible::try_collect((0..len).map(|index| count(self.load(index), self.name)))
     }
 
     /// The first `len` of an array that is of `int` in every form of the call.
-    pub fn ints(self, len: usize) -> Result<Vec<i32>> {
-        Ok(self.signed(len)?.into_iter().map(|value| value as i32).collect())
+    pub unsafe fn ints(self, len: usize) -> Result<Vec<i32>> {
+        check_array(self.start, len, self.name)?;
+        Ok(fallible::collect((0..len).map(|index| self.load(index) as i32))?)
     }
 
     /// Fills the array from its start.
-    pub fn write<T: TryInto<i64>>(self, values: impl IntoIterator<Item = T>) -> Result {
-        values.into_iter().enumerate().try_for_each(|(index, value)| {
-            check_array(self.start, 1, self.name)?;
-            self.store(index, value)
-        })
+    pub unsafe fn write<T: TryInto<i64>>(self, values: impl IntoIterator<Item = T>) -> Result {
+        values.into_iter().enumerate().try_for_each(|(index, value)| self.set(index, value))
+    }
+
+    /// Stores one element.
+    pub unsafe fn set(self, index: usize, value: impl TryInto<i64>) -> Result {
+        check_array(self.start, 1, self.name)?;
+        self.store(index, value)
     }
 
     #[inline]
-    fn load(self, index: usize) -> i64 {
-        // SAFETY: the terms of `from_c`.
+    unsafe fn load(self, index: usize) -> i64 {
+        // SAFETY: the caller's terms.
         unsafe {
             match self.width {
                 Width::Int => self.start.cast::<i32>().add(index).read().into(),
@@ -125,14 +131,14 @@ impl Numbers {
     }
 
     #[inline]
-    fn store(self, index: usize, value: impl TryInto<i64>) -> Result {
+    unsafe fn store(self, index: usize, value: impl TryInto<i64>) -> Result {
         #[cold]
         #[inline(never)]
         fn too_large(value: i64, name: &str) -> Fault {
             fault!(ERR_VALUE_TOO_LARGE, "{name} cannot hold {value}; use the call's _c form")
         }
         let value = value.try_into().map_err(|_| too_large(i64::MAX, self.name))?;
-        // SAFETY: the terms of `from_c`.
+        // SAFETY: the caller's terms.
         unsafe {
             match (self.width, i32::try_from(value)) {
                 (Width::Count, _) => self.start.cast::<i64>().add(index).write(value),
@@ -148,7 +154,8 @@ impl Out {
     /// Stores the result, which must fit.
     #[inline]
     pub fn set(self, value: impl TryInto<i64>) -> Result {
-        self.0.store(0, value)
+        // SAFETY: `from_c` was given the place for one.
+        unsafe { self.0.store(0, value) }
     }
 
     /// Stores the result, or `MPI_UNDEFINED` if there is none or it does not fit.
@@ -161,7 +168,8 @@ impl Out {
 
     /// What the caller put there, for an argument that goes both ways.
     pub fn get(self) -> i64 {
-        self.0.load(0)
+        // SAFETY: as in `set`.
+        unsafe { self.0.load(0) }
     }
 
     /// The same, if it must not be negative.

@@ -1,6 +1,9 @@
 //! `MPI_Status`, whose fields lie differently in the two ABIs.
 
-use twill::raw::{ANY_SOURCE, NO_PROCESS, Outcome, Status};
+use twill::{
+    datatype::Datatype,
+    raw::{ANY_SOURCE, NO_PROCESS, Outcome, Status},
+};
 
 use super::{FromC, not_null};
 use crate::{
@@ -27,15 +30,20 @@ impl<T> FromC<*mut T> for StatusCell {
 
 impl StatusCell {
     /// The field at `index`, which is `F_SOURCE`, `F_TAG` or `F_ERROR`.
+    ///
+    /// # Safety
+    /// `index` is below `F_STATUS_SIZE`.
     #[inline]
-    pub fn field(self, index: i32) -> i32 {
-        // SAFETY: the terms of `from_c`.
+    pub unsafe fn field(self, index: i32) -> i32 {
+        // SAFETY: the caller's terms, and those of `from_c`.
         unsafe { self.0.add(index as usize).read() }
     }
 
+    /// # Safety
+    /// As for [`Self::field`].
     #[inline]
-    pub fn set_field(self, index: i32, value: i32) {
-        // SAFETY: the terms of `from_c`.
+    pub unsafe fn set_field(self, index: i32, value: i32) {
+        // SAFETY: the caller's terms, and those of `from_c`.
         unsafe { self.0.add(index as usize).write(value) };
     }
 
@@ -47,18 +55,24 @@ impl StatusCell {
     }
 
     pub fn bytes(self) -> usize {
-        let [low, high] = [0, 1].map(|half| self.field(Self::hidden() + half) as u32 as usize);
+        // SAFETY: every status has these fields.
+        let [low, high] =
+            [0, 1].map(|half| unsafe { self.field(Self::hidden() + half) } as u32 as usize);
         high >> 1 << 32 | low
     }
 
     pub fn cancelled(self) -> bool {
-        self.field(Self::hidden() + 1) & 1 == 1
+        // SAFETY: every status has these fields.
+        (unsafe { self.field(Self::hidden() + 1) }) & 1 == 1
     }
 
     #[inline]
     pub fn set_hidden(self, bytes: usize, cancelled: bool) {
-        self.set_field(Self::hidden(), bytes as i32);
-        self.set_field(Self::hidden() + 1, (bytes >> 32 << 1) as i32 | i32::from(cancelled));
+        // SAFETY: every status has these fields.
+        unsafe {
+            self.set_field(Self::hidden(), bytes as i32);
+            self.set_field(Self::hidden() + 1, (bytes >> 32 << 1) as i32 | i32::from(cancelled));
+        }
     }
 
     /// Fills every field but `MPI_ERROR`.
@@ -69,13 +83,18 @@ impl StatusCell {
             NO_PROCESS => ABI.PROC_NULL,
             source => source as i32,
         };
-        self.set_field(ABI.F_SOURCE, source);
-        self.set_field(ABI.F_TAG, if status.tag < 0 { ABI.ANY_TAG } else { status.tag });
+        // SAFETY: every status has these fields.
+        unsafe {
+            self.set_field(ABI.F_SOURCE, source);
+            self.set_field(ABI.F_TAG, if status.tag < 0 { ABI.ANY_TAG } else { status.tag });
+        }
         self.set_hidden(status.bytes, status.cancelled);
     }
 
     pub fn copy_from(self, other: Self) {
-        (0..ABI.F_STATUS_SIZE).for_each(|index| self.set_field(index, other.field(index)));
+        // SAFETY: every status has these fields.
+        (0..ABI.F_STATUS_SIZE)
+            .for_each(|index| unsafe { self.set_field(index, other.field(index)) });
     }
 }
 
@@ -113,9 +132,17 @@ impl StatusOut {
         outcome.error.as_ref().map_or(Ok(()), |error| Err(error.into()))
     }
 
+    /// The same for a receive of `datatype`, which fails if its message ends inside an element.
+    #[inline]
+    pub fn report_received(self, outcome: &Outcome, datatype: &Datatype) -> Result {
+        self.report(outcome)?;
+        Ok(datatype.check_whole_elements(outcome.status.bytes)?)
+    }
+
     #[inline]
     pub fn set_error(self, code: i32) {
-        self.0.inspect(|cell| cell.set_field(ABI.F_ERROR, code));
+        // SAFETY: every status has this field.
+        self.0.inspect(|cell| unsafe { cell.set_field(ABI.F_ERROR, code) });
     }
 
     /// Makes it what the standard calls an empty status.
@@ -155,8 +182,10 @@ impl From<StatusOut> for Statuses {
 }
 
 impl Statuses {
+    /// # Safety
+    /// The array has a status at `index`.
     #[inline]
-    pub fn at(self, index: usize) -> StatusOut {
+    pub unsafe fn at(self, index: usize) -> StatusOut {
         let offset = index * ABI.F_STATUS_SIZE as usize;
         StatusOut(self.0.0.map(|first| StatusCell(first.0.wrapping_add(offset))))
     }

@@ -5,14 +5,35 @@ use std::{
     os::unix::ffi::OsStrExt,
 };
 
+use twill::raw::fallible;
+
 use super::{FromC, Out, not_null};
 use crate::fault::Result;
 
-/// Bytes that are not UTF-8 become U+FFFD.
+/// The bytes as they are.
+impl FromC<*mut c_char> for Vec<u8> {
+    unsafe fn from_c(raw: *mut c_char, name: &'static str) -> Result<Self> {
+        Ok(fallible::to_vec(CStr::from_ptr(not_null(raw, name)?.as_ptr()).to_bytes())?)
+    }
+}
+
+/// For a tag or a name that is only compared. Strings that differ must stay different, so a byte
+/// that is not UTF-8 becomes an escape character and then the character with its number.
 impl FromC<*mut c_char> for String {
     unsafe fn from_c(raw: *mut c_char, name: &'static str) -> Result<Self> {
-        // SAFETY: the caller's terms.
-        Ok(unsafe { CStr::from_ptr(not_null(raw, name)?.as_ptr()) }.to_string_lossy().into_owned())
+        const ESCAPE: u8 = 1;
+        let (bytes, mut text) = (Vec::from_c(raw, name)?, Vec::new());
+        fallible::reserve(&mut text, bytes.len().saturating_mul(3))?;
+        for chunk in bytes.utf8_chunks() {
+            for byte in chunk.valid().bytes() {
+                text.extend(std::iter::repeat_n(byte, if byte == ESCAPE { 2 } else { 1 }));
+            }
+            for &byte in chunk.invalid() {
+                text.push(ESCAPE);
+                text.extend(char::from(byte).encode_utf8(&mut [0; 2]).bytes());
+            }
+        }
+        Ok(Self::from_utf8(text).expect("every byte that is not UTF-8 was replaced"))
     }
 }
 
@@ -29,7 +50,7 @@ pub unsafe fn strings(array: *const *const c_char, most: usize) -> Vec<OsString>
     }
 }
 
-/// The place for a string result.
+/// The place for a string result. Its unsafe methods need it to have the `room` that they are told.
 #[derive(Clone, Copy)]
 pub struct TextOut {
     start: *mut c_char,
@@ -44,11 +65,12 @@ impl FromC<*mut c_char> for TextOut {
 
 impl TextOut {
     /// Stores as much of `text` as fits in `room` bytes with its terminator, and says how much.
-    pub fn set(self, text: &str, room: usize) -> Result<usize> {
+    pub unsafe fn set(self, text: impl AsRef<[u8]>, room: usize) -> Result<usize> {
         let Some(most) = room.checked_sub(1) else { return Ok(0) };
-        let len = (0..=text.len().min(most)).rfind(|&len| text.is_char_boundary(len)).unwrap_or(0);
+        let text = text.as_ref();
+        let len = text.len().min(most);
         let start = not_null(self.start, self.name)?.cast::<u8>().as_ptr();
-        // SAFETY: the terms of `from_c`.
+        // SAFETY: the caller's terms.
         unsafe {
             start.copy_from_nonoverlapping(text.as_ptr(), len);
             start.add(len).write(0);
@@ -57,13 +79,13 @@ impl TextOut {
     }
 
     /// For a result whose room is a constant, and whose length goes in `len`.
-    pub fn set_with_len(self, text: &str, room: i32, len: Out) -> Result {
+    pub unsafe fn set_with_len(self, text: impl AsRef<[u8]>, room: i32, len: Out) -> Result {
         len.set(self.set(text, room as usize)?)
     }
 
     /// For a result whose room is in `room`, which then gets the room that all of it needs.
-    pub fn set_within(self, text: &str, room: Out) -> Result {
-        self.set(text, room.count()?)?;
-        room.set(text.len() + 1)
+    pub unsafe fn set_within(self, text: impl AsRef<[u8]>, room: Out) -> Result {
+        self.set(&text, room.count()?)?;
+        room.set(text.as_ref().len() + 1)
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     objects::{HasAttributes, Key},
 };
 
-pub fn create_keyval<T: HasAttributes>(
+pub unsafe fn create_keyval<T: HasAttributes>(
     copy: Address,
     delete: Address,
     keyval: Out,
@@ -17,16 +17,16 @@ pub fn create_keyval<T: HasAttributes>(
     keyval.set(Key::create(T::KIND, copy, delete, state)?)
 }
 
-pub fn free_keyval<T: HasAttributes>(keyval: Out) -> Result {
+pub unsafe fn free_keyval<T: HasAttributes>(keyval: Out) -> Result {
     Key::free(T::KIND, keyval.get() as i32)?;
     keyval.set(ABI.KEYVAL_INVALID)
 }
 
-pub fn set<T: HasAttributes>(owner: Handle, keyval: i32, value: Address) -> Result {
+pub unsafe fn set<T: HasAttributes>(owner: Handle, keyval: i32, value: Address) -> Result {
     T::get(owner, T::NOUN)?.attributes().set(&owner, Key::get(T::KIND, keyval)?, value.value())
 }
 
-pub fn get<T: HasAttributes>(owner: &T, keyval: i32, value: Address, flag: Out) -> Result {
+pub unsafe fn get<T: HasAttributes>(owner: &T, keyval: i32, value: Address, flag: Out) -> Result {
     let found = match owner.predefined(keyval) {
         Some(found) => found,
         None => owner.attributes().get(&Key::get(T::KIND, keyval)?),
@@ -35,6 +35,6 @@ pub fn get<T: HasAttributes>(owner: &T, keyval: i32, value: Address, flag: Out) 
     flag.set(found.is_some())
 }
 
-pub fn delete<T: HasAttributes>(owner: Handle, keyval: i32) -> Result {
+pub unsafe fn delete<T: HasAttributes>(owner: Handle, keyval: i32) -> Result {
     T::get(owner, T::NOUN)?.attributes().delete(&owner, &Key::get(T::KIND, keyval)?)
 }

@@ -2,14 +2,14 @@
 
 use twill::{
     Buffer,
-    raw::{Comm, NO_PROCESS, Request},
+    raw::{Comm, Mode, NO_PROCESS, Request},
 };
 
 use crate::{
-    argument::{Address, Destination, HandleCell, Out},
+    argument::{Address, Destination, HandleCell, LaterType, Out},
     fault::{Result, fail},
     handle::Handle,
-    objects::{Attachment, Communicator, Object, Pending, Session, Type},
+    objects::{Attachment, Communicator, Object, Pending, Session},
     process,
 };
 
@@ -18,11 +18,10 @@ pub static PROCESS: Attachment = Attachment::new();
 
 /// Sends through the communicator's buffer, or else its session's, or else the process's.
 fn send(comm: Handle, raw: &Comm, buffer: Buffer, to: u32, tag: i32) -> Result<Request> {
-    let comm = Communicator::find(comm);
-    let session = comm.and_then(|comm| Session::find(comm.session));
-    let places =
-        [comm.map(|comm| &comm.buffer), session.map(|session| &session.buffer), Some(&PROCESS)];
-    match places.into_iter().flatten().find_map(Attachment::allowance) {
+    let own = Communicator::visit(comm, |comm| (comm.buffer.allowance(), comm.session));
+    let of_session = |session| Session::visit(session, |it| it.buffer.allowance())?;
+    let allowance = own.and_then(|(own, session)| own.or_else(|| of_session(session)));
+    match allowance.or_else(|| PROCESS.allowance()) {
         Some(allowance) => raw.bsend(&allowance, buffer, to, tag)?,
         None if to == NO_PROCESS => {}
         None => fail!(ERR_BUFFER, "no buffer is attached; call MPI_Buffer_attach first"),
@@ -30,10 +29,10 @@ fn send(comm: Handle, raw: &Comm, buffer: Buffer, to: u32, tag: i32) -> Result<R
     Ok(Request::succeeded())
 }
 
-pub fn bsend(
+pub unsafe fn bsend(
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -41,10 +40,10 @@ pub fn bsend(
     send(comm.handle, comm.raw()?, of.buffer(data, count)?, to.0, tag).map(drop)
 }
 
-pub fn ibsend(
+pub unsafe fn ibsend(
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -54,16 +53,18 @@ pub fn ibsend(
     request.set(Pending::quiet(comm.handle, Request::succeeded())?)
 }
 
-pub fn bsend_init(
+pub unsafe fn bsend_init(
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
     request: HandleCell,
 ) -> Result {
     let (handle, raw, buffer) = (comm.handle, comm.raw()?.clone(), of.buffer(data, count)?);
+    // A wrong rank or tag is an error of this call, and not of each start.
+    drop(raw.send_init(buffer.clone(), to.0, tag, Mode::Standard)?);
     request.set(Pending::persistent(handle, move || send(handle, &raw, buffer.clone(), to.0, tag))?)
 }
 
@@ -88,7 +89,7 @@ pub fn attach(place: &Attachment, buffer: Address, size: i64) -> Result {
     place.attach(buffer, size)
 }
 
-pub fn detach(place: &Attachment, address: Address, size: Out) -> Result {
+pub unsafe fn detach(place: &Attachment, address: Address, size: Out) -> Result {
     address.required()?;
     let attached = place.detach()?;
     address.set_pointer(attached.as_ref().map_or(0, |attached| attached.address))?;
@@ -116,7 +117,7 @@ pub fn attach_to<T: HasBuffer>(owner: &T, buffer: Address, size: i64) -> Result 
     attach(owner.buffer(), buffer, size)
 }
 
-pub fn detach_from<T: HasBuffer>(owner: &T, address: Address, size: Out) -> Result {
+pub unsafe fn detach_from<T: HasBuffer>(owner: &T, address: Address, size: Out) -> Result {
     detach(owner.buffer(), address, size)
 }
 

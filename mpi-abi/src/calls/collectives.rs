@@ -10,7 +10,7 @@ use twill::{
 
 use crate::{
     abi::ABI,
-    argument::{Address, Form, Handles, LaterCount, LaterType, Numbers},
+    argument::{Address, Form, Handles, LaterCount, LaterType, Numbers, check_disjoint},
     fault::Result,
     objects::{Communicator, Type},
 };
@@ -28,7 +28,12 @@ pub fn is_root(root: Root, comm: &Communicator) -> Result<bool> {
 }
 
 /// This rank's block in a rooted collective. An intercommunicator's root group has none.
-fn own_block(root: Root, at: Address, count: LaterCount, of: LaterType) -> Result<Option<Buffer>> {
+unsafe fn own_block(
+    root: Root,
+    at: Address,
+    count: LaterCount,
+    of: LaterType,
+) -> Result<Option<Buffer>> {
     match root {
         Root::Rank(_) => at.unless_in_place(|| at.even(1, count, of)),
         Root::Here | Root::Elsewhere => Ok(Some(Buffer::EMPTY)),
@@ -46,7 +51,7 @@ fn at_root<T>(
 
 /// The types for the check. One that this rank ignores may be no type at all.
 #[cold]
-fn types(send: LaterType, receive: LaterType) -> Types {
+unsafe fn types(send: LaterType, receive: LaterType) -> Types {
     let known = |of: LaterType| vec![of.check::<&Type>().ok().map(|it| it.datatype.clone())];
     Types { send: known(send), receive: known(receive) }
 }
@@ -57,7 +62,7 @@ pub fn barrier(comm: &Communicator, form: Form) -> Result {
 }
 
 #[inline]
-pub fn bcast(
+pub unsafe fn bcast(
     at: Address,
     count: LaterCount,
     of: LaterType,
@@ -69,7 +74,7 @@ pub fn bcast(
     form.run_typed(comm, Bcast { buffer, root }, move || types(of, of))
 }
 
-pub fn gather(
+pub unsafe fn gather(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -82,14 +87,12 @@ pub fn gather(
 ) -> Result {
     let receive =
         at_root(root, comm, |peers| room.even(peers, count, of))?.unwrap_or(Buffer::EMPTY);
-    form.run_typed(
-        comm,
-        Gather { send: own_block(root, data, send_count, send_type)?, receive, root },
-        || types(send_type, of),
-    )
+    let send = own_block(root, data, send_count, send_type)?;
+    check_disjoint(&send, [&receive])?;
+    form.run_typed(comm, Gather { send, receive, root }, || types(send_type, of))
 }
 
-pub fn gatherv(
+pub unsafe fn gatherv(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -103,14 +106,12 @@ pub fn gatherv(
 ) -> Result {
     let receive =
         at_root(root, comm, |peers| room.varied(peers, counts, places, of))?.unwrap_or_default();
-    form.run_typed(
-        comm,
-        Gatherv { send: own_block(root, data, send_count, send_type)?, receive, root },
-        || types(send_type, of),
-    )
+    let send = own_block(root, data, send_count, send_type)?;
+    check_disjoint(&send, &receive)?;
+    form.run_typed(comm, Gatherv { send, receive, root }, || types(send_type, of))
 }
 
-pub fn scatter(
+pub unsafe fn scatter(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -123,12 +124,12 @@ pub fn scatter(
 ) -> Result {
     let send = at_root(root, comm, |peers| data.even(peers, send_count, send_type))?
         .unwrap_or(Buffer::EMPTY);
-    form.run_typed(comm, Scatter { send, receive: own_block(root, room, count, of)?, root }, || {
-        types(send_type, of)
-    })
+    let receive = own_block(root, room, count, of)?;
+    check_disjoint([&send], &receive)?;
+    form.run_typed(comm, Scatter { send, receive, root }, || types(send_type, of))
 }
 
-pub fn scatterv(
+pub unsafe fn scatterv(
     data: Address,
     counts: Numbers,
     places: Numbers,
@@ -142,14 +143,12 @@ pub fn scatterv(
 ) -> Result {
     let send = at_root(root, comm, |peers| data.varied(peers, counts, places, send_type))?
         .unwrap_or_default();
-    form.run_typed(
-        comm,
-        Scatterv { send, receive: own_block(root, room, count, of)?, root },
-        || types(send_type, of),
-    )
+    let receive = own_block(root, room, count, of)?;
+    check_disjoint(&send, &receive)?;
+    form.run_typed(comm, Scatterv { send, receive, root }, || types(send_type, of))
 }
 
-pub fn allgather(
+pub unsafe fn allgather(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -160,12 +159,14 @@ pub fn allgather(
     form: Form,
 ) -> Result {
     let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
-    form.run_typed(comm, Allgather { send, receive: room.even(peers(comm)?, count, of)? }, || {
+    let receive = room.even(peers(comm)?, count, of)?;
+    check_disjoint(&send, [&receive])?;
+    form.run_typed(comm, Allgather { send, receive }, || {
         types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
     })
 }
 
-pub fn allgatherv(
+pub unsafe fn allgatherv(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -177,14 +178,14 @@ pub fn allgatherv(
     form: Form,
 ) -> Result {
     let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
-    form.run_typed(
-        comm,
-        Allgatherv { send, receive: room.varied(peers(comm)?, counts, places, of)? },
-        || types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of),
-    )
+    let receive = room.varied(peers(comm)?, counts, places, of)?;
+    check_disjoint(&send, &receive)?;
+    form.run_typed(comm, Allgatherv { send, receive }, || {
+        types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
+    })
 }
 
-pub fn alltoall(
+pub unsafe fn alltoall(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -196,12 +197,14 @@ pub fn alltoall(
 ) -> Result {
     let peers = peers(comm)?;
     let send = data.unless_in_place(|| data.even(peers, send_count, send_type))?;
-    form.run_typed(comm, Alltoall { send, receive: room.even(peers, count, of)? }, || {
+    let receive = room.even(peers, count, of)?;
+    check_disjoint(&send, [&receive])?;
+    form.run_typed(comm, Alltoall { send, receive }, || {
         types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
     })
 }
 
-pub fn alltoallv(
+pub unsafe fn alltoallv(
     data: Address,
     send_counts: Numbers,
     send_places: Numbers,
@@ -215,14 +218,14 @@ pub fn alltoallv(
 ) -> Result {
     let peers = peers(comm)?;
     let send = data.unless_in_place(|| data.varied(peers, send_counts, send_places, send_type))?;
-    form.run_typed(
-        comm,
-        Alltoallv { send, receive: room.varied(peers, counts, places, of)? },
-        || types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of),
-    )
+    let receive = room.varied(peers, counts, places, of)?;
+    check_disjoint(send.iter().flatten(), &receive)?;
+    form.run_typed(comm, Alltoallv { send, receive }, || {
+        types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
+    })
 }
 
-pub fn alltoallw(
+pub unsafe fn alltoallw(
     data: Address,
     send_counts: Numbers,
     send_places: Numbers,
@@ -244,9 +247,7 @@ pub fn alltoallw(
         send: each(if data.is(ABI.IN_PLACE) { types } else { send_types }),
         receive: each(types),
     };
-    form.run_typed(
-        comm,
-        Alltoallv { send, receive: room.mixed(peers, counts, places, types)? },
-        types_in_use,
-    )
+    let receive = room.mixed(peers, counts, places, types)?;
+    check_disjoint(send.iter().flatten(), &receive)?;
+    form.run_typed(comm, Alltoallv { send, receive }, types_in_use)
 }

@@ -6,8 +6,8 @@ use super::groups::likeness_constant;
 use crate::{
     argument::{HandleCell, Out},
     fault::{Result, fault},
-    lock,
-    objects::{Communicator, Hints, Members, Object},
+    hints, lock,
+    objects::{Communicator, Members, Object},
 };
 
 #[inline]
@@ -46,17 +46,15 @@ pub fn comm_compare(comm: &Communicator, other: &Communicator, result: Out) -> R
 }
 
 pub fn comm_get_info(comm: &Communicator, info: HandleCell) -> Result {
-    let mut hints = lock(&comm.hints).clone();
-    hints.set("mpi_memory_alloc_kinds", "mpi,system")?;
-    info.set(Hints::create(hints)?)
+    info.set(hints::report(hints::COMMUNICATOR, &lock(&comm.hints))?)
 }
 
 pub fn comm_set_info(comm: &Communicator, info: Info) -> Result {
-    lock(&comm.hints).update(&info);
+    lock(&comm.hints).update(&hints::accepted(hints::COMMUNICATOR, &info)?);
     Ok(())
 }
 
-pub fn comm_free(comm: HandleCell) -> Result {
-    comm.object::<Communicator>()?.free().map_err(|fault| fault.on(comm.get()))?;
+pub unsafe fn comm_free(comm: HandleCell) -> Result {
+    Communicator::free(comm.get(), comm.name).map_err(|fault| fault.on(comm.get()))?;
     comm.set(Communicator::null())
 }

@@ -1,9 +1,11 @@
 //! Waiting for requests and testing them.
 
+use twill::raw::{FailureWatch, fallible};
+
 use crate::{
     abi::ABI,
     argument::{HandleCell, Handles, Numbers, Out, StatusOut, Statuses},
-    fault::{Fault, Result},
+    fault::{Fault, Result, fault},
     handle::Handle,
     objects::{Pending, Stage, is_stall},
     process,
@@ -34,55 +36,92 @@ impl Manner {
         ready()
     }
 
-    fn end(self, request: HandleCell, status: StatusOut) -> Result {
+    unsafe fn end(self, request: HandleCell, status: StatusOut) -> Result {
         match self {
             Self::Look => Pending::report(request.get(), status),
             Self::Wait | Self::Test => wait(request, status),
         }
     }
 
-    /// Ends each request. If any fails, every status gets its error field.
-    #[inline(always)]
-    fn end_each(
+    /// Ends each request, but for the first `ended`. Once one has failed, those that still run may
+    /// depend on it and never end, so they are left as they are.
+    #[inline(never)]
+    unsafe fn end_each(
         self,
         requests: impl Iterator<Item = HandleCell> + Clone,
+        ended: usize,
         statuses: Statuses,
-    ) -> Result {
-        let ended = match self {
-            Self::Look => 0,
-            Self::Wait | Self::Test => Pending::wait_while_plain(requests.clone(), statuses),
-        };
-        let mut first = None;
-        for (index, request) in requests.enumerate().skip(ended) {
-            match self.end(request, statuses.at(index)) {
-                Ok(()) if first.is_none() => {}
-                Ok(()) => statuses.at(index).set_error(ABI.SUCCESS),
-                Err(fault) => note_failure(&mut first, fault, index, statuses),
+    ) -> Tally {
+        let (mut tally, mut failures) = (Tally::default(), FailureWatch::default());
+        let mut rest = requests.enumerate().skip(ended);
+        while let Some((index, request)) = rest.next() {
+            let is_running = || matches!(stage(request), Ok(Stage::Running));
+            if self == Self::Wait && !tally.has_errors {
+                let mut is_over = || {
+                    !is_running()
+                        || failures.has_news() && rest.clone().any(|(_, it)| has_failed(it))
+                };
+                // Without an engine it stays running, and is reported as that.
+                let _ = self.until(|| Ok(is_over().then_some(())));
             }
+            let result = (!is_running()).then(|| self.end(request, statuses.at(index)));
+            tally.note(index, result, statuses);
         }
-        first.map_or(Ok(()), Err)
+        tally
     }
 }
 
-#[cold]
-fn note_failure(first: &mut Option<Fault>, mut fault: Fault, index: usize, statuses: Statuses) {
-    let (code, message) = (fault.0.code, &fault.0.message);
-    statuses.at(index).set_error(code);
-    super::error_codes::remember(code, &format!("request {index}: {message}"));
-    if first.is_none() {
-        (0..index).for_each(|earlier| statuses.at(earlier).set_error(ABI.SUCCESS));
-        fault.0.message = format!("request {index}: {message}");
-        fault.0.code = ABI.ERR_IN_STATUS;
-        *first = Some(fault);
+/// How the requests of one call have ended.
+#[derive(Default)]
+struct Tally {
+    first: Option<Fault>,
+    /// If so, every status gets its error field.
+    has_errors: bool,
+    has_active: bool,
+}
+
+impl Tally {
+    /// Notes how the request at `index` ended, or with `None` that it is still running.
+    unsafe fn note(&mut self, index: usize, result: Option<Result>, statuses: Statuses) {
+        self.has_active |= result.as_ref().is_none_or(is_stall);
+        let code = match result {
+            Some(Ok(())) if !self.has_errors => return,
+            Some(Ok(())) => ABI.SUCCESS,
+            Some(Err(mut fault)) => {
+                let code = std::mem::replace(&mut fault.0.code, ABI.ERR_IN_STATUS);
+                fault.0.message = format!("request {index}: {}", fault.0.message);
+                super::error_codes::remember(code, &fault.0.message);
+                self.first.get_or_insert(fault);
+                code
+            }
+            None => ABI.ERR_PENDING,
+        };
+        if !std::mem::replace(&mut self.has_errors, true) {
+            (0..index).for_each(|earlier| statuses.at(earlier).set_error(ABI.SUCCESS));
+        }
+        statuses.at(index).set_error(code);
+    }
+
+    fn into_result(self) -> Result {
+        match self.first {
+            Some(fault) => Err(fault),
+            // Another thread has acknowledged the failure that stalled a request.
+            None if self.has_errors => Err(fault!(ERR_IN_STATUS, "a request is still pending")),
+            None => Ok(()),
+        }
     }
 }
 
-fn stage(request: HandleCell) -> Result<Stage> {
+unsafe fn has_failed(request: HandleCell) -> bool {
+    Pending::has_failed(request.get())
+}
+
+unsafe fn stage(request: HandleCell) -> Result<Stage> {
     Pending::stage(request.get(), request.name)
 }
 
 #[inline(always)]
-pub fn wait(request: HandleCell, status: StatusOut) -> Result {
+pub unsafe fn wait(request: HandleCell, status: StatusOut) -> Result {
     match Pending::wait_while_plain([request].into_iter(), status.into()) {
         0 => Pending::wait(request, status),
         _ => Ok(()),
@@ -90,20 +129,24 @@ pub fn wait(request: HandleCell, status: StatusOut) -> Result {
 }
 
 #[inline(always)]
-pub fn waitall(count: usize, requests: Handles, statuses: Statuses) -> Result {
-    Manner::Wait.end_each(requests.cells(count)?, statuses)
+pub unsafe fn waitall(count: usize, requests: Handles, statuses: Statuses) -> Result {
+    let requests = requests.cells(count)?;
+    match Pending::wait_while_plain(requests.clone(), statuses) {
+        ended if ended == count => Ok(()),
+        ended => Manner::Wait.end_each(requests, ended, statuses).into_result(),
+    }
 }
 
-fn has_ended(handle: Handle) -> Result<bool> {
+unsafe fn has_ended(handle: Handle) -> Result<bool> {
     let ended = || Ok((Pending::stage(handle, "request")? != Stage::Running).then_some(()));
     Ok(Manner::Test.until(ended)?.is_some())
 }
 
-pub fn test(request: HandleCell, flag: Out, status: StatusOut) -> Result {
+pub unsafe fn test(request: HandleCell, flag: Out, status: StatusOut) -> Result {
     tell(has_ended(request.get())?, flag, || wait(request, status))
 }
 
-pub fn request_get_status(request: Handle, flag: Out, status: StatusOut) -> Result {
+pub unsafe fn request_get_status(request: Handle, flag: Out, status: StatusOut) -> Result {
     tell(has_ended(request)?, flag, || Pending::report(request, status))
 }
 
@@ -117,7 +160,7 @@ fn tell(ended: bool, flag: Out, report: impl FnOnce() -> Result) -> Result {
     reported
 }
 
-pub fn all(
+pub unsafe fn all(
     manner: Manner,
     count: usize,
     requests: Handles,
@@ -125,22 +168,28 @@ pub fn all(
     statuses: Statuses,
 ) -> Result {
     let requests = requests.cells(count)?;
-    let ended = manner.until(|| {
+    let mut failures = FailureWatch::default();
+    let is_over = manner.until(|| {
         for request in requests.clone() {
             if stage(request)? == Stage::Running {
-                return Ok(None);
+                return Ok((failures.has_news() && requests.clone().any(|it| has_failed(it)))
+                    .then_some(()));
             }
         }
         Ok(Some(()))
     })?;
-    flag.set(ended.is_some())?;
-    ended.map_or(Ok(()), |()| manner.end_each(requests, statuses))
+    if is_over.is_none() {
+        return flag.set(false);
+    }
+    let tally = manner.end_each(requests, 0, statuses);
+    flag.set(!tally.has_active)?;
+    tally.into_result()
 }
 
 type Complete = Vec<(usize, HandleCell)>;
 
 /// Up to `most` complete requests, or none at all if none is active. `None` if they all run on.
-fn complete(
+unsafe fn complete(
     manner: Manner,
     count: usize,
     requests: Handles,
@@ -151,7 +200,7 @@ fn complete(
         let (mut complete, mut running) = (Vec::new(), false);
         for (index, request) in requests.clone() {
             match stage(request)? {
-                Stage::Complete => complete.push((index, request)),
+                Stage::Complete => fallible::push(&mut complete, (index, request))?,
                 stage => running |= stage == Stage::Running,
             }
             if complete.len() == most {
@@ -162,7 +211,12 @@ fn complete(
     })
 }
 
-fn one_of(manner: Manner, complete: Option<Complete>, index: Out, status: StatusOut) -> Result {
+unsafe fn one_of(
+    manner: Manner,
+    complete: Option<Complete>,
+    index: Out,
+    status: StatusOut,
+) -> Result {
     let first = complete.as_ref().and_then(|complete| complete.first());
     index.set_or_undefined(first.map(|&(index, _)| index))?;
     if first.is_none() && complete.is_some() {
@@ -171,11 +225,11 @@ fn one_of(manner: Manner, complete: Option<Complete>, index: Out, status: Status
     first.map_or(Ok(()), |&(_, request)| manner.end(request, status))
 }
 
-pub fn waitany(count: usize, requests: Handles, index: Out, status: StatusOut) -> Result {
+pub unsafe fn waitany(count: usize, requests: Handles, index: Out, status: StatusOut) -> Result {
     one_of(Manner::Wait, complete(Manner::Wait, count, requests, 1)?, index, status)
 }
 
-pub fn any(
+pub unsafe fn any(
     manner: Manner,
     count: usize,
     requests: Handles,
@@ -188,7 +242,7 @@ pub fn any(
     tell(complete.is_some(), flag, || one_of(manner, complete, index, status))
 }
 
-pub fn some(
+pub unsafe fn some(
     manner: Manner,
     count: usize,
     requests: Handles,
@@ -201,5 +255,7 @@ pub fn some(
     };
     ended.set_or_undefined(Some(complete.len()).filter(|&len| len > 0))?;
     indices.write(complete.iter().map(|&(index, _)| index))?;
-    manner.end_each(complete.iter().map(|&(_, request)| request), statuses)
+    // They are complete, so none is waited for.
+    let manner = if manner == Manner::Wait { Manner::Test } else { manner };
+    manner.end_each(complete.iter().map(|&(_, request)| request), 0, statuses).into_result()
 }

@@ -11,42 +11,41 @@ use crate::{
     argument::HandleCell,
     fault::{Result, fail},
     handle::{Handle, Kind},
-    lock,
+    hints, lock,
     objects::{Communicator, Handler, HasAttributes, Hints, Members, Object, Pending},
     process,
 };
 
 const RESOURCE_KEY: &str = "mpi_hw_resource_type";
 
-/// Runs `finish` on a reserved communicator, and frees that if it fails.
-fn or_free(new: &Communicator, finish: impl FnOnce() -> Result) -> Result {
-    finish().or_else(|fault| new.free().and(Err(fault)))
-}
-
-pub fn comm_dup(comm: &Communicator, new: HandleCell) -> Result {
+pub unsafe fn comm_dup(comm: &Communicator, new: HandleCell) -> Result {
     comm_dup_with_info(comm, Info::new(), new)
 }
 
-pub fn comm_dup_with_info(comm: &Communicator, info: Info, new: HandleCell) -> Result {
+pub unsafe fn comm_dup_with_info(comm: &Communicator, info: Info, new: HandleCell) -> Result {
     let raw = comm.raw()?;
     let duplicate = raw.engine().block_on(raw.dup())?;
     let copy = comm.reserve_child()?;
     copy.fill(duplicate);
-    furnish(copy, comm, info, new)
+    furnish(copy.handle, comm, info, new)
 }
 
-fn furnish(copy: &Communicator, original: &Communicator, info: Info, new: HandleCell) -> Result {
-    *lock(&copy.hints) = info;
+/// Gives a duplicate its hints and attributes, and frees it if that fails.
+unsafe fn furnish(handle: Handle, original: &Communicator, info: Info, new: HandleCell) -> Result {
+    let copy = Communicator::get(handle, new.name)?;
+    *lock(&copy.hints) = hints::accepted(hints::COMMUNICATOR, &info)?;
     new.set(Communicator::null())?;
-    or_free(copy, || original.attributes().copy_to(&original.handle, copy.attributes()))?;
-    new.set(copy.handle)
+    match original.attributes().copy_to(&original.handle, copy.attributes()) {
+        Ok(()) => new.set(handle),
+        Err(fault) => Communicator::free(handle, new.name).and(Err(fault)),
+    }
 }
 
-pub fn comm_idup(comm: &Communicator, new: HandleCell, request: HandleCell) -> Result {
+pub unsafe fn comm_idup(comm: &Communicator, new: HandleCell, request: HandleCell) -> Result {
     comm_idup_with_info(comm, Info::new(), new, request)
 }
 
-pub fn comm_idup_with_info(
+pub unsafe fn comm_idup_with_info(
     comm: &Communicator,
     info: Info,
     new: HandleCell,
@@ -56,21 +55,21 @@ pub fn comm_idup_with_info(
     let handle = copy.handle;
     let started = comm.raw()?.engine().spawn(async move {
         let duplicate = raw.dup().await?;
-        Communicator::find(handle).map(|copy| copy.fill(duplicate));
+        Communicator::visit(handle, |copy| copy.fill(duplicate));
         twill::Result::Ok(())
     });
-    furnish(copy, comm, info, new)?;
+    furnish(handle, comm, info, new)?;
     request.set(Pending::quiet(comm.handle, started)?)
 }
 
-pub fn comm_split(comm: &Communicator, colour: i32, key: i32, new: HandleCell) -> Result {
+pub unsafe fn comm_split(comm: &Communicator, colour: i32, key: i32, new: HandleCell) -> Result {
     if colour < 0 && colour != ABI.UNDEFINED {
         fail!(ERR_ARG, "color is {colour}; it must be MPI_UNDEFINED or not negative");
     }
     comm.create(new, |raw| raw.split(colour.try_into().ok(), key))
 }
 
-pub fn comm_split_type(
+pub unsafe fn comm_split_type(
     comm: &Communicator,
     kind: i32,
     key: i32,
@@ -102,11 +101,11 @@ pub fn comm_split_type(
     new.set(comm.reserve_child()?.fill(made))
 }
 
-pub fn comm_create(comm: &Communicator, group: &Members, new: HandleCell) -> Result {
+pub unsafe fn comm_create(comm: &Communicator, group: &Members, new: HandleCell) -> Result {
     comm.create(new, |raw| raw.create(&group.raw))
 }
 
-pub fn comm_create_group(
+pub unsafe fn comm_create_group(
     comm: &Communicator,
     group: &Members,
     tag: i32,
@@ -115,22 +114,22 @@ pub fn comm_create_group(
     comm.create(new, |raw| raw.create_group(&group.raw, tag))
 }
 
-/// A creation with no parent, whose errors go to the handler that the new communicator would get.
-fn from_nothing(
+/// A creation with no parent.
+unsafe fn from_nothing(
     info: Info,
     handler: Handler,
     new: HandleCell,
     make: impl FnOnce() -> Result<(Option<Comm>, Handle)>,
 ) -> Result {
     let handler = handler.suiting(Kind::Comm)?;
-    let (raw, session) = make().map_err(|fault| fault.to(handler.clone(), Communicator::null()))?;
+    let (raw, session) = make()?;
     let Some(raw) = raw else { return new.set(Communicator::null()) };
     let comm = Communicator::reserve(handler, session)?;
-    *lock(&comm.hints) = info;
+    *lock(&comm.hints) = hints::accepted(hints::COMMUNICATOR, &info)?;
     new.set(comm.fill(raw))
 }
 
-pub fn comm_create_from_group(
+pub unsafe fn comm_create_from_group(
     group: Handle,
     tag: String,
     info: Info,
@@ -143,7 +142,7 @@ pub fn comm_create_from_group(
     })
 }
 
-pub fn intercomm_create_from_groups(
+pub unsafe fn intercomm_create_from_groups(
     group: Handle,
     leader: i32,
     remote: Handle,
@@ -162,7 +161,7 @@ pub fn intercomm_create_from_groups(
     })
 }
 
-pub fn intercomm_create(
+pub unsafe fn intercomm_create(
     comm: &Communicator,
     leader: i32,
     peer: Handle,
@@ -170,7 +169,10 @@ pub fn intercomm_create(
     tag: i32,
     new: HandleCell,
 ) -> Result {
-    let leader = rank_of(leader)?;
+    let (leader, size) = (rank_of(leader)?, comm.raw()?.size());
+    if leader >= size {
+        fail!(ERR_RANK, "local_leader is {leader}, but local_comm has {size} ranks");
+    }
     let bridge = || {
         let comm = Communicator::get(peer, "peer_comm")?.raw()?;
         Ok(Bridge { comm, remote_leader: rank_of(remote_leader)?, tag })
@@ -178,6 +180,6 @@ pub fn intercomm_create(
     comm.create_from_root(leader, new, bridge, |raw, bridge| raw.create_inter(leader, bridge))
 }
 
-pub fn intercomm_merge(comm: &Communicator, high: bool, new: HandleCell) -> Result {
+pub unsafe fn intercomm_merge(comm: &Communicator, high: bool, new: HandleCell) -> Result {
     comm.create(new, |raw| raw.merge(high))
 }

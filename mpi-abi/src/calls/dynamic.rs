@@ -8,7 +8,7 @@ use std::{
 
 use twill::{
     Info,
-    raw::{Comm, Program},
+    raw::{Comm, Program, fallible},
 };
 
 use crate::{
@@ -27,11 +27,11 @@ type LaterInfo = Later<Handle>;
 static PARENT: AtomicU32 = AtomicU32::new(Handle::NONE.0);
 
 /// The intercommunicator to the parents, who wait until each child has first asked for it.
-pub fn parent() -> Result<Handle> {
+pub unsafe fn parent() -> Result<Handle> {
     let engine = &process::running()?.engine;
     if let Some(raw) = engine.block_on(Comm::parent(engine))? {
         let parent = Communicator::reserve(Handler::Fatal, Handle::NONE)?;
-        "MPI_COMM_PARENT".clone_into(&mut lock(parent.name()));
+        *lock(parent.name()) = "MPI_COMM_PARENT".into();
         PARENT.store(parent.fill(raw).0, Relaxed);
     }
     Ok(Some(Handle(PARENT.load(Relaxed))).filter(|&it| it != Handle::NONE).unwrap_or(ABI.COMM_NULL))
@@ -43,7 +43,7 @@ pub fn forget_if_parent(freed: Handle) {
     }
 }
 
-pub fn comm_get_parent(comm: HandleCell) -> Result {
+pub unsafe fn comm_get_parent(comm: HandleCell) -> Result {
     comm.set(parent()?)
 }
 
@@ -65,7 +65,7 @@ unsafe fn program(
     Ok(Program { path, arguments, count: count as u32, hints })
 }
 
-fn spawn(
+unsafe fn spawn(
     root: i32,
     comm: &Communicator,
     new: HandleCell,
@@ -88,7 +88,7 @@ fn spawn(
     spawned
 }
 
-pub fn comm_spawn(
+pub unsafe fn comm_spawn(
     command: Address,
     arguments: Address,
     count: LaterCount,
@@ -105,7 +105,7 @@ pub fn comm_spawn(
     })
 }
 
-pub fn comm_spawn_multiple(
+pub unsafe fn comm_spawn_multiple(
     programs: LaterCount,
     commands: Address,
     arguments: Address,
@@ -121,7 +121,7 @@ pub fn comm_spawn_multiple(
         let commands = commands.required()?.cast::<*const c_char>();
         let arguments = arguments.start.cast::<*const *const c_char>();
         let each = counts.counts(programs)?.into_iter().zip(infos.cells(programs)?).enumerate();
-        each.map(|(index, (count, info))| {
+        let each = each.map(|(index, (count, info))| {
             let hints = Hints::copy(info.get(), info.name)?;
             // SAFETY: the terms of `from_c`.
             unsafe {
@@ -129,12 +129,12 @@ pub fn comm_spawn_multiple(
                     if arguments.is_null() { std::ptr::null() } else { *arguments.add(index) };
                 program(commands.add(index).read(), own, count, hints)
             }
-        })
-        .collect()
+        });
+        fallible::try_collect(each)
     })
 }
 
-pub fn open_port(_: Info, port: TextOut) -> Result {
+pub unsafe fn open_port(_: Info, port: TextOut) -> Result {
     let engine = &process::running()?.engine;
     port.set(&engine.block_on(engine.open_port()), ABI.MAX_PORT_NAME as usize).map(drop)
 }
@@ -145,7 +145,7 @@ pub fn close_port(port: String) -> Result {
 }
 
 /// Accepts, or else connects.
-pub fn meet(
+pub unsafe fn meet(
     accepts: bool,
     port: LaterText,
     info: LaterInfo,
@@ -161,7 +161,7 @@ pub fn meet(
     })
 }
 
-pub fn comm_join(socket: i32, new: HandleCell) -> Result {
+pub unsafe fn comm_join(socket: i32, new: HandleCell) -> Result {
     if socket < 0 {
         fail!(ERR_ARG, "fd is {socket}; it must be a connected socket");
     }
@@ -172,17 +172,17 @@ pub fn comm_join(socket: i32, new: HandleCell) -> Result {
     let parent = Communicator::find(ABI.COMM_SELF);
     let comm = parent.map_or_else(
         || Communicator::reserve(Handler::Fatal, Handle::NONE),
-        Communicator::reserve_child,
+        |parent| parent.reserve_child(),
     )?;
     new.set(comm.fill(raw))
 }
 
-pub fn comm_disconnect(cell: HandleCell) -> Result {
+pub unsafe fn comm_disconnect(cell: HandleCell) -> Result {
     let comm = cell.object::<Communicator>()?;
     let (handler, handle) = (lock(comm.handler()).clone(), comm.handle);
     let disconnect = || {
         let raw = comm.raw()?.clone();
-        comm.free()?;
+        Communicator::free(handle, cell.name)?;
         cell.set(Communicator::null())?;
         Result::Ok(raw.engine().clone().block_on(raw.disconnect())?)
     };
@@ -199,7 +199,7 @@ pub fn unpublish_name(service: String, _: Info, _port: String) -> Result {
     Ok(engine.block_on(engine.unpublish_name(&service))?)
 }
 
-pub fn lookup_name(service: String, _: Info, port: TextOut) -> Result {
+pub unsafe fn lookup_name(service: String, _: Info, port: TextOut) -> Result {
     let engine = &process::running()?.engine;
     port.set(&engine.block_on(engine.lookup_name(&service))?, ABI.MAX_PORT_NAME as usize).map(drop)
 }

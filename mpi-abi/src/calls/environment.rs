@@ -19,13 +19,13 @@ pub fn get_version(version: Out, subversion: Out) -> Result {
     subversion.set(ABI.SUBVERSION)
 }
 
-pub fn get_library_version(text: TextOut, len: Out) -> Result {
+pub unsafe fn get_library_version(text: TextOut, len: Out) -> Result {
     let abi = if ABI.is_mpich() { "MPICH" } else { "standard" };
     let version = format!("Twill {}, {abi} ABI", env!("CARGO_PKG_VERSION"));
     text.set_with_len(&version, ABI.MAX_LIBRARY_VERSION_STRING, len)
 }
 
-pub fn get_processor_name(name: TextOut, len: Out) -> Result {
+pub unsafe fn get_processor_name(name: TextOut, len: Out) -> Result {
     name.set_with_len(&twill::raw::host_name(), ABI.MAX_PROCESSOR_NAME, len)
 }
 
@@ -67,7 +67,7 @@ pub fn alignment(info: &Info) -> Result<usize> {
     Ok(alignment)
 }
 
-pub fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
+pub unsafe fn alloc_mem(size: usize, info: Info, base: Address) -> Result {
     base.required()?;
     let engine = process::running().ok().map(|process| &*process.engine);
     let allocation = Allocation::new(engine, size, alignment(&info)?)?;

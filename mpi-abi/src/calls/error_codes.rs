@@ -15,7 +15,7 @@ use crate::{
 /// A class or code that the program added. A class is its own class.
 struct Added {
     class: i32,
-    text: String,
+    text: Vec<u8>,
 }
 
 static ADDED: Mutex<BTreeMap<i32, Added>> = Mutex::new(BTreeMap::new());
@@ -51,7 +51,7 @@ pub fn last_class() -> i32 {
 pub fn meaning(code: i32) -> Result<String> {
     match predefined(code) {
         Some((name, meaning)) => Ok(format!("{name}: {meaning}")),
-        None => with_added(code, |added| added.text.clone()),
+        None => with_added(code, |added| String::from_utf8_lossy(&added.text).into_owned()),
     }
 }
 
@@ -67,7 +67,7 @@ fn with_added<T>(code: i32, visit: impl FnOnce(&mut Added) -> T) -> Result<T> {
 fn add(class: Option<i32>) -> i32 {
     let mut added = lock(&ADDED);
     let code = added.keys().next_back().unwrap_or(&ABI.ERR_LASTCODE) + 1;
-    added.insert(code, Added { class: class.unwrap_or(code), text: String::new() });
+    added.insert(code, Added { class: class.unwrap_or(code), text: Vec::new() });
     code
 }
 
@@ -88,10 +88,18 @@ pub fn error_class(code: i32, class: Out) -> Result {
     class.set(class_of(code)?)
 }
 
-pub fn error_string(code: i32, string: TextOut, len: Out) -> Result {
+pub unsafe fn error_string(code: i32, string: TextOut, len: Out) -> Result {
+    if predefined(code).is_none() {
+        let text = with_added(code, |added| added.text.clone())?;
+        return string.set_with_len(text, ABI.MAX_ERROR_STRING, len);
+    }
     let mut text = meaning(code)?;
     if let Ok(Some(message)) = LATEST.try_with(|latest| latest.borrow().get(&code).cloned()) {
         text = format!("{text} (last in {message})");
+    }
+    // Programs decode this, so it ends between two characters.
+    while text.len() >= ABI.MAX_ERROR_STRING as usize {
+        text.pop();
     }
     string.set_with_len(&text, ABI.MAX_ERROR_STRING, len)
 }
@@ -107,7 +115,7 @@ pub fn add_error_code(class: i32, code: Out) -> Result {
     code.set(add(Some(class)))
 }
 
-pub fn add_error_string(code: i32, text: String) -> Result {
+pub fn add_error_string(code: i32, text: Vec<u8>) -> Result {
     if text.len() >= ABI.MAX_ERROR_STRING as usize {
         fail!(ERR_ARG, "{} bytes of text do not fit in MPI_MAX_ERROR_STRING", text.len());
     }

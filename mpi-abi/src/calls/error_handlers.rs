@@ -9,7 +9,7 @@ use crate::{
     objects::{Handler, HasHandler, Route, UserHandler},
 };
 
-pub fn create(kind: Kind, function: Address, handler: HandleCell) -> Result {
+pub unsafe fn create(kind: Kind, function: Address, handler: HandleCell) -> Result {
     handler.set(UserHandler::create(kind, function)?)
 }
 
@@ -22,13 +22,13 @@ pub fn get<T: HasHandler>(owner: &T, handler: HandleCell) -> Result {
     handler.set(lock(owner.handler()).hand_out())
 }
 
-pub fn call<T: HasHandler>(owner: Handle, code: i32) -> Result {
+pub unsafe fn call<T: HasHandler>(owner: Handle, code: i32) -> Result {
     let handler = lock(T::get(owner, T::NOUN)?.handler()).clone();
     Route { handler, owner }.follow(code, "the program called the error handler");
     Ok(())
 }
 
-pub fn free(handler: HandleCell) -> Result {
+pub unsafe fn free(handler: HandleCell) -> Result {
     Handler::free(handler.get(), handler.name)?;
     handler.set(ABI.ERRHANDLER_NULL)
 }

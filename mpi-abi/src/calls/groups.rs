@@ -1,11 +1,11 @@
 //! Groups.
 
-use twill::raw::{Group, Likeness, RankRange};
+use twill::raw::{Group, Likeness, RankRange, fallible};
 
 use crate::{
     abi::ABI,
     argument::{HandleCell, Numbers, Out},
-    fault::{Result, fault},
+    fault::{Fault, Result, fault},
     handle::Handle,
     objects::{Members, Object},
 };
@@ -18,7 +18,7 @@ pub fn group_rank(group: &Members, rank: Out) -> Result {
     rank.set_or_undefined(group.raw.rank())
 }
 
-pub fn group_translate_ranks(
+pub unsafe fn group_translate_ranks(
     group: &Members,
     count: usize,
     ranks: Numbers,
@@ -32,7 +32,8 @@ pub fn group_translate_ranks(
             .translate(rank_of(rank)?, &other.raw)?
             .map_or(ABI.UNDEFINED, |rank| rank as i32)),
     };
-    translated.write(ranks.ints(count)?.into_iter().map(translate).collect::<Result<Vec<_>>>()?)
+    translated
+        .write(fallible::try_collect::<_, Fault>(ranks.ints(count)?.into_iter().map(translate))?)
 }
 
 pub fn likeness_constant(likeness: Likeness) -> i32 {
@@ -54,18 +55,18 @@ pub fn rank_of(rank: i32) -> Result<u32> {
 
 type Choice<T> = fn(&Group, &[T]) -> twill::Result<Group>;
 
-pub fn by_ranks(
+pub unsafe fn by_ranks(
     choose: Choice<u32>,
     group: &Members,
     count: usize,
     ranks: Numbers,
     new: HandleCell,
 ) -> Result {
-    let ranks: Vec<_> = ranks.ints(count)?.into_iter().map(rank_of).collect::<Result<_>>()?;
+    let ranks = fallible::try_collect(ranks.ints(count)?.into_iter().map(rank_of))?;
     new.set(Members::create(choose(&group.raw, &ranks)?, group.session)?)
 }
 
-pub fn by_ranges(
+pub unsafe fn by_ranges(
     choose: Choice<RankRange>,
     group: &Members,
     count: usize,
@@ -74,7 +75,7 @@ pub fn by_ranges(
 ) -> Result {
     let numbers = ranges.ints(3 * count)?;
     let range = |&[first, last, stride]: &[i32; 3]| RankRange { first, last, stride };
-    let ranges: Vec<_> = numbers.as_chunks().0.iter().map(range).collect();
+    let ranges = fallible::collect(numbers.as_chunks().0.iter().map(range))?;
     new.set(Members::create(choose(&group.raw, &ranges)?, group.session)?)
 }
 
@@ -88,7 +89,7 @@ pub fn of_two(
     new.set(Members::create(combine(&group.raw, &other.raw), session)?)
 }
 
-pub fn group_free(group: HandleCell) -> Result {
+pub unsafe fn group_free(group: HandleCell) -> Result {
     Members::free(group.get(), group.name)?;
     group.set(Members::null())
 }

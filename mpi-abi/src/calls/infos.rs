@@ -15,7 +15,7 @@ pub fn create(info: HandleCell) -> Result {
     info.set(Hints::create(Info::new())?)
 }
 
-pub fn create_env(argc: usize, argv: Address, info: HandleCell) -> Result {
+pub unsafe fn create_env(argc: usize, argv: Address, info: HandleCell) -> Result {
     // SAFETY: `argv` is null or has `argc` strings.
     let mut words = unsafe { strings(argv.start.cast(), argc) };
     if words.is_empty() {
@@ -28,37 +28,43 @@ pub fn dup(info: &Hints, copy: HandleCell) -> Result {
     copy.set(Hints::create(info.lock().clone())?)
 }
 
-pub fn free(info: HandleCell) -> Result {
+pub unsafe fn free(info: HandleCell) -> Result {
     Hints::free(info.get(), info.name)?;
     info.set(ABI.INFO_NULL)
 }
 
-pub fn set(info: &Hints, key: String, value: String) -> Result {
-    Ok(info.lock().set(&key, &value)?)
+pub fn set(info: &Hints, key: Vec<u8>, value: Vec<u8>) -> Result {
+    Ok(info.lock().set_bytes(&key, &value)?)
 }
 
-pub fn delete(info: &Hints, key: String) -> Result {
-    Info::check_key(&key)?;
-    if info.lock().remove(&key).is_none() {
-        fail!(ERR_INFO_NOKEY, "the info object has no key \"{key}\"");
+pub fn delete(info: &Hints, key: Vec<u8>) -> Result {
+    Info::check_key_bytes(&key)?;
+    if info.lock().remove_bytes(&key).is_none() {
+        fail!(ERR_INFO_NOKEY, "the info object has no key \"{}\"", key.escape_ascii());
     }
     Ok(())
 }
 
-fn look_up(info: &Hints, key: &str, flag: Out, found: impl FnOnce(&str) -> Result) -> Result {
-    Info::check_key(key)?;
-    flag.set(info.lock().get(key).map(found).transpose()?.is_some())
+fn look_up(info: &Hints, key: &[u8], flag: Out, found: impl FnOnce(&[u8]) -> Result) -> Result {
+    Info::check_key_bytes(key)?;
+    flag.set(info.lock().get_bytes(key).map(found).transpose()?.is_some())
 }
 
-pub fn get(info: &Hints, key: String, most: usize, value: TextOut, flag: Out) -> Result {
+pub unsafe fn get(info: &Hints, key: Vec<u8>, most: usize, value: TextOut, flag: Out) -> Result {
     look_up(info, &key, flag, |text| value.set(text, most + 1).map(drop))
 }
 
-pub fn get_string(info: &Hints, key: String, room: Out, value: TextOut, flag: Out) -> Result {
+pub unsafe fn get_string(
+    info: &Hints,
+    key: Vec<u8>,
+    room: Out,
+    value: TextOut,
+    flag: Out,
+) -> Result {
     look_up(info, &key, flag, |text| value.set_within(text, room))
 }
 
-pub fn get_valuelen(info: &Hints, key: String, len: Out, flag: Out) -> Result {
+pub fn get_valuelen(info: &Hints, key: Vec<u8>, len: Out, flag: Out) -> Result {
     look_up(info, &key, flag, |text| len.set(text.len()))
 }
 
@@ -66,9 +72,9 @@ pub fn get_nkeys(info: &Hints, count: Out) -> Result {
     count.set(info.lock().iter().len())
 }
 
-pub fn get_nthkey(info: &Hints, n: usize, key: TextOut) -> Result {
+pub unsafe fn get_nthkey(info: &Hints, n: usize, key: TextOut) -> Result {
     let info = info.lock();
-    let Some((text, _)) = info.iter().nth(n) else {
+    let Some((text, _)) = info.iter_bytes().nth(n) else {
         fail!(ERR_ARG, "n is {n}, but the info object has {} keys", info.iter().len());
     };
     key.set(text, ABI.MAX_INFO_KEY as usize).map(drop)

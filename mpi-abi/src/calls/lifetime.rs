@@ -31,7 +31,7 @@ pub fn started() -> Result<(ThreadId, i32)> {
     }
 }
 
-fn start(level: i32) -> Result {
+unsafe fn start(level: i32) -> Result {
     if STARTED.get().is_some() {
         fail!(ERR_OTHER, "MPI has been initialized before, and can be only once");
     }
@@ -46,18 +46,18 @@ fn start(level: i32) -> Result {
     }
 }
 
-pub fn init(_argc: Address, _argv: Address) -> Result {
+pub unsafe fn init(_argc: Address, _argv: Address) -> Result {
     start(ABI.THREAD_SINGLE)
 }
 
-pub fn init_thread(_argc: Address, _argv: Address, required: i32, provided: Out) -> Result {
+pub unsafe fn init_thread(_argc: Address, _argv: Address, required: i32, provided: Out) -> Result {
     let mut levels = process::thread_levels().map(|(level, _)| level).into_iter();
     let level = levels.find(|&level| level >= required).unwrap_or(ABI.THREAD_MULTIPLE);
     start(level)?;
     provided.set(level)
 }
 
-pub fn finalize() -> Result {
+pub unsafe fn finalize() -> Result {
     // Libraries clean up in these callbacks, so MPI is still whole.
     for handle in [ABI.COMM_SELF, ABI.COMM_WORLD] {
         Communicator::get(handle, "comm")?.attributes().clear(&handle)?;

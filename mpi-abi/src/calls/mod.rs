@@ -1,4 +1,6 @@
 //! What the functions of the table do, one module for each of its chapters.
+//!
+//! Every `unsafe fn` here has [the terms of a call](crate), for the MPI functions that it serves.
 
 #![allow(clippy::too_many_arguments, reason = "the standard chooses the arguments")]
 

@@ -3,7 +3,7 @@
 use twill::topology::Shares::{self, Even, Listed, Same};
 
 use crate::{
-    argument::{Address, Form, Handles, LaterCount, LaterType, Numbers},
+    argument::{Address, Form, Handles, LaterCount, LaterType, Numbers, check_disjoint},
     fault::Result,
     objects::Communicator,
 };
@@ -18,10 +18,16 @@ fn exchange(
 ) -> Result {
     let raw = comm.raw()?;
     let (sources, destinations) = raw.neighbours()?;
-    form.run(comm, raw.neighbour_exchange(send(destinations.len())?, receive(sources.len())?)?)
+    let exchange = raw.neighbour_exchange(send(destinations.len())?, receive(sources.len())?)?;
+    // The blocks of neighbours that are `MPI_PROC_NULL` have gone by now.
+    check_disjoint(
+        exchange.sends.iter().map(|it| &it.1),
+        exchange.receives.iter().map(|it| &it.1),
+    )?;
+    form.run(comm, exchange)
 }
 
-pub fn neighbor_allgather(
+pub unsafe fn neighbor_allgather(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -35,7 +41,7 @@ pub fn neighbor_allgather(
     exchange(comm, form, send, |degree| room.even(degree, count, of).map(Even))
 }
 
-pub fn neighbor_allgatherv(
+pub unsafe fn neighbor_allgatherv(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -50,7 +56,7 @@ pub fn neighbor_allgatherv(
     exchange(comm, form, send, |degree| room.varied(degree, counts, places, of).map(Listed))
 }
 
-pub fn neighbor_alltoall(
+pub unsafe fn neighbor_alltoall(
     data: Address,
     send_count: LaterCount,
     send_type: LaterType,
@@ -64,7 +70,7 @@ pub fn neighbor_alltoall(
     exchange(comm, form, send, |degree| room.even(degree, count, of).map(Even))
 }
 
-pub fn neighbor_alltoallv(
+pub unsafe fn neighbor_alltoallv(
     data: Address,
     send_counts: Numbers,
     send_places: Numbers,
@@ -80,7 +86,7 @@ pub fn neighbor_alltoallv(
     exchange(comm, form, send, |degree| room.varied(degree, counts, places, of).map(Listed))
 }
 
-pub fn neighbor_alltoallw(
+pub unsafe fn neighbor_alltoallw(
     data: Address,
     send_counts: Numbers,
     send_places: Numbers,

@@ -8,7 +8,7 @@ use twill::{
 };
 
 use crate::{
-    argument::{Address, Destination, HandleCell, LaterCount, LaterType},
+    argument::{Address, Destination, HandleCell, LaterCount, LaterType, check_disjoint},
     fault::{Result, fail},
     objects::{Operation, Pending, Type, Win},
 };
@@ -42,60 +42,93 @@ fn predefined(op: Operation) -> Result<Predefined> {
 }
 
 /// Defines a call and its request-based form. `$access` is made of the arguments before the
-/// target's and of those after.
+/// target's, of those after, and of the target's type.
 macro_rules! accesses {
-    ($($plain:ident, $request:ident($($front:ident: $a:ty),*; $($back:ident: $b:ty)?) $access:block)*) => {$(
+    ($($plain:ident, $request:ident($($front:ident: $a:ty),*; $($back:ident: $b:ty)?) |$target:ident| $access:block)*) => {$(
         #[inline]
-        pub fn $plain(
-            $($front: $a,)* rank: Destination, at: isize, count: usize, of: &Type, $($back: $b,)?
+        pub unsafe fn $plain(
+            $($front: $a,)* rank: Destination, at: isize, count: usize, of: LaterType, $($back: $b,)?
             win: &Win,
         ) -> Result {
-            Place(rank, at, count, of).start($access, win, None)
+            let $target = of.of(count)?;
+            Place(rank, at, count, $target).start($access, win, None)
         }
 
-        pub fn $request(
-            $($front: $a,)* rank: Destination, at: isize, count: usize, of: &Type, $($back: $b,)?
+        pub unsafe fn $request(
+            $($front: $a,)* rank: Destination, at: isize, count: usize, of: LaterType, $($back: $b,)?
             win: &Win, request: HandleCell,
         ) -> Result {
-            Place(rank, at, count, of).start($access, win, Some(request))
+            let $target = of.of(count)?;
+            Place(rank, at, count, $target).start($access, win, Some(request))
         }
     )*};
 }
 
 accesses! {
-    put, rput(origin: Address, items: usize, item: &Type;) {
+    put, rput(origin: Address, items: usize, item: LaterType;) |_target| {
         Access::Put(item.buffer(origin, items)?)
     }
 
-    get, rget(origin: Address, items: usize, item: &Type;) {
+    get, rget(origin: Address, items: usize, item: LaterType;) |_target| {
         Access::Get(item.buffer(origin, items)?)
     }
 
-    accumulate, raccumulate(origin: Address, items: usize, item: &Type; op: Operation) {
-        accumulation(op, || item.buffer(origin, items), None)?
+    accumulate, raccumulate(origin: Address, items: usize, item: LaterType; op: Operation) |target| {
+        accumulation(op, target, || Ok((origin, items, item.of(items)?)), None)?
     }
 
     get_accumulate, rget_accumulate(
         origin: Address, items: LaterCount, item: LaterType,
-        result: Address, results: usize, result_item: &Type; op: Operation
-    ) {
-        let old = result_item.buffer(result, results)?;
-        accumulation(op, || origin.even(1, items, item), Some(old))?
+        result: Address, results: usize, result_item: LaterType; op: Operation
+    ) |target| {
+        let operands = || items.check().and_then(|items| Ok((origin, items, item.of(items)?)));
+        accumulation(op, target, operands, Some(result_item.buffer(result, results)?))?
     }
 }
 
-/// `MPI_NO_OP` ignores the arguments that `data` would check.
-fn accumulation(
+/// Whether it is an integer, a logical or a byte.
+fn is_exact(primitive: Primitive) -> bool {
+    use Primitive::{F16, F32, F64, LongDouble};
+    !matches!(primitive, F16 | F32 | F64 | LongDouble)
+        && primitive.pair().is_none()
+        && primitive.complex_part().is_none()
+}
+
+/// Whether the target can compute on the operands. Integers of one size may differ in name.
+fn elements_match(operands: &Type, target: &Type) -> bool {
+    match (operands.datatype.uniform_primitive(), target.datatype.uniform_primitive()) {
+        (Some(Primitive::Byte | Primitive::Packed), _) | (_, None) => true,
+        (Some(one), Some(other)) => {
+            one == other || one.size() == other.size() && is_exact(one) && is_exact(other)
+        }
+        (None, Some(_)) => false,
+    }
+}
+
+/// `MPI_NO_OP` ignores the arguments that `operands` would check.
+unsafe fn accumulation<'a>(
     op: Operation,
-    data: impl FnOnce() -> Result<Buffer>,
+    target: &Type,
+    operands: impl FnOnce() -> Result<(Address, usize, &'a Type)>,
     old: Option<Buffer>,
 ) -> Result<Access> {
     let op = predefined(op)?;
-    let data = if op == Predefined::NoOp { Buffer::EMPTY } else { data()? };
+    if op == Predefined::NoOp {
+        if old.is_none() {
+            fail!(ERR_OP, "MPI_NO_OP is only for the accumulates that fetch");
+        }
+        return Ok(Access::Accumulate { data: Buffer::EMPTY, op, old });
+    }
+    let (origin, count, of) = operands()?;
+    let data = of.buffer(origin, count)?;
+    if op != Predefined::Replace && !data.is_empty() && !elements_match(of, target) {
+        fail!(ERR_TYPE, "the origin has {}, but the target {}", of.datatype, target.datatype);
+    }
+    check_disjoint([&data], &old)?;
     Ok(Access::Accumulate { data, op, old })
 }
 
-pub fn fetch_and_op(
+pub unsafe fn fetch_and_op(
     origin: Address,
     result: Address,
     of: &Type,
@@ -107,11 +140,11 @@ pub fn fetch_and_op(
     if rank.0 == NO_PROCESS {
         return Ok(());
     }
-    let access = accumulation(op, || of.buffer(origin, 1), Some(of.buffer(result, 1)?))?;
+    let access = accumulation(op, of, || Ok((origin, 1, of)), Some(of.buffer(result, 1)?))?;
     Place(rank, at, 1, of).start(access, win, None)
 }
 
-pub fn compare_and_swap(
+pub unsafe fn compare_and_swap(
     origin: Address,
     compare: Address,
     result: Address,
@@ -120,15 +153,9 @@ pub fn compare_and_swap(
     at: isize,
     win: &Win,
 ) -> Result {
-    use Primitive::{F16, F32, F64, LongDouble};
     if rank.0 == NO_PROCESS {
         return Ok(());
     }
-    let is_exact = |it: Primitive| {
-        !matches!(it, F16 | F32 | F64 | LongDouble)
-            && it.pair().is_none()
-            && it.complex_part().is_none()
-    };
     if !of.datatype.primitive().is_some_and(is_exact) {
         fail!(ERR_TYPE, "a swap takes an integer, a logical or a byte, not {}", of.datatype);
     }

@@ -1,13 +1,17 @@
 //! Packing and unpacking, in the native representation and in external32.
 
+use twill::Buffer;
+
 use crate::{
-    argument::{Address, Out},
+    argument::{Address, LaterType, Out, aliased, overlap},
     fault::{Result, fail},
     objects::{Communicator, Type},
 };
 
 /// Runs `step` on the packed bytes from `position` on, and moves past those that it used.
-fn advance(
+/// They are `len`, and may not share memory with `items`.
+unsafe fn advance(
+    (items, len): (Buffer, usize),
     packed: Address,
     size: usize,
     position: Out,
@@ -19,7 +23,11 @@ fn advance(
         Some(0) => std::ptr::dangling_mut(),
         Some(_) => packed.required()?.as_ptr().wrapping_add(at),
     };
-    position.set(at + step(std::ptr::slice_from_raw_parts_mut(start, size - at))?)
+    let (items, len) = (items.known_addresses(), len.min(size - at));
+    if overlap(&items, &(start.addr()..start.addr().saturating_add(len))) {
+        return Err(aliased(items.start.max(start.addr())));
+    }
+    position.set(at + step(std::ptr::slice_from_raw_parts_mut(start, len))?)
 }
 
 fn check_representation(name: &str) -> Result {
@@ -29,68 +37,76 @@ fn check_representation(name: &str) -> Result {
     Ok(())
 }
 
-pub fn pack(
+pub unsafe fn pack(
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     packed: Address,
     size: usize,
     position: Out,
     _: &Communicator,
 ) -> Result {
-    let datatype = of.at(data, count)?;
+    let (items, datatype) = (of.buffer(data, count)?, &of.of(count)?.datatype);
+    let items = (items, datatype.packed_size(count)?);
     // SAFETY: the terms of `from_c`.
-    advance(packed, size, position, |rest| unsafe { datatype.pack(data.start, count, &mut *rest) })
+    advance(items, packed, size, position, |rest| unsafe {
+        datatype.pack(data.start, count, &mut *rest)
+    })
 }
 
-pub fn unpack(
+pub unsafe fn unpack(
     packed: Address,
     size: usize,
     position: Out,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     _: &Communicator,
 ) -> Result {
-    let datatype = of.at(data, count)?;
+    let (items, datatype) = (of.buffer(data, count)?, &of.of(count)?.datatype);
+    let items = (items, datatype.packed_size(count)?);
     // SAFETY: the terms of `from_c`.
-    advance(packed, size, position, |rest| unsafe { datatype.unpack(&*rest, data.start, count) })
+    advance(items, packed, size, position, |rest| unsafe {
+        datatype.unpack(&*rest, data.start, count)
+    })
 }
 
 pub fn pack_size(count: usize, of: &Type, _: &Communicator, size: Out) -> Result {
     size.set_or_undefined(Some(of.datatype.packed_size(count)?))
 }
 
-pub fn pack_external(
+pub unsafe fn pack_external(
     representation: String,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     packed: Address,
     size: usize,
     position: Out,
 ) -> Result {
     check_representation(&representation)?;
-    let datatype = of.at(data, count)?;
+    let (items, datatype) = (of.buffer(data, count)?, &of.of(count)?.datatype);
+    let items = (items, datatype.external32_size(count)?);
     // SAFETY: the terms of `from_c`.
     let step = |rest: *mut [u8]| unsafe { datatype.pack_external32(data.start, count, &mut *rest) };
-    advance(packed, size, position, step)
+    advance(items, packed, size, position, step)
 }
 
-pub fn unpack_external(
+pub unsafe fn unpack_external(
     representation: String,
     packed: Address,
     size: usize,
     position: Out,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
 ) -> Result {
     check_representation(&representation)?;
-    let datatype = of.at(data, count)?;
+    let (items, datatype) = (of.buffer(data, count)?, &of.of(count)?.datatype);
+    let items = (items, datatype.external32_size(count)?);
     // SAFETY: the terms of `from_c`.
     let step = |rest: *mut [u8]| unsafe { datatype.unpack_external32(&*rest, data.start, count) };
-    advance(packed, size, position, step)
+    advance(items, packed, size, position, step)
 }
 
 pub fn pack_external_size(representation: String, count: usize, of: &Type, size: Out) -> Result {

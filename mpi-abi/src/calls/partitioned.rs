@@ -6,10 +6,12 @@ use twill::{
 };
 
 use crate::{
-    argument::{Address, AnyTag, Destination, HandleCell, Numbers, Out, Source, StatusOut},
+    argument::{
+        Address, AnyTag, Destination, HandleCell, LaterType, Numbers, Out, Source, StatusOut,
+    },
     fault::{Result, fail},
     handle::Handle,
-    objects::{Communicator, Object, Pending, Persistent, Special, Stage, Type},
+    objects::{Communicator, Object, Pending, Persistent, Special, Stage},
 };
 
 type Start = Box<dyn FnMut() -> Result<Request> + Send>;
@@ -24,6 +26,10 @@ struct Parted {
 impl Special for Parted {
     fn stage(&self) -> Stage {
         self.request.stage()
+    }
+
+    fn inspect(&self, look: &mut dyn FnMut(&Request)) {
+        self.request.inspect(look);
     }
 
     fn report(&self, status: StatusOut) -> Result {
@@ -54,7 +60,7 @@ impl Parted {
     }
 
     /// Runs `call` on the operation of a request, whose communicator gets any error.
-    fn with(request: Handle, call: impl FnOnce(&Partitioned) -> Result) -> Result {
+    unsafe fn with(request: Handle, call: impl FnOnce(&Partitioned) -> Result) -> Result {
         let Some(Self { operation, owner, .. }) = Pending::downcast(request) else {
             fail!(ERR_REQUEST, "request is {request}, which is no partitioned request");
         };
@@ -62,11 +68,11 @@ impl Parted {
     }
 }
 
-pub fn psend_init(
+pub unsafe fn psend_init(
     data: Address,
     partitions: usize,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -78,11 +84,11 @@ pub fn psend_init(
     Parted::create(comm, unsafe { comm.raw()?.psend_init(buffer, partitions, to.0, tag) }?, request)
 }
 
-pub fn precv_init(
+pub unsafe fn precv_init(
     room: Address,
     partitions: usize,
     count: usize,
-    of: &Type,
+    of: LaterType,
     from: Source,
     tag: AnyTag,
     comm: &Communicator,
@@ -95,11 +101,11 @@ pub fn precv_init(
     Parted::create(comm, operation, request)
 }
 
-pub fn pready(partition: usize, request: Handle) -> Result {
+pub unsafe fn pready(partition: usize, request: Handle) -> Result {
     pready_range(partition, partition, request)
 }
 
-pub fn pready_range(low: usize, high: usize, request: Handle) -> Result {
+pub unsafe fn pready_range(low: usize, high: usize, request: Handle) -> Result {
     Parted::with(request, |send| {
         if low > high {
             fail!(ERR_ARG, "partition_low is {low}, which is above partition_high, {high}");
@@ -108,11 +114,11 @@ pub fn pready_range(low: usize, high: usize, request: Handle) -> Result {
     })
 }
 
-pub fn pready_list(len: usize, partitions: Numbers, request: Handle) -> Result {
+pub unsafe fn pready_list(len: usize, partitions: Numbers, request: Handle) -> Result {
     Parted::with(request, |send| Ok(send.ready(partitions.counts(len)?.into_iter())?))
 }
 
-pub fn parrived(request: Handle, partition: usize, flag: Out) -> Result {
+pub unsafe fn parrived(request: Handle, partition: usize, flag: Out) -> Result {
     if request == Pending::null() {
         return flag.set(true);
     }

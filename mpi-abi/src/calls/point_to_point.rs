@@ -1,21 +1,24 @@
 //! Sends and receives.
 
 use twill::{
-    Buffer,
-    raw::{Mode, Outcome},
+    Buffer, NO_PROCESS,
+    datatype::Datatype,
+    raw::{Mode, Outcome, fallible},
 };
 
 use crate::{
-    argument::{Address, AnyTag, Destination, HandleCell, Source, StatusOut},
+    argument::{
+        Address, AnyTag, Destination, HandleCell, LaterType, Source, StatusOut, aliased, overlap,
+    },
     fault::Result,
     objects::{Communicator, Pending, Type},
 };
 
-pub fn send(
+pub unsafe fn send(
     mode: Mode,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -23,23 +26,25 @@ pub fn send(
     Ok(comm.raw()?.send(of.buffer(data, count)?, to.0, tag, mode)?)
 }
 
-pub fn recv(
+pub unsafe fn recv(
     room: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     from: Source,
     tag: AnyTag,
     comm: &Communicator,
     status: StatusOut,
 ) -> Result {
-    status.report(&comm.raw()?.recv(of.buffer(room, count)?, from.0, tag.0))
+    // Another thread may free the type while this one waits.
+    let datatype = of.of(count)?.datatype.clone();
+    status.report_received(&comm.raw()?.recv(of.buffer(room, count)?, from.0, tag.0), &datatype)
 }
 
-pub fn isend(
+pub unsafe fn isend(
     mode: Mode,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -49,24 +54,25 @@ pub fn isend(
     request.set(Pending::quiet(comm.handle, started)?)
 }
 
-pub fn irecv(
+pub unsafe fn irecv(
     room: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     from: Source,
     tag: AnyTag,
     comm: &Communicator,
     request: HandleCell,
 ) -> Result {
+    let of = of.of(count)?;
     let started = comm.raw()?.irecv(of.buffer(room, count)?, from.0, tag.0)?;
-    request.set(Pending::plain(comm.handle, started)?)
+    request.set(Pending::receive(comm.handle, started, &of.datatype)?)
 }
 
 pub fn send_init(
     mode: Mode,
     data: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     to: Destination,
     tag: i32,
     comm: &Communicator,
@@ -77,10 +83,10 @@ pub fn send_init(
     request.set(Pending::repeated(comm.handle, operation)?)
 }
 
-pub fn recv_init(
+pub unsafe fn recv_init(
     room: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
     from: Source,
     tag: AnyTag,
     comm: &Communicator,
@@ -88,14 +94,20 @@ pub fn recv_init(
 ) -> Result {
     // SAFETY: the standard binds the buffer to the request until that is freed.
     let operation = unsafe { comm.raw()?.recv_init(of.buffer(room, count)?, from.0, tag.0) }?;
-    request.set(Pending::repeated(comm.handle, operation)?)
+    request.set(Pending::repeated_receive(comm.handle, operation, &of.of(count)?.datatype)?)
 }
 
 /// The last argument of an exchange, which says whether it blocks.
 pub trait Ending {
-    /// `copy` holds the outgoing data of an exchange that replaces it.
-    fn exchange(self, comm: &Communicator, outgoing: Half, incoming: Half, copy: Vec<u8>)
-    -> Result;
+    /// `copy` holds the outgoing data of an exchange that would overwrite it.
+    unsafe fn exchange(
+        self,
+        comm: &Communicator,
+        outgoing: Half,
+        incoming: Half,
+        datatype: Datatype,
+        copy: Vec<u8>,
+    ) -> Result;
 }
 
 /// A buffer with its rank and tag.
@@ -103,23 +115,25 @@ type Half = (Buffer, u32, i32);
 
 impl Ending for StatusOut {
     #[inline(always)]
-    fn exchange(
+    unsafe fn exchange(
         self,
         comm: &Communicator,
         outgoing: Half,
         incoming: Half,
+        datatype: Datatype,
         _copy: Vec<u8>,
     ) -> Result {
-        self.report(&comm.raw()?.sendrecv(outgoing, incoming))
+        self.report_received(&comm.raw()?.sendrecv(outgoing, incoming), &datatype)
     }
 }
 
 impl Ending for HandleCell {
-    fn exchange(
+    unsafe fn exchange(
         self,
         comm: &Communicator,
         outgoing: Half,
         incoming: Half,
+        datatype: Datatype,
         copy: Vec<u8>,
     ) -> Result {
         let raw = comm.raw()?.clone();
@@ -128,32 +142,55 @@ impl Ending for HandleCell {
             drop(copy);
             outcome
         });
-        self.set(Pending::plain(comm.handle, started)?)
+        self.set(Pending::receive(comm.handle, started, &datatype)?)
     }
 }
 
-pub fn sendrecv<E: Ending>(
-    data: Address,
-    send_count: usize,
-    send_type: &Type,
-    to: Destination,
-    send_tag: i32,
-    room: Address,
-    count: usize,
-    of: &Type,
-    from: Source,
-    tag: AnyTag,
-    comm: &Communicator,
-    ending: E,
-) -> Result {
-    let outgoing = (send_type.buffer(data, send_count)?, to.0, send_tag);
-    ending.exchange(comm, outgoing, (of.buffer(room, count)?, from.0, tag.0), Vec::new())
+/// The packed bytes of `count` items, as a buffer that is valid while the vector lives.
+unsafe fn packed_copy(data: Address, count: usize, of: &Type) -> Result<(Buffer, Vec<u8>)> {
+    let mut copy = fallible::zeroed(of.datatype.packed_size(count)?)?;
+    of.datatype.pack(data.start, count, &mut copy)?;
+    Ok((Buffer::contiguous(copy.as_ptr(), copy.len()), copy))
 }
 
-pub fn sendrecv_replace<E: Ending>(
+pub unsafe fn sendrecv<E: Ending>(
+    data: Address,
+    send_count: usize,
+    send_type: LaterType,
+    to: Destination,
+    send_tag: i32,
     room: Address,
     count: usize,
-    of: &Type,
+    of: LaterType,
+    from: Source,
+    tag: AnyTag,
+    comm: &Communicator,
+    ending: E,
+) -> Result {
+    let (send_type, of) = (send_type.of(send_count)?, of.of(count)?);
+    let (mut outgoing, incoming) = (send_type.buffer(data, send_count)?, of.buffer(room, count)?);
+    let (input, output, mut copy) =
+        (outgoing.known_addresses(), incoming.known_addresses(), Vec::new());
+    if overlap(&input, &output) && to.0 != NO_PROCESS && from.0 != NO_PROCESS {
+        if input.start == output.start {
+            return Err(aliased(input.start));
+        }
+        // The message may be too short to reach the overlap, so this is no certain error.
+        (outgoing, copy) = packed_copy(data, send_count, send_type)?;
+    }
+    ending.exchange(
+        comm,
+        (outgoing, to.0, send_tag),
+        (incoming, from.0, tag.0),
+        of.datatype.clone(),
+        copy,
+    )
+}
+
+pub unsafe fn sendrecv_replace<E: Ending>(
+    room: Address,
+    count: usize,
+    of: LaterType,
     to: Destination,
     send_tag: i32,
     from: Source,
@@ -161,12 +198,14 @@ pub fn sendrecv_replace<E: Ending>(
     comm: &Communicator,
     ending: E,
 ) -> Result {
+    let of = of.of(count)?;
     let buffer = of.buffer(room, count)?;
-    let mut copy = vec![0; buffer.len()];
-    // SAFETY: the terms of `from_c`, and the exchange keeps the copy until it ends.
-    let data = unsafe {
-        of.datatype.pack(room.start, count, &mut copy)?;
-        Buffer::contiguous(copy.as_ptr(), copy.len())
-    };
-    ending.exchange(comm, (data, to.0, send_tag), (buffer, from.0, tag.0), copy)
+    let (data, copy) = packed_copy(room, count, of)?;
+    ending.exchange(
+        comm,
+        (data, to.0, send_tag),
+        (buffer, from.0, tag.0),
+        of.datatype.clone(),
+        copy,
+    )
 }

@@ -1,12 +1,15 @@
 //! Probes, and receiving what a matched probe took.
 
-use twill::raw::{Message, NO_PROCESS, Request, Status};
+use twill::{
+    datatype::Datatype,
+    raw::{Message, NO_PROCESS, Request, Status},
+};
 
 use crate::{
-    argument::{Address, AnyTag, HandleCell, Out, Source, StatusOut},
+    argument::{Address, AnyTag, HandleCell, LaterCount, LaterType, Out, Source, StatusOut},
     fault::Result,
     handle::Handle,
-    objects::{Communicator, Matched, Pending, Type},
+    objects::{Communicator, Matched, Pending},
     process,
 };
 
@@ -55,35 +58,45 @@ pub fn improbe(
     found.map_or(Ok(()), |found| hand_out(found, comm, message, status))
 }
 
-fn start(room: Address, count: usize, of: &Type, message: HandleCell) -> Result<(Handle, Request)> {
-    let buffer = of.buffer(room, count)?;
+unsafe fn start(
+    room: Address,
+    count: LaterCount,
+    of: LaterType,
+    message: HandleCell,
+) -> Result<(Handle, Request, Datatype)> {
+    let checked = count
+        .check()
+        .and_then(|count| Ok((of.buffer(room, count)?, of.of(count)?.datatype.clone())));
+    let (buffer, datatype) = checked.map_err(|fault| fault.on(Matched::owner_of(message.get())))?;
     Ok(match Matched::take(message)? {
-        Some(Matched { owner, message }) => (owner, message.irecv(buffer)),
-        None => {
-            (Handle::NONE, Request::ready(Status { source: NO_PROCESS, ..Status::EMPTY }.into()))
-        }
+        Some(Matched { owner, message }) => (owner, message.irecv(buffer), datatype),
+        None => (
+            Handle::NONE,
+            Request::ready(Status { source: NO_PROCESS, ..Status::EMPTY }.into()),
+            datatype,
+        ),
     })
 }
 
-pub fn mrecv(
+pub unsafe fn mrecv(
     room: Address,
-    count: usize,
-    of: &Type,
+    count: LaterCount,
+    of: LaterType,
     message: HandleCell,
     status: StatusOut,
 ) -> Result {
     let engine = &process::running()?.engine;
-    let (owner, request) = start(room, count, of, message)?;
-    status.report(engine.wait(&request)).map_err(|fault| fault.on(owner))
+    let (owner, request, datatype) = start(room, count, of, message)?;
+    status.report_received(engine.wait(&request), &datatype).map_err(|fault| fault.on(owner))
 }
 
-pub fn imrecv(
+pub unsafe fn imrecv(
     room: Address,
-    count: usize,
-    of: &Type,
+    count: LaterCount,
+    of: LaterType,
     message: HandleCell,
     request: HandleCell,
 ) -> Result {
-    let (owner, started) = start(room, count, of, message)?;
-    request.set(Pending::plain(owner, started)?)
+    let (owner, started, datatype) = start(room, count, of, message)?;
+    request.set(Pending::receive(owner, started, &datatype)?)
 }

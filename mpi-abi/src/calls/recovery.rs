@@ -10,7 +10,7 @@ use twill::{
 use crate::{
     argument::{Address, HandleCell, Out},
     fault::Result,
-    objects::{Communicator, Members, Object, Pending},
+    objects::{Communicator, Members, Pending},
 };
 
 /// The communicator, after a round of progress, since programs ask about failures in loops.
@@ -54,7 +54,7 @@ pub fn failure_get_acked(comm: &Communicator, group: HandleCell) -> Result {
 }
 
 /// The agreement on the `int` at `flag`, which gets the result whether or not there is an error.
-fn agreement(
+unsafe fn agreement(
     comm: &Communicator,
     flag: Address,
 ) -> Result<impl Future<Output = twill::Result<()>> + Send + use<>> {
@@ -68,25 +68,25 @@ fn agreement(
     })
 }
 
-pub fn agree(comm: &Communicator, flag: Address) -> Result {
+pub unsafe fn agree(comm: &Communicator, flag: Address) -> Result {
     Ok(comm.raw()?.engine().block_on(agreement(comm, flag)?)?)
 }
 
-pub fn iagree(comm: &Communicator, flag: Address, request: HandleCell) -> Result {
+pub unsafe fn iagree(comm: &Communicator, flag: Address, request: HandleCell) -> Result {
     let started = comm.raw()?.engine().spawn(agreement(comm, flag)?);
     request.set(Pending::quiet(comm.handle, started)?)
 }
 
-pub fn shrink(comm: &Communicator, new: HandleCell) -> Result {
+pub unsafe fn shrink(comm: &Communicator, new: HandleCell) -> Result {
     comm.create(new, Comm::shrink)
 }
 
-pub fn ishrink(comm: &Communicator, new: HandleCell, request: HandleCell) -> Result {
+pub unsafe fn ishrink(comm: &Communicator, new: HandleCell, request: HandleCell) -> Result {
     let (raw, handle) = (comm.raw()?.clone(), comm.reserve_child()?.handle);
     new.set(handle)?;
     let started = comm.raw()?.engine().spawn(async move {
         let shrunk = raw.shrink().await?;
-        Communicator::find(handle).map(|new| new.fill(shrunk));
+        Communicator::visit(handle, |new| new.fill(shrunk));
         twill::Result::Ok(())
     });
     request.set(Pending::quiet(comm.handle, started)?)

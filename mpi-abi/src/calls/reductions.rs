@@ -10,7 +10,10 @@ use twill::{
 use super::collectives::is_root;
 use crate::{
     abi::ABI,
-    argument::{Address, Form, HandleCell, Later, LaterCount, LaterType, Numbers, Out, Width},
+    argument::{
+        Address, Form, HandleCell, Later, LaterCount, LaterType, Numbers, Out, Width,
+        check_disjoint,
+    },
     fault::Result,
     handle::Handle,
     objects::{Communicator, Operation, Type},
@@ -22,11 +25,11 @@ fn bind(op: Operation, of: &Type) -> Result<Reduction> {
 }
 
 #[inline(always)]
-fn operand(data: Address, count: usize, of: &Type) -> Result<Option<Buffer>> {
+unsafe fn operand(data: Address, count: usize, of: &Type) -> Result<Option<Buffer>> {
     data.unless_in_place(|| of.buffer(data, count))
 }
 
-pub fn reduce(
+pub unsafe fn reduce(
     data: Address,
     room: Address,
     count: LaterCount,
@@ -45,11 +48,12 @@ pub fn reduce(
     let send =
         if let Root::Rank(_) = root { operand(data, count, of)? } else { Some(Buffer::EMPTY) };
     let receive = if is_root(root, comm)? { of.buffer(room, count)? } else { Buffer::EMPTY };
+    check_disjoint(&send, [&receive])?;
     form.run(comm, Reduce { send, receive, reduction: bind(op, of)?, root })
 }
 
 #[inline(always)]
-pub fn allreduce(
+pub unsafe fn allreduce(
     data: Address,
     room: Address,
     count: usize,
@@ -65,6 +69,7 @@ pub fn allreduce(
         && let Some(receive) = of.plain_buffer(room, count)
         && let Some(send) =
             if data.is(ABI.IN_PLACE) { Some(None) } else { of.plain_buffer(data, count).map(Some) }
+        && (send.is_none() || data.value().abs_diff(room.value()) >= receive.len())
         && let Some(reduction) = operation.on_primitives(&of.datatype)
     {
         return Ok(comm.raw()?.run(&Allreduce { send, receive, reduction })?);
@@ -73,7 +78,7 @@ pub fn allreduce(
 }
 
 #[inline(never)]
-fn any_allreduce(
+unsafe fn any_allreduce(
     data: Address,
     room: Address,
     count: usize,
@@ -83,10 +88,11 @@ fn any_allreduce(
     form: Form,
 ) -> Result {
     let (send, receive) = (operand(data, count, of)?, of.buffer(room, count)?);
+    check_disjoint(&send, [&receive])?;
     form.run(comm, Allreduce { send, receive, reduction: bind(op, of)? })
 }
 
-pub fn reduce_scatter_block(
+pub unsafe fn reduce_scatter_block(
     data: Address,
     room: Address,
     count: usize,
@@ -98,10 +104,11 @@ pub fn reduce_scatter_block(
     let total = count.saturating_mul(comm.raw()?.size() as usize);
     let send = operand(data, total, of)?;
     let receive = of.buffer(room, if send.is_some() { count } else { total })?;
+    check_disjoint(&send, [&receive])?;
     form.run(comm, ReduceScatterBlock { send, receive, reduction: bind(op, of)? })
 }
 
-pub fn reduce_scatter(
+pub unsafe fn reduce_scatter(
     data: Address,
     room: Address,
     counts: Numbers,
@@ -117,10 +124,11 @@ pub fn reduce_scatter(
     let receive =
         of.buffer(room, if send.is_some() { counts[raw.rank() as usize] } else { total })?;
     let lengths = counts.iter().map(|count| count * of.datatype.size()).collect();
+    check_disjoint(&send, [&receive])?;
     form.run(comm, ReduceScatter { send, receive, reduction: bind(op, of)?, lengths })
 }
 
-pub fn scan(
+pub unsafe fn scan(
     data: Address,
     room: Address,
     count: usize,
@@ -130,10 +138,11 @@ pub fn scan(
     form: Form,
 ) -> Result {
     let (send, receive) = (operand(data, count, of)?, of.buffer(room, count)?);
+    check_disjoint(&send, [&receive])?;
     form.run(comm, Scan { send, receive, reduction: bind(op, of)? })
 }
 
-pub fn exscan(
+pub unsafe fn exscan(
     data: Address,
     room: Address,
     count: usize,
@@ -145,23 +154,30 @@ pub fn exscan(
     let send = operand(data, count, of)?;
     let unused = send.is_some() && comm.raw()?.rank() == 0;
     let receive = if unused { Buffer::EMPTY } else { of.buffer(room, count)? };
+    // No argument may alias an output, even an unused one, and so this fails on every rank alike.
+    let aliases = if unused && data.start == room.start && !room.start.is_null() {
+        send.as_ref()
+    } else {
+        Some(&receive)
+    };
+    check_disjoint(&send, aliases)?;
     form.run(comm, Exscan { send, receive, reduction: bind(op, of)? })
 }
 
-pub fn reduce_local(
+pub unsafe fn reduce_local(
     data: Address,
     result: Address,
     count: usize,
     of: &Type,
     op: Operation,
 ) -> Result {
-    of.at(data, count)?;
-    let datatype = of.at(result, count)?;
+    check_disjoint([&of.buffer(data, count)?], [&of.buffer(result, count)?])?;
+    let datatype = &of.datatype;
     // SAFETY: the terms of `from_c`.
     Ok(unsafe { op.on(of)?.reduce_local(data.start, result.start, count, datatype) }?)
 }
 
-pub fn op_create(width: Width, function: Address, commutes: bool, op: HandleCell) -> Result {
+pub unsafe fn op_create(width: Width, function: Address, commutes: bool, op: HandleCell) -> Result {
     op.set(Operation::create(function, width, commutes)?)
 }
 
@@ -169,7 +185,7 @@ pub fn op_commutative(op: Operation, commutes: Out) -> Result {
     commutes.set(op.commutes())
 }
 
-pub fn op_free(op: HandleCell) -> Result {
+pub unsafe fn op_free(op: HandleCell) -> Result {
     Operation::free(op.get(), op.name)?;
     op.set(ABI.OP_NULL)
 }

@@ -16,19 +16,19 @@ use crate::{
     process,
 };
 
-pub fn start(request: HandleCell) -> Result {
+pub unsafe fn start(request: HandleCell) -> Result {
     Pending::start(request)
 }
 
-pub fn startall(count: usize, requests: Handles) -> Result {
-    requests.cells(count)?.try_for_each(Pending::start)
+pub unsafe fn startall(count: usize, requests: Handles) -> Result {
+    requests.cells(count)?.try_for_each(|request| Pending::start(request))
 }
 
-pub fn cancel(request: HandleCell) -> Result {
+pub unsafe fn cancel(request: HandleCell) -> Result {
     Pending::cancel(request)
 }
 
-pub fn request_free(request: HandleCell) -> Result {
+pub unsafe fn request_free(request: HandleCell) -> Result {
     Pending::free(request)
 }
 
@@ -73,7 +73,7 @@ impl Special for Generalized {
     }
 }
 
-pub fn grequest_start(
+pub unsafe fn grequest_start(
     query: Address,
     free: Address,
     cancel: Address,
@@ -89,7 +89,7 @@ pub fn grequest_start(
     handle.set(Pending::special(Handle::NONE, generalized)?)
 }
 
-pub fn grequest_complete(handle: Handle) -> Result {
+pub unsafe fn grequest_complete(handle: Handle) -> Result {
     let engine = &process::running()?.engine;
     let found = Pending::downcast::<Generalized>(handle);
     let Some((generalized, completer)) = found.and_then(|g| Some((g, lock(&g.completer).take()?)))

@@ -18,24 +18,19 @@ fn process_set(name: &str) -> Result<Group> {
     Ok(process::running()?.engine.process_set(name)?)
 }
 
-pub fn session_init(info: Info, handler: Handler, session: HandleCell) -> Result {
+pub unsafe fn session_init(info: Info, handler: Handler, session: HandleCell) -> Result {
     let handler = handler.suiting(Kind::Session)?;
     let wanted = info.get("thread_level").unwrap_or("MPI_THREAD_MULTIPLE");
-    let begin = || match process::thread_levels().into_iter().find(|(_, name)| *name == wanted) {
-        Some(level) => {
-            session.set(Session::begin(level, handler.clone())?)?;
-            // Parents wait for this, and a spawned program need never ask for them.
-            dynamic::parent().map(drop)
-        }
-        None => {
-            fail!(ERR_INFO_VALUE, "thread_level is \"{wanted}\", which names no MPI_THREAD_ level")
-        }
+    let Some(level) = process::thread_levels().into_iter().find(|(_, name)| *name == wanted) else {
+        fail!(ERR_INFO_VALUE, "thread_level is \"{wanted}\", which names no MPI_THREAD_ level");
     };
-    begin().map_err(|fault| fault.to(handler, Session::null()))
+    session.set(Session::begin(level, handler)?)?;
+    // Parents wait for this, and a spawned program need never ask for them.
+    dynamic::parent().map(drop)
 }
 
-pub fn session_finalize(session: HandleCell) -> Result {
-    session.object::<Session>()?.end().map_err(|fault| fault.on(session.get()))?;
+pub unsafe fn session_finalize(session: HandleCell) -> Result {
+    Session::end(session.get(), session.name).map_err(|fault| fault.on(session.get()))?;
     session.set(Session::null())
 }
 
@@ -50,7 +45,13 @@ pub fn session_get_num_psets(_: &Session, _: Info, count: Out) -> Result {
     count.set(PROCESS_SETS.len())
 }
 
-pub fn session_get_nth_pset(_: &Session, _: Info, n: usize, room: Out, name: TextOut) -> Result {
+pub unsafe fn session_get_nth_pset(
+    _: &Session,
+    _: Info,
+    n: usize,
+    room: Out,
+    name: TextOut,
+) -> Result {
     match PROCESS_SETS.get(n) {
         Some(text) => name.set_within(text, room),
         None => fail!(ERR_ARG, "n is {n}, but there are {} process sets", PROCESS_SETS.len()),

@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[inline(always)]
-fn operands(
+unsafe fn operands(
     start: *mut c_void,
     count: i64,
     datatype: Handle,

@@ -18,11 +18,11 @@ pub fn test_cancelled(status: StatusCell, flag: Out) -> Result {
     flag.set(status.cancelled())
 }
 
-pub fn get(field: i32, status: StatusCell, value: Out) -> Result {
+pub unsafe fn get(field: i32, status: StatusCell, value: Out) -> Result {
     value.set(status.field(field))
 }
 
-pub fn set(field: i32, status: StatusCell, value: i32) -> Result {
+pub unsafe fn set(field: i32, status: StatusCell, value: i32) -> Result {
     status.set_field(field, value);
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::abi::ABI;
 
 static INITIALIZED: AtomicUsize = AtomicUsize::new(0);
 
-pub fn init_thread(required: i32, provided: *mut i32) -> i32 {
+pub unsafe fn init_thread(required: i32, provided: *mut i32) -> i32 {
     INITIALIZED.fetch_add(1, Relaxed);
     answer(provided, required)
 }
@@ -21,15 +21,15 @@ pub fn finalize() -> i32 {
     was.map_or(ABI.T_ERR_NOT_INITIALIZED, |_| ABI.SUCCESS)
 }
 
-pub fn none(count: *mut i32) -> i32 {
+pub unsafe fn none(count: *mut i32) -> i32 {
     answer(count, 0)
 }
 
-pub fn pvar_session_create(session: *mut c_void) -> i32 {
+pub unsafe fn pvar_session_create(session: *mut c_void) -> i32 {
     answer(session.cast(), ptr::dangling_mut::<c_void>())
 }
 
-pub fn pvar_session_free(session: *mut c_void) -> i32 {
+pub unsafe fn pvar_session_free(session: *mut c_void) -> i32 {
     answer(session.cast(), ABI.T_PVAR_SESSION_NULL)
 }
 
@@ -37,7 +37,7 @@ pub fn refuse(code: i32) -> i32 {
     if INITIALIZED.load(Relaxed) == 0 { ABI.T_ERR_NOT_INITIALIZED } else { code }
 }
 
-fn answer<T>(place: *mut T, value: T) -> i32 {
+unsafe fn answer<T>(place: *mut T, value: T) -> i32 {
     let code = refuse(if place.is_null() { ABI.T_ERR_INVALID } else { ABI.SUCCESS });
     if code == ABI.SUCCESS {
         // SAFETY: the caller gave this place for the result.

@@ -2,6 +2,7 @@
 
 use twill::{
     Info, NO_PROCESS,
+    raw::fallible,
     topology::{Adjacency, Dimension, Edge, Graph, Grid, Topology, balance},
 };
 
@@ -13,12 +14,12 @@ use crate::{
 };
 
 /// The first `len` of an array. A negative one becomes a rank that no group has.
-fn ranks(numbers: Numbers, len: usize) -> Result<Vec<u32>> {
-    Ok(numbers.ints(len)?.into_iter().map(|rank| rank as u32).collect())
+unsafe fn ranks(numbers: Numbers, len: usize) -> Result<Vec<u32>> {
+    Ok(fallible::collect(numbers.ints(len)?.into_iter().map(|rank| rank as u32))?)
 }
 
 /// The sizes of a grid's dimensions.
-fn sizes(count: i32, sizes: Numbers) -> Result<Vec<u32>> {
+unsafe fn sizes(count: i32, sizes: Numbers) -> Result<Vec<u32>> {
     let Ok(count) = count.try_into() else {
         fail!(ERR_DIMS, "ndims cannot be negative, but is {count}")
     };
@@ -26,29 +27,29 @@ fn sizes(count: i32, sizes: Numbers) -> Result<Vec<u32>> {
         Ok(size) => Ok(size),
         Err(_) => fail!(ERR_DIMS, "a dimension's size cannot be negative, but is {size}"),
     };
-    sizes.ints(count)?.into_iter().map(size).collect()
+    fallible::try_collect(sizes.ints(count)?.into_iter().map(size))
 }
 
-fn grid(count: i32, dims: Numbers, periods: Numbers) -> Result<Grid> {
+unsafe fn grid(count: i32, dims: Numbers, periods: Numbers) -> Result<Grid> {
     let sizes = sizes(count, dims)?;
     let pairs = periods.ints(sizes.len())?.into_iter().zip(sizes);
     Ok(Grid::new(pairs.map(|(periodic, size)| Dimension { size, periodic: periodic != 0 }))?)
 }
 
-fn graph(size: usize, index: Numbers, edges: Numbers) -> Result<Graph> {
+unsafe fn graph(size: usize, index: Numbers, edges: Numbers) -> Result<Graph> {
     let ends = index.counts(size)?;
     let edges = ranks(edges, ends.last().copied().unwrap_or(0))?;
     Ok(Graph::from_parts(ends, edges)?)
 }
 
-fn weights(weights: Numbers, len: usize) -> Result<Option<Vec<u32>>> {
+unsafe fn weights(weights: Numbers, len: usize) -> Result<Option<Vec<u32>>> {
     if weights.is(ABI.UNWEIGHTED) {
         return Ok(None);
     }
     if weights.is(ABI.WEIGHTS_EMPTY) && len > 0 {
         fail!(ERR_ARG, "MPI_WEIGHTS_EMPTY was given for {len} edges");
     }
-    Ok(Some(weights.counts(len)?.into_iter().map(|weight| weight as u32).collect()))
+    Ok(Some(fallible::collect(weights.counts(len)?.into_iter().map(|weight| weight as u32))?))
 }
 
 /// The grid of `comm`, whose dimensions must fit arrays of `room`.
@@ -67,7 +68,7 @@ fn adjacency(comm: &Communicator) -> Result<&Adjacency> {
     }
 }
 
-fn write_up_to(room: usize, array: Numbers, values: &[impl Copy + TryInto<i64>]) -> Result {
+unsafe fn write_up_to(room: usize, array: Numbers, values: &[impl Copy + TryInto<i64>]) -> Result {
     array.write(values.iter().copied().take(room))
 }
 
@@ -80,13 +81,13 @@ pub fn topo_test(comm: &Communicator, kind: Out) -> Result {
     })
 }
 
-pub fn dims_create(ranks: usize, count: i32, dims: Numbers) -> Result {
+pub unsafe fn dims_create(ranks: usize, count: i32, dims: Numbers) -> Result {
     let mut sizes = sizes(count, dims)?;
     balance(ranks as u32, &mut sizes)?;
     dims.write(sizes)
 }
 
-pub fn cart_create(
+pub unsafe fn cart_create(
     comm: &Communicator,
     count: i32,
     dims: Numbers,
@@ -98,7 +99,7 @@ pub fn cart_create(
     comm.create(new, |raw| raw.with_grid(grid))
 }
 
-pub fn cart_map(
+pub unsafe fn cart_map(
     comm: &Communicator,
     count: i32,
     dims: Numbers,
@@ -108,9 +109,9 @@ pub fn cart_map(
     rank.set_or_undefined(comm.raw()?.rank_in_topology(grid(count, dims, periods)?.size())?)
 }
 
-pub fn cart_sub(comm: &Communicator, remain: Numbers, new: HandleCell) -> Result {
+pub unsafe fn cart_sub(comm: &Communicator, remain: Numbers, new: HandleCell) -> Result {
     let remain = remain.ints(comm.raw()?.grid()?.dimensions().len())?;
-    let keep: Vec<bool> = remain.into_iter().map(|flag| flag != 0).collect();
+    let keep = fallible::collect(remain.into_iter().map(|flag| flag != 0))?;
     comm.create(new, |raw| raw.sub_grid(&keep))
 }
 
@@ -118,7 +119,7 @@ pub fn cartdim_get(comm: &Communicator, count: Out) -> Result {
     count.set(comm.raw()?.grid()?.dimensions().len())
 }
 
-pub fn cart_get(
+pub unsafe fn cart_get(
     comm: &Communicator,
     room: usize,
     dims: Numbers,
@@ -131,14 +132,14 @@ pub fn cart_get(
     coords.write(grid.coordinates(comm.raw()?.rank())?)
 }
 
-pub fn cart_coords(comm: &Communicator, rank: i32, room: usize, coords: Numbers) -> Result {
+pub unsafe fn cart_coords(comm: &Communicator, rank: i32, room: usize, coords: Numbers) -> Result {
     coords.write(grid_within(comm, room)?.coordinates(rank as u32)?)
 }
 
-pub fn cart_rank(comm: &Communicator, coords: Numbers, rank: Out) -> Result {
+pub unsafe fn cart_rank(comm: &Communicator, coords: Numbers, rank: Out) -> Result {
     let grid = comm.raw()?.grid()?;
     let coords: Vec<i64> =
-        coords.ints(grid.dimensions().len())?.into_iter().map(Into::into).collect();
+        fallible::collect(coords.ints(grid.dimensions().len())?.into_iter().map(Into::into))?;
     rank.set(grid.rank_at(&coords)?)
 }
 
@@ -155,7 +156,7 @@ pub fn cart_shift(
     destination.set(in_c(after))
 }
 
-pub fn graph_create(
+pub unsafe fn graph_create(
     comm: &Communicator,
     size: usize,
     index: Numbers,
@@ -167,7 +168,7 @@ pub fn graph_create(
     comm.create(new, |raw| raw.with_graph(graph))
 }
 
-pub fn graph_map(
+pub unsafe fn graph_map(
     comm: &Communicator,
     size: usize,
     index: Numbers,
@@ -183,7 +184,7 @@ pub fn graphdims_get(comm: &Communicator, size: Out, edge_count: Out) -> Result 
     edge_count.set(edges.len())
 }
 
-pub fn graph_get(
+pub unsafe fn graph_get(
     comm: &Communicator,
     index_room: usize,
     edge_room: usize,
@@ -199,11 +200,16 @@ pub fn graph_neighbors_count(comm: &Communicator, rank: i32, count: Out) -> Resu
     count.set(comm.raw()?.graph()?.neighbours(rank as u32)?.len())
 }
 
-pub fn graph_neighbors(comm: &Communicator, rank: i32, room: usize, neighbours: Numbers) -> Result {
+pub unsafe fn graph_neighbors(
+    comm: &Communicator,
+    rank: i32,
+    room: usize,
+    neighbours: Numbers,
+) -> Result {
     write_up_to(room, neighbours, comm.raw()?.graph()?.neighbours(rank as u32)?)
 }
 
-pub fn dist_graph_create_adjacent(
+pub unsafe fn dist_graph_create_adjacent(
     comm: &Communicator,
     in_degree: usize,
     sources: Numbers,
@@ -225,7 +231,7 @@ pub fn dist_graph_create_adjacent(
     comm.create(new, |raw| raw.with_adjacency(Adjacency { sources, destinations, weights }))
 }
 
-pub fn dist_graph_create(
+pub unsafe fn dist_graph_create(
     comm: &Communicator,
     count: usize,
     sources: Numbers,
@@ -246,7 +252,7 @@ pub fn dist_graph_create(
         destination,
         weight: weights.as_ref().map_or(1, |weights| weights[at]),
     };
-    let edges: Vec<Edge> = sources.zip(ranks(destinations, total)?).enumerate().map(edge).collect();
+    let edges = fallible::collect(sources.zip(ranks(destinations, total)?).enumerate().map(edge))?;
     comm.create(new, |raw| raw.with_edges(&edges, weights.is_some()))
 }
 
@@ -262,7 +268,7 @@ pub fn dist_graph_neighbors_count(
     weighted.set(weights.is_some())
 }
 
-pub fn dist_graph_neighbors(
+pub unsafe fn dist_graph_neighbors(
     comm: &Communicator,
     in_room: usize,
     sources: Numbers,

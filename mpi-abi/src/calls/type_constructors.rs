@@ -1,6 +1,9 @@
 //! Making and freeing datatypes.
 
-use twill::datatype::{Constructor, Datatype, Distribution, Order};
+use twill::{
+    datatype::{Constructor, Datatype, Distribution, Order},
+    raw::fallible,
+};
 
 use crate::{
     abi::ABI,
@@ -10,7 +13,7 @@ use crate::{
 };
 
 fn derive_from_all(width: Width, old: &[&Type], new: HandleCell, how: Constructor) -> Result {
-    let items = old.iter().map(|item| item.keep()).collect();
+    let items = fallible::collect(old.iter().map(|item| item.keep()))?;
     new.set(Type::create(Datatype::new(how)?, Origin::Derived { width, items })?)
 }
 
@@ -49,7 +52,7 @@ pub fn hvector(
     derive(width, old, new, |item| Constructor::Hvector { count, length, stride, item })
 }
 
-pub fn indexed(
+pub unsafe fn indexed(
     width: Width,
     count: usize,
     lengths: Numbers,
@@ -61,7 +64,7 @@ pub fn indexed(
     derive(width, old, new, |item| Constructor::Indexed { lengths, displacements, item })
 }
 
-pub fn hindexed(
+pub unsafe fn hindexed(
     width: Width,
     count: usize,
     lengths: Numbers,
@@ -73,7 +76,7 @@ pub fn hindexed(
     derive(width, old, new, |item| Constructor::Hindexed { lengths, displacements, item })
 }
 
-pub fn indexed_block(
+pub unsafe fn indexed_block(
     width: Width,
     count: usize,
     length: usize,
@@ -85,7 +88,7 @@ pub fn indexed_block(
     derive(width, old, new, |item| Constructor::IndexedBlock { length, displacements, item })
 }
 
-pub fn hindexed_block(
+pub unsafe fn hindexed_block(
     width: Width,
     count: usize,
     length: usize,
@@ -97,7 +100,7 @@ pub fn hindexed_block(
     derive(width, old, new, |item| Constructor::HindexedBlock { length, displacements, item })
 }
 
-pub fn structure(
+pub unsafe fn structure(
     width: Width,
     count: usize,
     lengths: Numbers,
@@ -107,11 +110,11 @@ pub fn structure(
 ) -> Result {
     let old = types.objects::<Type>(count)?;
     let (lengths, displacements) = (lengths.counts(count)?, places.signed(count)?);
-    let items = old.iter().map(|item| item.datatype.clone()).collect();
+    let items = fallible::collect(old.iter().map(|item| item.datatype.clone()))?;
     derive_from_all(width, &old, new, Constructor::Struct { lengths, displacements, items })
 }
 
-pub fn subarray(
+pub unsafe fn subarray(
     width: Width,
     dimensions: usize,
     sizes: Numbers,
@@ -126,7 +129,7 @@ pub fn subarray(
     derive(width, old, new, |item| Constructor::Subarray { sizes, subsizes, starts, order, item })
 }
 
-pub fn darray(
+pub unsafe fn darray(
     width: Width,
     size: usize,
     rank: usize,
@@ -140,7 +143,7 @@ pub fn darray(
     new: HandleCell,
 ) -> Result {
     let pairs = kinds.ints(dimensions)?.into_iter().zip(arguments.ints(dimensions)?);
-    let distributions = pairs.map(distribution_of).collect::<Result<_>>()?;
+    let distributions = fallible::try_collect(pairs.map(distribution_of))?;
     let (sizes, grid) = (sizes.counts(dimensions)?, grid.counts(dimensions)?);
     let order = order_of(order)?;
     derive(width, old, new, |item| Constructor::Darray {
@@ -186,7 +189,7 @@ pub fn resized(
     derive(width, old, new, |item| Constructor::Resized { lower_bound, extent, item })
 }
 
-pub fn dup(old: &Type, new: HandleCell) -> Result {
+pub unsafe fn dup(old: &Type, new: HandleCell) -> Result {
     derive(Width::Int, old, new, |item| Constructor::Dup { item })?;
     let copy = new.object::<Type>()?;
     if old.is_committed() {
@@ -198,11 +201,11 @@ pub fn dup(old: &Type, new: HandleCell) -> Result {
     })
 }
 
-pub fn commit(datatype: HandleCell) -> Result {
+pub unsafe fn commit(datatype: HandleCell) -> Result {
     datatype.object().map(Type::commit)
 }
 
-pub fn free(datatype: HandleCell) -> Result {
-    datatype.object::<Type>()?.free(datatype.name)?;
+pub unsafe fn free(datatype: HandleCell) -> Result {
+    Type::free(datatype.get(), datatype.name)?;
     datatype.set(Type::null())
 }

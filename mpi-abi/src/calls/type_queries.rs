@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Mutex};
 
-use twill::datatype::{Combiner, Contents, Distribution, Order};
+use twill::{
+    datatype::{Combiner, Contents, Distribution, Order},
+    raw::fallible,
+};
 
 use crate::{
     abi::ABI,
@@ -50,7 +53,7 @@ struct Arguments {
 }
 
 impl Arguments {
-    fn of(made: &Type) -> Self {
+    fn of(made: &Type) -> Result<Self> {
         let mut all = Self { combiner: ABI.COMBINER_NAMED, ..Self::default() };
         match (&made.origin, made.datatype.constructor()) {
             (Origin::Fortran { combiner, arguments }, _) => {
@@ -59,21 +62,27 @@ impl Arguments {
             }
             (Origin::Derived { width, items }, Some(constructor)) => {
                 all.combiner = combiner_constant(constructor.combiner());
-                all.types.extend(items.iter().map(|item| item.handle));
-                constructor.contents().into_iter().for_each(|argument| all.push(argument, *width));
+                all.types = fallible::collect(items.iter().map(|item| item.handle))?;
+                let mut pushed = Ok(());
+                constructor.for_each_argument(|argument| {
+                    if pushed.is_ok() {
+                        pushed = all.push(argument, *width);
+                    }
+                });
+                pushed?;
             }
             _ => {}
         }
-        all
+        Ok(all)
     }
 
-    fn push(&mut self, argument: Contents, width: Width) {
+    fn push(&mut self, argument: Contents, width: Width) -> twill::Result<()> {
         let constant = match argument {
             Contents::Count(n) | Contents::Address(n) if width == Width::Count => {
-                return self.large_counts.push(n);
+                return fallible::push(&mut self.large_counts, n);
             }
-            Contents::Address(n) => return self.addresses.push(n),
-            Contents::Count(n) => return self.integers.push(n),
+            Contents::Address(n) => return fallible::push(&mut self.addresses, n),
+            Contents::Count(n) => return fallible::push(&mut self.integers, n),
             Contents::Integer(n) | Contents::DistributionArgument(Some(n)) => n as i32,
             Contents::DistributionArgument(None) => ABI.DISTRIBUTE_DFLT_DARG,
             Contents::Order(Order::C) => ABI.ORDER_C,
@@ -82,7 +91,7 @@ impl Arguments {
             Contents::Distribution(Distribution::Cyclic(_)) => ABI.DISTRIBUTE_CYCLIC,
             Contents::Distribution(Distribution::None) => ABI.DISTRIBUTE_NONE,
         };
-        self.integers.push(constant as isize);
+        fallible::push(&mut self.integers, constant as isize)
     }
 
     fn without_large_counts(self) -> Result<Self> {
@@ -99,7 +108,7 @@ impl Arguments {
         combiner.set(self.combiner)
     }
 
-    fn contents(
+    unsafe fn contents(
         self,
         room: [usize; 4],
         integers: Numbers,
@@ -145,7 +154,7 @@ fn combiner_constant(combiner: Combiner) -> i32 {
 }
 
 pub fn get_envelope(of: &Type, integers: Out, addresses: Out, types: Out, combiner: Out) -> Result {
-    Arguments::of(of).without_large_counts()?.envelope(integers, addresses, types, combiner)
+    Arguments::of(of)?.without_large_counts()?.envelope(integers, addresses, types, combiner)
 }
 
 pub fn get_envelope_c(
@@ -156,12 +165,12 @@ pub fn get_envelope_c(
     types: Out,
     combiner: Out,
 ) -> Result {
-    let arguments = Arguments::of(of);
+    let arguments = Arguments::of(of)?;
     large_counts.set(arguments.large_counts.len())?;
     arguments.envelope(integers, addresses, types, combiner)
 }
 
-pub fn get_contents(
+pub unsafe fn get_contents(
     of: &Type,
     max_integers: usize,
     max_addresses: usize,
@@ -171,10 +180,10 @@ pub fn get_contents(
     types: Handles,
 ) -> Result {
     let room = [max_integers, max_addresses, 0, max_types];
-    Arguments::of(of).without_large_counts()?.contents(room, integers, addresses, types).map(drop)
+    Arguments::of(of)?.without_large_counts()?.contents(room, integers, addresses, types).map(drop)
 }
 
-pub fn get_contents_c(
+pub unsafe fn get_contents_c(
     of: &Type,
     max_integers: usize,
     max_addresses: usize,
@@ -186,10 +195,10 @@ pub fn get_contents_c(
     types: Handles,
 ) -> Result {
     let room = [max_integers, max_addresses, max_large_counts, max_types];
-    large_counts.write(Arguments::of(of).contents(room, integers, addresses, types)?)
+    large_counts.write(Arguments::of(of)?.contents(room, integers, addresses, types)?)
 }
 
-pub fn match_size(class: i32, size: usize, found: HandleCell) -> Result {
+pub unsafe fn match_size(class: i32, size: usize, found: HandleCell) -> Result {
     let candidates = match class {
         _ if class == ABI.TYPECLASS_INTEGER => {
             &[ABI.INTEGER1, ABI.INTEGER2, ABI.INTEGER4, ABI.INTEGER8, ABI.INTEGER16][..]
@@ -223,7 +232,7 @@ pub fn get_value_index(value: &Type, index: &Type, pair: HandleCell) -> Result {
     pair.set(found.map_or(Type::null(), |pair| pair.2))
 }
 
-pub fn f90_integer(range: i32, new: HandleCell) -> Result {
+pub unsafe fn f90_integer(range: i32, new: HandleCell) -> Result {
     let kinds = [
         ([2], ABI.INTEGER1),
         ([4], ABI.INTEGER2),
@@ -234,12 +243,12 @@ pub fn f90_integer(range: i32, new: HandleCell) -> Result {
     new.set(fortran_type(ABI.COMBINER_F90_INTEGER, [range], &kinds)?)
 }
 
-pub fn f90_real(precision: i32, range: i32, new: HandleCell) -> Result {
+pub unsafe fn f90_real(precision: i32, range: i32, new: HandleCell) -> Result {
     let kinds = floating_kinds([ABI.FLOAT, ABI.DOUBLE, ABI.LONG_DOUBLE]);
     new.set(fortran_type(ABI.COMBINER_F90_REAL, [precision, range], &kinds)?)
 }
 
-pub fn f90_complex(precision: i32, range: i32, new: HandleCell) -> Result {
+pub unsafe fn f90_complex(precision: i32, range: i32, new: HandleCell) -> Result {
     let kinds = floating_kinds([ABI.COMPLEX8, ABI.COMPLEX16, ABI.C_LONG_DOUBLE_COMPLEX]);
     new.set(fortran_type(ABI.COMBINER_F90_COMPLEX, [precision, range], &kinds)?)
 }
@@ -250,7 +259,7 @@ fn floating_kinds([single, double, long]: [Handle; 3]) -> [([i32; 2], Handle); 3
 }
 
 /// The first of `kinds` that offers what is `wanted`. The same wish gets the same handle.
-fn fortran_type<const N: usize>(
+unsafe fn fortran_type<const N: usize>(
     combiner: i32,
     wanted: [i32; N],
     kinds: &[([i32; N], Handle)],

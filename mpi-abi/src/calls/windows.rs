@@ -10,20 +10,9 @@ use crate::{
     abi::ABI,
     argument::{Address, Destination, HandleCell, Out},
     fault::{Result, fail},
-    objects::{Communicator, Hints, Members, Object, Win},
+    hints,
+    objects::{Communicator, Members, Object, Win},
 };
-
-/// The standard's hints, with their defaults. Only `alloc_shared_noncontig` changes anything.
-const HINTS: [(&str, &str); 8] = [
-    ("no_locks", "false"),
-    ("accumulate_ordering", "rar,raw,war,waw"),
-    ("accumulate_ops", "same_op_no_op"),
-    ("mpi_accumulate_granularity", "0"),
-    ("same_size", "false"),
-    ("same_disp_unit", "false"),
-    ("alloc_shared_noncontig", "false"),
-    ("mpi_memory_alloc_kinds", "mpi,system"),
-];
 
 fn bytes(size: i64) -> Result<usize> {
     match usize::try_from(size) {
@@ -41,7 +30,7 @@ fn bytes_at(base: Address, size: i64) -> Result<usize> {
 }
 
 /// Makes a window, and gives its base.
-fn make(
+unsafe fn make(
     source: Source,
     unit: i64,
     info: Info,
@@ -51,14 +40,17 @@ fn make(
     if unit <= 0 {
         fail!(ERR_DISP, "disp_unit must be positive, but is {unit}");
     }
-    let parent = comm.raw()?;
+    let (parent, mut accepted) = (comm.raw()?, hints::accepted(hints::WINDOW, &info)?);
+    if matches!(source, Source::Allocated { .. } | Source::Shared { .. }) {
+        accepted.update(&hints::accepted(hints::ALLOCATION, &info)?);
+    }
     // SAFETY: the standard has the program keep what it lends until the window is freed.
     let raw = parent.engine().block_on(unsafe { Window::create(parent, source, unit as usize) })?;
     let base = raw.own_part().base.expose_provenance();
-    win.set(Win::create(raw, info, comm.session)?).map(|()| base)
+    win.set(Win::create(raw, accepted, comm.session)?).map(|()| base)
 }
 
-pub fn create(
+pub unsafe fn create(
     base: Address,
     size: i64,
     unit: i64,
@@ -70,7 +62,7 @@ pub fn create(
     make(source, unit, info, comm, win).map(drop)
 }
 
-pub fn allocate(
+pub unsafe fn allocate(
     size: i64,
     unit: i64,
     info: Info,
@@ -83,7 +75,7 @@ pub fn allocate(
     base.set_pointer(make(source, unit, info, comm, win)?)
 }
 
-pub fn allocate_shared(
+pub unsafe fn allocate_shared(
     size: i64,
     unit: i64,
     info: Info,
@@ -92,16 +84,16 @@ pub fn allocate_shared(
     win: HandleCell,
 ) -> Result {
     base.required()?;
-    let apart = info.get("alloc_shared_noncontig") == Some("true");
+    let apart = info.get("alloc_shared_noncontig").map(str::trim) == Some("true");
     let source = Source::Shared { size: bytes(size)?, alignment: alignment(&info)?, apart };
     base.set_pointer(make(source, unit, info, comm, win)?)
 }
 
-pub fn create_dynamic(info: Info, comm: &Communicator, win: HandleCell) -> Result {
+pub unsafe fn create_dynamic(info: Info, comm: &Communicator, win: HandleCell) -> Result {
     make(Source::Dynamic, 1, info, comm, win).map(drop)
 }
 
-pub fn attach(win: &Win, base: Address, size: i64) -> Result {
+pub unsafe fn attach(win: &Win, base: Address, size: i64) -> Result {
     // SAFETY: the standard has the program keep the memory until it is detached.
     Ok(unsafe { win.raw.attach(base.start, bytes_at(base, size)?) }?)
 }
@@ -110,12 +102,18 @@ pub fn detach(win: &Win, base: Address) -> Result {
     Ok(win.raw.detach(base.start)?)
 }
 
-pub fn free(win: HandleCell) -> Result {
+pub unsafe fn free(win: HandleCell) -> Result {
     Win::free(win.get(), win.name).map_err(|fault| fault.on(win.get()))?;
     win.set(Win::null())
 }
 
-pub fn shared_query(win: &Win, rank: Destination, size: Out, unit: Out, base: Address) -> Result {
+pub unsafe fn shared_query(
+    win: &Win,
+    rank: Destination,
+    size: Out,
+    unit: Out,
+    base: Address,
+) -> Result {
     let part = win.raw.part(rank.0)?;
     size.set(part.size)?;
     unit.set(part.unit)?;
@@ -127,12 +125,14 @@ pub fn get_group(win: &Win, group: HandleCell) -> Result {
 }
 
 pub fn get_info(win: &Win, info: HandleCell) -> Result {
-    let given = crate::lock(&win.hints);
-    info.set(Hints::of(HINTS.map(|(key, default)| (key, given.get(key).unwrap_or(default))))?)
+    info.set(hints::report(
+        hints::WINDOW.iter().chain(hints::ALLOCATION),
+        &crate::lock(&win.hints),
+    )?)
 }
 
 pub fn set_info(win: &Win, info: Info) -> Result {
-    crate::lock(&win.hints).update(&info);
+    crate::lock(&win.hints).update(&hints::accepted(hints::WINDOW, &info)?);
     Ok(())
 }
 

@@ -7,7 +7,10 @@
 
 mod slots;
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{PoisonError, RwLock},
+};
 
 pub use slots::Slots;
 
@@ -73,26 +76,48 @@ pub enum Kind {
 }
 
 /// The objects of one kind.
-pub struct Table<T>(Slots<Option<T>>);
+pub struct Table<T> {
+    slots: Slots<Option<T>>,
+    /// Keeps [`Self::remove`] apart from [`Self::visit`], and from another removal.
+    removal: RwLock<()>,
+}
 
-impl<T: Send> Table<T> {
+impl<T: Send + Sync> Table<T> {
     pub const fn new() -> Self {
-        Self(Slots::new())
+        Self { slots: Slots::new(), removal: RwLock::new(()) }
     }
 
-    /// The object that `handle` names.
+    /// The object that a handle from the program names. It takes no lock.
+    ///
+    /// # Safety
+    /// The object is not removed during this call, nor while the result is in use.
     #[inline(always)]
-    pub fn get(&self, handle: Handle) -> Option<&T> {
-        self.0.get(handle)?.as_ref()
+    pub unsafe fn get(&self, handle: Handle) -> Option<&T> {
+        // SAFETY: the caller's terms.
+        unsafe { self.slots.get(handle) }?.as_ref()
+    }
+
+    /// Looks at the object of a handle that Twill has kept, which any thread may be freeing.
+    /// `look` must not use this table, and so may run no callback of the program.
+    pub fn visit<R>(&self, handle: Handle, look: impl FnOnce(&T) -> R) -> Option<R> {
+        let _no_removal = self.removal.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the lock keeps the object in place, and the reference cannot outlive `look`.
+        unsafe { self.get(handle) }.map(look)
     }
 
     /// Stores the object that `make` makes from its handle.
     pub fn insert(&self, kind: Kind, make: impl FnOnce(Handle) -> T) -> Result<Handle> {
-        self.0.occupy(true, kind, |handle, place| *place = Some(make(handle)))
+        // SAFETY: it allows for other threads.
+        unsafe { self.slots.occupy(true, kind, |handle, place| *place = Some(make(handle))) }
     }
 
     /// Takes an object out.
-    pub fn remove(&self, handle: Handle) -> Option<T> {
-        self.0.freeing(true).free(handle)?.take()
+    ///
+    /// # Safety
+    /// No reference that [`Self::get`] gave for it is in use.
+    pub unsafe fn remove(&self, handle: Handle) -> Option<T> {
+        let _alone = self.removal.write().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's terms, and the lock keeps visits and other removals out.
+        unsafe { self.slots.freeing(true).free(handle)?.take() }
     }
 }

@@ -40,32 +40,41 @@ pub struct Slots<T> {
     chunks: [AtomicPtr<Slot<T>>; CAPACITY / CHUNK],
 }
 
-impl<T: Default + Send> Slots<T> {
+impl<T: Default + Send + Sync> Slots<T> {
     pub const fn new() -> Self {
         let chunks = [const { AtomicPtr::new(ptr::null_mut()) }; CAPACITY / CHUNK];
         Self { free: AtomicU64::new(0), chunks_in_use: Mutex::new(0), chunks }
     }
 
-    /// The value that `handle` names. MPI forbids freeing an object while a call is using it,
-    /// which is what lets this be a plain reference.
+    /// The value that `handle` names.
+    ///
+    /// # Safety
+    /// The handle is not freed during this call, nor while the result is in use.
     #[inline(always)]
-    pub fn get(&self, handle: Handle) -> Option<&T> {
-        // SAFETY: nothing writes the value of a slot while that has a handle.
+    pub unsafe fn get(&self, handle: Handle) -> Option<&T> {
+        // SAFETY: nothing writes the value of a slot while that has a handle, which it keeps.
         self.live(handle).map(|slot| unsafe { &*slot.value.get() })
     }
 
-    /// Every value that has a handle. No other thread may be freeing one.
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
+    /// Every value that has a handle.
+    ///
+    /// # Safety
+    /// As for [`Self::get`], for every handle.
+    pub unsafe fn iter(&self) -> impl Iterator<Item = &T> {
         let slots =
             (0..CAPACITY as u32).map_while(|index| Some((index, self.slot(Handle(index))?)));
         let held = slots.map(|(index, slot)| (index, Handle(slot.handle.load(Acquire))));
-        held.filter(|(index, handle)| handle.index() == *index as usize)
-            .filter_map(|(_, handle)| self.get(handle))
+        let live = held.filter(|(index, handle)| handle.index() == *index as usize);
+        // SAFETY: the caller's terms.
+        live.filter_map(|(_, handle)| unsafe { self.get(handle) })
     }
 
     /// Gives a handle to a slot, once `fill` has set its value.
+    ///
+    /// # Safety
+    /// Unless `threads`, no other thread is occupying or freeing a slot.
     #[inline(always)]
-    pub fn occupy(
+    pub unsafe fn occupy(
         &self,
         threads: bool,
         kind: Kind,
@@ -84,8 +93,11 @@ impl<T: Default + Send> Slots<T> {
     }
 
     /// The same, unless no slot is vacant or `fill` gives up.
+    ///
+    /// # Safety
+    /// As for [`Self::occupy`].
     #[inline(always)]
-    pub fn try_occupy(
+    pub unsafe fn try_occupy(
         &self,
         threads: bool,
         fill: impl FnOnce(&mut T) -> Option<()>,
@@ -101,8 +113,11 @@ impl<T: Default + Send> Slots<T> {
     }
 
     /// Begins to free handles.
+    ///
+    /// # Safety
+    /// As for [`Self::occupy`], while the result lives.
     #[inline(always)]
-    pub fn freeing(&self, threads: bool) -> Freeing<'_, T> {
+    pub unsafe fn freeing(&self, threads: bool) -> Freeing<'_, T> {
         Freeing { slots: self, threads, first: 0, last: None }
     }
 
@@ -192,14 +207,17 @@ pub struct Freeing<'a, T> {
 
 impl<T> Freeing<'_, T> {
     /// Frees `handle` if it is live and `finish` gives something.
+    ///
+    /// # Safety
+    /// No other thread frees `handle`, and no reference to its value is in use.
     #[inline(always)]
-    pub fn free_if<R>(
+    pub unsafe fn free_if<R>(
         &mut self,
         handle: Handle,
         finish: impl FnOnce(&T) -> Option<R>,
     ) -> Option<R> {
         let slot = self.slots.live(handle)?;
-        // SAFETY: as in `Slots::get`.
+        // SAFETY: the caller's terms.
         let result = finish(unsafe { &*slot.value.get() })?;
         slot.handle.store(vacant(handle), Relaxed);
         slot.next.store(self.first, Relaxed);
@@ -209,11 +227,15 @@ impl<T> Freeing<'_, T> {
     }
 
     /// Frees `handle` if it is live, and gives the value that stays in its slot.
+    ///
+    /// # Safety
+    /// As for [`Self::free_if`].
     #[inline(always)]
-    pub fn free(&mut self, handle: Handle) -> Option<&mut T> {
+    pub unsafe fn free(&mut self, handle: Handle) -> Option<&mut T> {
         let slot = self.slots.slot(handle)?;
-        self.free_if(handle, |_| Some(()))?;
-        // SAFETY: MPI lets only one thread free an object, and the slot is on no list but this one.
+        // SAFETY: the caller's terms.
+        unsafe { self.free_if(handle, |_| Some(())) }?;
+        // SAFETY: the caller's terms, and the slot is on no list but this one.
         Some(unsafe { &mut *slot.value.get() })
     }
 }

@@ -40,23 +40,25 @@ impl Predefined {
         Self { object: AtomicPtr::new(ptr::null_mut()), slot: AtomicU32::new(Handle::NONE.0) }
     }
 
+    /// # Safety
+    /// As for [`Object::find`].
     #[inline(always)]
-    fn get(&self) -> Option<&'static Communicator> {
+    unsafe fn get(&self) -> Option<&'static Communicator> {
         // SAFETY: it is null before its object leaves the table. Pairs with the release in `set`.
         unsafe { self.object.load(Acquire).as_ref() }
     }
 
-    fn set(&self, handle: Handle, name: &str, raw: Comm) -> Result {
+    unsafe fn set(&self, handle: Handle, name: &str, raw: Comm) -> Result {
         let make = |_| Communicator::new(handle, raw.into(), Handler::Fatal, Handle::NONE);
         let slot = COMMUNICATORS.insert(Kind::Comm, make)?;
         let object = Communicator::get(slot, "comm")?;
-        name.clone_into(&mut lock(&object.name));
+        *lock(&object.name) = name.into();
         self.slot.store(slot.0, Relaxed);
         self.object.store(ptr::from_ref(object).cast_mut(), Release);
         Ok(())
     }
 
-    fn clear(&self) -> Result {
+    unsafe fn clear(&self) -> Result {
         self.get().map(|object| object.buffer.detach()).transpose()?;
         self.object.store(ptr::null_mut(), Release);
         COMMUNICATORS.remove(Handle(self.slot.load(Relaxed)));
@@ -74,7 +76,7 @@ pub struct Communicator {
     pub hints: Mutex<Info>,
     pub buffer: Attachment,
     handler: Mutex<Handler>,
-    name: Mutex<String>,
+    name: Mutex<Vec<u8>>,
     attributes: Attributes,
 }
 
@@ -90,7 +92,7 @@ impl Object for Communicator {
     }
 
     #[inline(always)]
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         match handle {
             _ if handle == ABI.COMM_WORLD => WORLD.get(),
             _ if handle == ABI.COMM_SELF => SELF.get(),
@@ -127,25 +129,36 @@ impl Communicator {
         }
     }
 
-    pub fn create_predefined(engine: &Arc<Engine>) -> Result {
+    pub unsafe fn create_predefined(engine: &Arc<Engine>) -> Result {
         WORLD.set(ABI.COMM_WORLD, "MPI_COMM_WORLD", Comm::world(engine)?)?;
         SELF.set(ABI.COMM_SELF, "MPI_COMM_SELF", Comm::alone(engine))
     }
 
-    pub fn free_predefined() -> Result {
+    pub unsafe fn free_predefined() -> Result {
         SELF.clear().and(WORLD.clear())
     }
 
     /// A communicator that has no parent, and is not usable until it is [filled](Self::fill).
-    pub fn reserve(handler: Handler, session: Handle) -> Result<&'static Self> {
+    pub unsafe fn reserve(handler: Handler, session: Handle) -> Result<&'static Self> {
         let make = |handle| Self::new(handle, OnceLock::new(), handler, session);
         Self::get(COMMUNICATORS.insert(Kind::Comm, make)?, "newcomm")
     }
 
     /// The same, for one that is made from this one.
-    pub fn reserve_child(&self) -> Result<&'static Self> {
+    pub unsafe fn reserve_child(&self) -> Result<&'static Self> {
         let handler = lock(&self.handler).clone();
         Self::reserve(handler, self.session)
+    }
+
+    /// Looks at the communicator of a handle that Twill has kept, as [`Table::visit`] does.
+    pub fn visit<R>(handle: Handle, look: impl FnOnce(&Self) -> R) -> Option<R> {
+        let slot = match handle {
+            _ if handle == ABI.COMM_WORLD => Handle(WORLD.slot.load(Relaxed)),
+            _ if handle == ABI.COMM_SELF => Handle(SELF.slot.load(Relaxed)),
+            _ => handle,
+        };
+        // Another communicator may have come to the slot of a predefined one.
+        COMMUNICATORS.visit(slot, |comm| (comm.handle == handle).then(|| look(comm)))?
     }
 
     pub fn fill(&self, raw: Comm) -> Handle {
@@ -154,7 +167,11 @@ impl Communicator {
     }
 
     /// Runs a creation on this communicator. `new` is null for a process left out, or on failure.
-    pub fn create<'a, F, C>(&'a self, new: HandleCell, make: impl FnOnce(&'a Comm) -> F) -> Result
+    pub unsafe fn create<'a, F, C>(
+        &'a self,
+        new: HandleCell,
+        make: impl FnOnce(&'a Comm) -> F,
+    ) -> Result
     where
         F: Future<Output = twill::Result<C>>,
         C: Into<Option<Comm>>,
@@ -169,7 +186,7 @@ impl Communicator {
 
     /// The same, with `arguments` that only `root` has. If they are bad it goes on without them,
     /// so that the creation fails at every member and none is left waiting.
-    pub fn create_from_root<'a, T, F: Future<Output = twill::Result<Comm>>>(
+    pub unsafe fn create_from_root<'a, T, F: Future<Output = twill::Result<Comm>>>(
         &'a self,
         root: u32,
         new: HandleCell,
@@ -202,13 +219,14 @@ impl Communicator {
     }
 
     /// Deletes the attributes and frees the handle. Operations in flight run on.
-    pub fn free(&self) -> Result {
-        let handle = self.handle;
+    pub unsafe fn free(handle: Handle, name: &'static str) -> Result {
+        let comm = Self::get(handle, name)?;
         if [ABI.COMM_WORLD, ABI.COMM_SELF].contains(&handle) {
-            fail!(ERR_COMM, "{} is predefined, and cannot be freed", lock(&self.name));
+            let name = if handle == ABI.COMM_WORLD { "MPI_COMM_WORLD" } else { "MPI_COMM_SELF" };
+            fail!(ERR_COMM, "{name} is predefined, and cannot be freed");
         }
-        self.attributes.clear(&handle)?;
-        self.buffer.detach()?;
+        comm.attributes.clear(&handle)?;
+        comm.buffer.detach()?;
         dynamic::forget_if_parent(handle);
         COMMUNICATORS.remove(handle);
         Ok(())
@@ -226,7 +244,7 @@ impl HasHandler for Communicator {
 impl HasName for Communicator {
     const NULL_NAME: &str = "MPI_COMM_NULL";
 
-    fn name(&self) -> &Mutex<String> {
+    fn name(&self) -> &Mutex<Vec<u8>> {
         &self.name
     }
 

@@ -21,7 +21,7 @@ pub struct Counted<T: 'static> {
     held: AtomicUsize,
 }
 
-impl<T: Send> Counted<T> {
+impl<T: Send + Sync> Counted<T> {
     /// Stores what `make` makes from its handle, and gives the program its first reference.
     pub fn insert(
         table: &'static Table<Self>,
@@ -55,7 +55,10 @@ impl<T: Send> Counted<T> {
     }
 
     /// Takes back one of the program's references, if it has any.
-    pub fn take_back(&'static self) -> Option<Reference<T>> {
+    ///
+    /// # Safety
+    /// The result may be the last reference, so no other is in use once that is dropped.
+    pub unsafe fn take_back(&'static self) -> Option<Reference<T>> {
         let held = self.held.fetch_update(Relaxed, Relaxed, |held| held.checked_sub(1));
         held.ok().map(|_| Reference(self))
     }
@@ -70,9 +73,9 @@ impl<T> Deref for Counted<T> {
 }
 
 /// Keeps an object and its handle alive.
-pub struct Reference<T: Send + 'static>(&'static Counted<T>);
+pub struct Reference<T: Send + Sync + 'static>(&'static Counted<T>);
 
-impl<T: Send> Deref for Reference<T> {
+impl<T: Send + Sync> Deref for Reference<T> {
     type Target = Counted<T>;
 
     fn deref(&self) -> &Counted<T> {
@@ -80,23 +83,24 @@ impl<T: Send> Deref for Reference<T> {
     }
 }
 
-impl<T: Send> Clone for Reference<T> {
+impl<T: Send + Sync> Clone for Reference<T> {
     fn clone(&self) -> Self {
         self.0.reference()
     }
 }
 
-impl<T: Send> PartialEq for Reference<T> {
+impl<T: Send + Sync> PartialEq for Reference<T> {
     fn eq(&self, other: &Self) -> bool {
         self.0.handle == other.0.handle
     }
 }
 
-impl<T: Send> Drop for Reference<T> {
+impl<T: Send + Sync> Drop for Reference<T> {
     fn drop(&mut self) {
         let (table, handle) = (self.0.table, self.0.handle);
         if self.0.references.fetch_sub(1, AcqRel) == 1 {
-            table.remove(handle);
+            // SAFETY: neither Twill nor the program holds it any more, so no call may be using it.
+            unsafe { table.remove(handle) };
         }
     }
 }

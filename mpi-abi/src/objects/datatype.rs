@@ -35,7 +35,7 @@ pub struct Type {
     pub datatype: Datatype,
     pub origin: Origin,
     committed: AtomicBool,
-    name: Mutex<String>,
+    name: Mutex<Vec<u8>>,
     attributes: Attributes,
 }
 
@@ -71,7 +71,7 @@ impl Object for Type {
     }
 
     #[inline(always)]
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         Self::in_use(handle).or_else(|| Self::search(handle))
     }
 }
@@ -92,13 +92,13 @@ impl Type {
             datatype,
             origin,
             committed: predefined.into(),
-            name: Mutex::new(name.to_owned()),
+            name: Mutex::new(name.into()),
             attributes: Attributes::new(),
         }
     }
 
     #[inline(never)]
-    fn search(handle: Handle) -> Option<&'static Self> {
+    unsafe fn search(handle: Handle) -> Option<&'static Self> {
         DERIVED.get(handle).map(|derived| &**derived).or_else(|| {
             let found = PREDEFINED.iter().find(|predefined| predefined.handle == handle)?;
             BY_LOW_BYTE[usize::from(handle.0 as u8)].get_or_init(|| found);
@@ -119,22 +119,26 @@ impl Type {
     }
 
     pub fn keep(&self) -> Kept {
-        Kept { handle: self.handle, _reference: DERIVED.get(self.handle).map(Counted::reference) }
+        // SAFETY: this very type is borrowed, so it is not being freed.
+        Kept {
+            handle: self.handle,
+            _reference: unsafe { DERIVED.get(self.handle) }.map(Counted::reference),
+        }
     }
 
     /// A handle for the program, which it frees if the type is derived.
-    pub fn hand_out(handle: Handle) -> Handle {
+    pub unsafe fn hand_out(handle: Handle) -> Handle {
         DERIVED.get(handle).map_or(handle, Counted::hand_out)
     }
 
     /// Frees one of the program's handles. The attributes go with the last.
-    pub fn free(&self, name: &str) -> Result {
-        let handle = self.handle;
-        let (Origin::Derived { .. }, Some(counted)) = (&self.origin, DERIVED.get(handle)) else {
-            fail!(ERR_TYPE, "{} is predefined, and cannot be freed", self.datatype);
+    pub unsafe fn free(handle: Handle, name: &'static str) -> Result {
+        let it = Self::get(handle, name)?;
+        let (Origin::Derived { .. }, Some(counted)) = (&it.origin, DERIVED.get(handle)) else {
+            fail!(ERR_TYPE, "{} is predefined, and cannot be freed", it.datatype);
         };
         if counted.held() == 1 {
-            self.attributes.clear(&handle)?;
+            it.attributes.clear(&handle)?;
         }
         counted.take_back().map(drop).ok_or_else(|| Self::missing(handle, name))
     }
@@ -142,7 +146,7 @@ impl Type {
     /// The memory of `count` items at `base`. The program keeps it valid for as long as the
     /// standard says: until the operation on it is complete.
     #[inline(always)]
-    pub fn buffer(&self, base: Address, count: usize) -> Result<Buffer> {
+    pub unsafe fn buffer(&self, base: Address, count: usize) -> Result<Buffer> {
         match self.plain_buffer(base, count) {
             Some(buffer) => Ok(buffer),
             None => self.any_buffer(base, count),
@@ -151,18 +155,18 @@ impl Type {
 
     /// [`Self::buffer`], if the type is predefined and has no gaps, and nothing is wrong.
     #[inline(always)]
-    pub fn plain_buffer(&self, base: Address, count: usize) -> Option<Buffer> {
+    pub unsafe fn plain_buffer(&self, base: Address, count: usize) -> Option<Buffer> {
         let len = count.wrapping_mul(self.plain_size as usize);
         if self.plain_size != 0 && count < 1 << 56 && (count == 0 || is_memory(base.value())) {
-            // SAFETY: the terms of `from_c`.
+            // SAFETY: the caller's terms.
             return Some(unsafe { Buffer::contiguous(base.start, len) });
         }
         None
     }
 
     #[inline(never)]
-    fn any_buffer(&self, base: Address, count: usize) -> Result<Buffer> {
-        // SAFETY: the terms of `from_c`.
+    unsafe fn any_buffer(&self, base: Address, count: usize) -> Result<Buffer> {
+        // SAFETY: the caller's terms.
         Ok(unsafe { self.at(base, count)?.buffer(base.start, count) }?)
     }
 
@@ -192,7 +196,7 @@ fn is_memory(address: usize) -> bool {
 impl HasName for Type {
     const NULL_NAME: &str = "MPI_DATATYPE_NULL";
 
-    fn name(&self) -> &Mutex<String> {
+    fn name(&self) -> &Mutex<Vec<u8>> {
         &self.name
     }
 }

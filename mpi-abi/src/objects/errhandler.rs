@@ -24,7 +24,7 @@ pub struct UserHandler {
 }
 
 impl UserHandler {
-    pub fn create(kind: Kind, function: Address) -> Result<Handle> {
+    pub unsafe fn create(kind: Kind, function: Address) -> Result<Handle> {
         // SAFETY: every kind of handler has this type.
         let function = unsafe { function.callback() }?;
         Counted::insert(&HANDLERS, Kind::Errhandler, |_| Self { kind, function })
@@ -47,7 +47,7 @@ impl FromC<Handle> for Handler {
 }
 
 impl Handler {
-    fn get(handle: Handle, name: &str) -> Result<Self> {
+    unsafe fn get(handle: Handle, name: &str) -> Result<Self> {
         let user = HANDLERS.get(handle).map(|user| Self::User(user.reference()));
         let mut all = [Self::Fatal, Self::Abort, Self::Return].into_iter().chain(user);
         all.find(|handler| handler.handle() == handle).ok_or_else(|| missing(handle, name))
@@ -68,7 +68,7 @@ impl Handler {
     }
 
     /// Frees one of the program's handles.
-    pub fn free(handle: Handle, name: &str) -> Result {
+    pub unsafe fn free(handle: Handle, name: &str) -> Result {
         match HANDLERS.get(handle) {
             Some(user) => user.take_back().map(drop).ok_or_else(|| missing(handle, name)),
             None => Self::get(handle, name).map(drop),
@@ -101,6 +101,8 @@ pub trait HasHandler: Object {
 /// `MPI_FILE_NULL`, the only file, whose handler gets the errors of MPI-IO.
 pub struct NoFile(Mutex<Handler>);
 
+static NO_FILE: NoFile = NoFile(Mutex::new(Handler::Return));
+
 impl Object for NoFile {
     const NOUN: &str = "file";
 
@@ -112,8 +114,7 @@ impl Object for NoFile {
         ABI.ERR_FILE
     }
 
-    fn find(handle: Handle) -> Option<&'static Self> {
-        static NO_FILE: NoFile = NoFile(Mutex::new(Handler::Return));
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         (handle == Self::null()).then_some(&NO_FILE)
     }
 }
@@ -133,13 +134,23 @@ pub struct Route {
 }
 
 impl Route {
-    /// Where the errors of `owner` go, if it has a handler.
+    /// Where the errors of `owner` go, if it has a handler. A request may outlive its owner, so
+    /// another thread may be freeing that.
     pub fn of(owner: Handle) -> Option<Self> {
-        fn of<T: HasHandler>(owner: Handle) -> Option<Handler> {
-            T::find(owner).map(|object| lock(object.handler()).clone())
+        fn of(object: &impl HasHandler) -> Handler {
+            lock(object.handler()).clone()
         }
-        let kinds = [of::<Communicator>, of::<Session>, of::<Win>, of::<NoFile>];
-        kinds.iter().find_map(|of| of(owner)).map(|handler| Self { handler, owner })
+        let handler = Communicator::visit(owner, of)
+            .or_else(|| Session::visit(owner, of))
+            .or_else(|| Win::visit(owner, of))
+            .or_else(|| (owner == NoFile::null()).then(|| of(&NO_FILE)))?;
+        Some(Self { handler, owner })
+    }
+
+    /// Where the errors go of a call that is given `handler` for a new object of `kind`.
+    pub unsafe fn given(handler: Handle, kind: Kind) -> Option<Self> {
+        let owner = if kind == Kind::Session { Session::null() } else { Communicator::null() };
+        Some(Self { handler: Handler::get(handler, "errhandler").ok()?.suiting(kind).ok()?, owner })
     }
 
     /// Where errors go that belong to no object: to `MPI_COMM_SELF` since MPI 4. Older programs

@@ -33,7 +33,7 @@ impl Object for Members {
         ABI.ERR_GROUP
     }
 
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         if handle != ABI.GROUP_EMPTY {
             return GROUPS.get(handle);
         }
@@ -50,7 +50,7 @@ impl Members {
         GROUPS.insert(Kind::Group, |_| Self { raw, session })
     }
 
-    pub fn free(handle: Handle, name: &'static str) -> Result {
+    pub unsafe fn free(handle: Handle, name: &'static str) -> Result {
         Self::get(handle, name)?;
         GROUPS.remove(handle);
         Ok(())

@@ -2,7 +2,8 @@
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
     sync::{Mutex, MutexGuard},
 };
 
@@ -34,7 +35,7 @@ impl Object for Hints {
         ABI.ERR_INFO
     }
 
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         if handle != ABI.INFO_ENV {
             return INFOS.get(handle);
         }
@@ -64,7 +65,7 @@ impl Hints {
     }
 
     /// A copy of the hints of an argument that may be null.
-    pub fn copy(handle: Handle, name: &'static str) -> Result<Info> {
+    pub unsafe fn copy(handle: Handle, name: &'static str) -> Result<Info> {
         Ok(if handle == Self::null() {
             Info::new()
         } else {
@@ -72,7 +73,7 @@ impl Hints {
         })
     }
 
-    pub fn free(handle: Handle, name: &'static str) -> Result {
+    pub unsafe fn free(handle: Handle, name: &'static str) -> Result {
         if handle == ABI.INFO_ENV {
             fail!(ERR_INFO, "MPI_INFO_ENV cannot be freed");
         }
@@ -85,21 +86,20 @@ impl Hints {
 
     /// How a process with this command line was started.
     pub fn environment(words: Vec<OsString>) -> Info {
-        let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
         let running = process::running().ok();
-        let pairs = [
-            ("command", words.first().map(|command| command.to_string())),
-            ("argv", (words.len() > 1).then(|| words[1..].join(" "))),
-            ("maxprocs", running.map(|process| process.world_size().to_string())),
-            ("thread_level", running.map(|process| process.thread_level_name().to_owned())),
-            ("host", Some(twill::raw::host_name())),
-            ("arch", Some(env::consts::ARCH.to_owned())),
-            ("wdir", env::current_dir().ok().map(|path| path.display().to_string())),
+        let pairs: [(_, Option<OsString>); 7] = [
+            ("command", words.first().cloned()),
+            ("argv", (words.len() > 1).then(|| words[1..].join(OsStr::new(" ")))),
+            ("maxprocs", running.map(|process| process.world_size().to_string().into())),
+            ("thread_level", running.map(|process| process.thread_level_name().into())),
+            ("host", Some(twill::raw::host_name().into())),
+            ("arch", Some(env::consts::ARCH.into())),
+            ("wdir", env::current_dir().ok().map(Into::into)),
         ];
         let mut info = Info::new();
         for (key, value) in pairs {
             // A value too long for an info object is left out.
-            let _ = value.map(|value| info.set(key, &value));
+            let _ = value.map(|value| info.set_bytes(key.as_bytes(), value.as_bytes()));
         }
         info
     }

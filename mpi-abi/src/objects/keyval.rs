@@ -51,7 +51,12 @@ struct Callbacks {
 pub struct Key(Reference<Callbacks>);
 
 impl Key {
-    pub fn create(kind: Kind, copy: Address, delete: Address, state: Address) -> Result<i32> {
+    pub unsafe fn create(
+        kind: Kind,
+        copy: Address,
+        delete: Address,
+        state: Address,
+    ) -> Result<i32> {
         let copy = if copy.is(ABI.DUP_FN) {
             OnCopy::Keep
         } else {
@@ -65,22 +70,18 @@ impl Key {
     }
 
     /// The key numbered `keyval`, which must be for objects of `kind`.
-    pub fn get(kind: Kind, keyval: i32) -> Result<Self> {
-        Self::with(kind, keyval, |key| Some(key.reference()))
+    pub unsafe fn get(kind: Kind, keyval: i32) -> Result<Self> {
+        Self::find(kind, keyval).map(|key| Self(key.reference()))
     }
 
-    /// Ends the program's use of a key.
-    pub fn free(kind: Kind, keyval: i32) -> Result {
-        Self::with(kind, keyval, Counted::take_back).map(drop)
+    /// Ends the program's use of a key. Doing so again is harmless while an attribute keeps it.
+    pub unsafe fn free(kind: Kind, keyval: i32) -> Result {
+        drop(Self::find(kind, keyval)?.take_back());
+        Ok(())
     }
 
-    fn with(
-        kind: Kind,
-        keyval: i32,
-        take: fn(&'static Counted<Callbacks>) -> Option<Reference<Callbacks>>,
-    ) -> Result<Self> {
-        let key = KEYS.get(Handle(keyval as u32)).filter(|key| key.kind == kind).and_then(take);
-        key.map(Self).ok_or_else(|| {
+    unsafe fn find(kind: Kind, keyval: i32) -> Result<&'static Counted<Callbacks>> {
+        KEYS.get(Handle(keyval as u32)).filter(|key| key.kind == kind).ok_or_else(|| {
             fault!(ERR_KEYVAL, "{keyval} is no key that the program holds for MPI_{kind:?}")
         })
     }

@@ -27,8 +27,13 @@ impl Matched {
         MESSAGES.insert(Kind::Message, |_| Self { owner, message })
     }
 
+    /// The communicator that the message behind `handle` came on.
+    pub fn owner_of(handle: Handle) -> Handle {
+        MESSAGES.visit(handle, |matched| matched.owner).unwrap_or(Handle::NONE)
+    }
+
     /// Takes the message out of its handle. `MPI_MESSAGE_NO_PROC` has none.
-    pub fn take(cell: HandleCell) -> Result<Option<Self>> {
+    pub unsafe fn take(cell: HandleCell) -> Result<Option<Self>> {
         let handle = cell.get();
         let taken = MESSAGES.remove(handle);
         if taken.is_none() && handle != ABI.MESSAGE_NO_PROC {

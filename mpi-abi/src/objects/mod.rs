@@ -1,4 +1,4 @@
-//! What handles stand for.
+//! What handles stand for. Every `unsafe fn` here has [the terms of a call](crate).
 
 mod attached;
 mod communicator;
@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// Something that C holds by handle.
-pub trait Object: Sized + 'static {
+pub trait Object: Sized + Sync + 'static {
     /// What messages call it.
     const NOUN: &str;
 
@@ -47,11 +47,17 @@ pub trait Object: Sized + 'static {
     fn class() -> i32;
 
     /// The object, predefined or not, that `handle` names.
-    fn find(handle: Handle) -> Option<&'static Self>;
+    ///
+    /// # Safety
+    /// The object is not freed during this call, nor while the result is in use.
+    unsafe fn find(handle: Handle) -> Option<&'static Self>;
 
     /// The object that the argument `name` names.
+    ///
+    /// # Safety
+    /// As for [`Self::find`].
     #[inline]
-    fn get(handle: Handle, name: &'static str) -> Result<&'static Self> {
+    unsafe fn get(handle: Handle, name: &'static str) -> Result<&'static Self> {
         Self::find(handle).ok_or_else(|| Self::missing(handle, name))
     }
 
@@ -79,7 +85,7 @@ pub trait HasName: Object {
     /// The name of the null handle.
     const NULL_NAME: &str;
 
-    fn name(&self) -> &Mutex<String>;
+    fn name(&self) -> &Mutex<Vec<u8>>;
 
     /// Follows a change of name.
     fn renamed(&self, _name: &str) {}

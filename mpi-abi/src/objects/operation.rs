@@ -15,8 +15,10 @@ use crate::{
 
 static OPERATIONS: Table<Operation> = Table::new();
 
-/// The program's function. It reads its count and its type at whichever width it expects.
-type UserFunction = unsafe extern "C" fn(*const u8, *mut u8, *mut usize, *mut usize);
+/// A function that the program gave for this. It reads its count and its type at whichever width
+/// it expects.
+#[derive(Clone, Copy)]
+pub struct UserFunction(unsafe extern "C" fn(*const u8, *mut u8, *mut usize, *mut usize));
 
 /// An `MPI_Op`.
 #[derive(Clone, Copy)]
@@ -34,7 +36,7 @@ impl FromC<Handle> for Operation {
 
 impl Operation {
     #[inline]
-    fn get(handle: Handle, name: &str) -> Result<Self> {
+    unsafe fn get(handle: Handle, name: &str) -> Result<Self> {
         macro_rules! predefined {
             ($($constant:ident $operation:ident),*) => {$(
                 if handle == ABI.$constant {
@@ -48,13 +50,13 @@ impl Operation {
         OPERATIONS.get(handle).copied().ok_or_else(|| missing(handle, name))
     }
 
-    pub fn create(function: Address, width: Width, commutes: bool) -> Result<Handle> {
+    pub unsafe fn create(function: Address, width: Width, commutes: bool) -> Result<Handle> {
         // SAFETY: both forms of the function take four pointers.
-        let function = unsafe { function.callback() }?;
+        let function = UserFunction(unsafe { function.callback() }?);
         OPERATIONS.insert(Kind::Op, |_| Self::User { function, width, commutes })
     }
 
-    pub fn free(handle: Handle, name: &str) -> Result {
+    pub unsafe fn free(handle: Handle, name: &str) -> Result {
         if let Self::Predefined(operation) = Self::get(handle, name)? {
             fail!(ERR_OP, "{operation:?} is predefined, and cannot be freed");
         }
@@ -92,7 +94,7 @@ fn user(function: UserFunction, width: Width, commutes: bool, of: &Type) -> Op {
             let (input, inout) = (input.wrapping_offset(offset), inout.wrapping_offset(offset));
             // SAFETY: the program gave the function for this, and the engine lends the items.
             unsafe {
-                function(input, inout, &mut most.min(count - done), &mut kept.handle.widened())
+                (function.0)(input, inout, &mut most.min(count - done), &mut kept.handle.widened())
             };
         }
     })

@@ -5,7 +5,10 @@
 
 use std::{any::Any, sync::Mutex};
 
-use twill::raw::{self, Outcome, Request, cold_path};
+use twill::{
+    datatype::Datatype,
+    raw::{self, FailureWatch, Outcome, Request, cold_path},
+};
 
 use super::Object;
 use crate::{
@@ -37,6 +40,9 @@ pub enum Stage {
 pub trait Special: Any + Send + Sync {
     /// It makes no progress.
     fn stage(&self) -> Stage;
+
+    /// Looks at the engine's request for it, if it has one now.
+    fn inspect(&self, _look: &mut dyn FnMut(&Request)) {}
 
     /// Tells how the complete request ended, and leaves it as it is.
     fn report(&self, status: StatusOut) -> Result;
@@ -91,7 +97,7 @@ impl Object for Pending {
 
     /// Null and finished requests have no object.
     #[inline(always)]
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         REQUESTS.get(handle)
     }
 }
@@ -103,10 +109,18 @@ impl Pending {
         Self::insert(owner, Work::Plain(request))
     }
 
+    /// The same, for a receive of `datatype`.
+    pub fn receive(owner: Handle, request: Request, datatype: &Datatype) -> Result<Handle> {
+        match datatype.primitive() {
+            Some(_) => Self::plain(owner, request),
+            None => Self::special(owner, DerivedReceive { request, datatype: datatype.clone() }),
+        }
+    }
+
     /// The same, for an operation that `start` begins in the place of an old request. Gives `None`
     /// if `start` does, and without calling it if the table would have to grow.
     #[inline(always)]
-    pub fn try_start(
+    pub unsafe fn try_start(
         owner: Handle,
         start: impl FnOnce(&mut Request) -> Option<()>,
     ) -> Option<Handle> {
@@ -145,12 +159,22 @@ impl Pending {
         Self::persistent(owner, move || Ok(operation.start()?))
     }
 
+    /// The same, for a receive of `datatype`.
+    pub fn repeated_receive(
+        owner: Handle,
+        mut operation: raw::Persistent,
+        datatype: &Datatype,
+    ) -> Result<Handle> {
+        let persistent = Persistent::new(move || Ok(operation.start()?));
+        Self::special(owner, Persistent { datatype: datatype.clone(), ..persistent })
+    }
+
     pub fn special(owner: Handle, special: impl Special) -> Result<Handle> {
         Self::insert(owner, Work::Special(Box::new(special)))
     }
 
     /// The request behind `handle`, if it is a `T`.
-    pub fn downcast<T: Special>(handle: Handle) -> Option<&'static T> {
+    pub unsafe fn downcast<T: Special>(handle: Handle) -> Option<&'static T> {
         match &Self::find(handle)?.work {
             Work::Plain(_) => None,
             Work::Special(special) => (&**special as &dyn Any).downcast_ref(),
@@ -160,22 +184,26 @@ impl Pending {
     #[inline(always)]
     fn insert(owner: Handle, work: Work) -> Result<Handle> {
         let fill = |_, place: &mut Self| *place = Self { owner, work };
-        REQUESTS.occupy(process::has_threads(), Kind::Request, fill)
+        // SAFETY: the terms of `process::open`.
+        unsafe { REQUESTS.occupy(process::has_threads(), Kind::Request, fill) }
     }
 
     /// Drops the request. An operation in flight runs on.
-    pub fn remove(handle: Handle) {
+    pub unsafe fn remove(handle: Handle) {
         let old = REQUESTS.freeing(process::has_threads()).free(handle).map(std::mem::take);
         drop(old);
     }
 
     /// The request of a handle that is not null, or `None` if that has succeeded already.
     #[inline(always)]
-    fn unless_succeeded(handle: Handle, name: &'static str) -> Result<Option<&'static Self>> {
+    unsafe fn unless_succeeded(
+        handle: Handle,
+        name: &'static str,
+    ) -> Result<Option<&'static Self>> {
         if handle == SUCCEEDED { Ok(None) } else { Self::get(handle, name).map(Some) }
     }
 
-    pub fn stage(handle: Handle, name: &'static str) -> Result<Stage> {
+    pub unsafe fn stage(handle: Handle, name: &'static str) -> Result<Stage> {
         if handle == Self::null() {
             return Ok(Stage::Inactive);
         }
@@ -186,8 +214,23 @@ impl Pending {
         })
     }
 
+    /// Whether the request has failed or is stalled, as far as can be told without a callback.
+    pub unsafe fn has_failed(handle: Handle) -> bool {
+        let mut has_failed = false;
+        Self::find(handle)
+            .inspect(|it| it.inspect(&mut |request| has_failed = request.has_failed()));
+        has_failed
+    }
+
+    fn inspect(&self, look: &mut dyn FnMut(&Request)) {
+        match &self.work {
+            Work::Plain(request) => look(request),
+            Work::Special(special) => special.inspect(look),
+        }
+    }
+
     /// Tells how a request ended that is not running, and leaves it as it is.
-    pub fn report(handle: Handle, status: StatusOut) -> Result {
+    pub unsafe fn report(handle: Handle, status: StatusOut) -> Result {
         let Some(Self { owner, work }) = Self::find(handle) else {
             status.clear();
             return Ok(());
@@ -201,9 +244,14 @@ impl Pending {
     }
 
     /// The short path of [`Self::wait`] for each of `cells` in turn. It stops before the first that
-    /// is not a plain success, and says how many it has ended.
+    /// is not a plain success, or that it would wait for although another may have failed. It says
+    /// how many it has ended.
     #[inline(always)]
-    pub fn wait_while_plain(cells: impl Iterator<Item = HandleCell>, statuses: Statuses) -> usize {
+    pub unsafe fn wait_while_plain(
+        cells: impl ExactSizeIterator<Item = HandleCell>,
+        statuses: Statuses,
+    ) -> usize {
+        let count = cells.len();
         let (mut freeing, null, mut ended) =
             (REQUESTS.freeing(process::has_threads()), Self::null(), 0);
         for cell in cells {
@@ -212,7 +260,7 @@ impl Pending {
                 let Work::Plain(request) = &pending.work else { return None };
                 let outcome = request.outcome().or_else(|| {
                     cold_path();
-                    await_outcome(request)
+                    await_outcome(request, ended + 1 < count)
                 })?;
                 outcome.error.is_none().then(|| status.set(&outcome.status))
             };
@@ -232,7 +280,7 @@ impl Pending {
 
     /// Waits for a request, tells how it ended, and frees it unless it is persistent.
     #[inline(never)]
-    pub fn wait(cell: HandleCell, status: StatusOut) -> Result {
+    pub unsafe fn wait(cell: HandleCell, status: StatusOut) -> Result {
         let handle = cell.get();
         if handle == SUCCEEDED {
             status.clear();
@@ -252,7 +300,7 @@ impl Pending {
     }
 
     #[inline(never)]
-    fn wait_for_special(cell: HandleCell, status: StatusOut) -> Result {
+    unsafe fn wait_for_special(cell: HandleCell, status: StatusOut) -> Result {
         let handle = cell.get();
         let stage = Self::stage(handle, cell.name)?;
         let (Stage::Running | Stage::Complete, Some(Self { owner, work: Work::Special(special) })) =
@@ -278,16 +326,20 @@ impl Pending {
     }
 
     /// Tells `engine` of the requests that the program still holds.
-    pub fn note_leaks(engine: &raw::Engine) {
+    pub unsafe fn note_leaks(engine: &raw::Engine) {
         for pending in REQUESTS.iter() {
-            engine.note_leak(match &pending.work {
-                Work::Plain(request) => Some(request),
-                Work::Special(_) => None,
+            let mut is_noted = false;
+            pending.inspect(&mut |request| {
+                engine.note_leak(Some(request));
+                is_noted = true;
             });
+            if !is_noted {
+                engine.note_leak(None);
+            }
         }
     }
 
-    pub fn start(cell: HandleCell) -> Result {
+    pub unsafe fn start(cell: HandleCell) -> Result {
         match Self::unless_succeeded(cell.get(), cell.name)? {
             Some(Self { owner, work: Work::Special(special) }) => {
                 special.start().map_err(|fault| fault.on(*owner))
@@ -296,7 +348,7 @@ impl Pending {
         }
     }
 
-    pub fn cancel(cell: HandleCell) -> Result {
+    pub unsafe fn cancel(cell: HandleCell) -> Result {
         match Self::unless_succeeded(cell.get(), cell.name)? {
             Some(Self { work: Work::Plain(request), .. }) => cancel(request),
             Some(Self { owner, work: Work::Special(special) }) => {
@@ -306,7 +358,7 @@ impl Pending {
         }
     }
 
-    pub fn free(cell: HandleCell) -> Result {
+    pub unsafe fn free(cell: HandleCell) -> Result {
         let handle = cell.get();
         let stays = match Self::unless_succeeded(handle, cell.name)? {
             Some(Self { work: Work::Special(special), .. }) => special.free(),
@@ -319,10 +371,15 @@ impl Pending {
     }
 }
 
-/// Waits for `request`, unless it stalls or nothing could end it.
+/// Waits for `request`, unless it stalls, or nothing could end it, or it `has_others` after it of
+/// which one may have failed.
 #[inline(never)]
-fn await_outcome(request: &Request) -> Option<&Outcome> {
-    process::running().ok()?.engine.wait_for(|| request.outcome_or_stall()).ok()
+fn await_outcome(request: &Request, has_others: bool) -> Option<&Outcome> {
+    let mut failures = FailureWatch::default();
+    process::running().ok()?.engine.wait_for(|| match request.outcome_or_stall() {
+        Some(ended) => Some(ended.ok()),
+        None => (has_others && failures.has_news()).then_some(None),
+    })
 }
 
 fn stage_of(request: &Request) -> Stage {
@@ -344,20 +401,54 @@ fn report(request: &Request, status: StatusOut) -> Result {
     request.outcome().map_or_else(stall, |outcome| status.report(outcome))
 }
 
+fn report_received(request: &Request, datatype: &Datatype, status: StatusOut) -> Result {
+    request.outcome().map_or_else(stall, |outcome| status.report_received(outcome, datatype))
+}
+
 fn cancel(request: &Request) -> Result {
     process::running()?.engine.cancel(request);
     Ok(())
+}
+
+/// A receive of a derived type, whose message must end between two of that type's elements.
+struct DerivedReceive {
+    request: Request,
+    datatype: Datatype,
+}
+
+impl Special for DerivedReceive {
+    fn stage(&self) -> Stage {
+        stage_of(&self.request)
+    }
+
+    fn inspect(&self, look: &mut dyn FnMut(&Request)) {
+        look(&self.request);
+    }
+
+    fn report(&self, status: StatusOut) -> Result {
+        report_received(&self.request, &self.datatype, status)
+    }
+
+    fn finish(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn cancel(&self) -> Result {
+        cancel(&self.request)
+    }
 }
 
 /// An operation that `F` begins, each time.
 pub struct Persistent<F> {
     start: Mutex<F>,
     active: Mutex<Option<Request>>,
+    /// What it receives, or bytes.
+    datatype: Datatype,
 }
 
 impl<F> Persistent<F> {
     pub fn new(start: F) -> Self {
-        Self { start: Mutex::new(start), active: Mutex::new(None) }
+        Self { start: Mutex::new(start), active: Mutex::new(None), datatype: Datatype::BYTE }
     }
 }
 
@@ -366,8 +457,12 @@ impl<F: FnMut() -> Result<Request> + Send + 'static> Special for Persistent<F> {
         lock(&self.active).as_ref().map_or(Stage::Inactive, stage_of)
     }
 
+    fn inspect(&self, look: &mut dyn FnMut(&Request)) {
+        lock(&self.active).iter().for_each(look);
+    }
+
     fn report(&self, status: StatusOut) -> Result {
-        lock(&self.active).as_ref().map_or(Ok(()), |request| report(request, status))
+        lock(&self.active).as_ref().map_or(Ok(()), |it| report_received(it, &self.datatype, status))
     }
 
     fn finish(&self) -> Result<bool> {

@@ -7,7 +7,7 @@ use crate::{
     abi::ABI,
     fault::Result,
     handle::{Handle, Kind, Table},
-    process,
+    lock, process,
 };
 
 static SESSIONS: Table<Session> = Table::new();
@@ -32,22 +32,27 @@ impl Object for Session {
         ABI.ERR_SESSION
     }
 
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         SESSIONS.get(handle)
     }
 }
 
 impl Session {
-    pub fn begin((level, name): (i32, &'static str), handler: Handler) -> Result<Handle> {
+    pub unsafe fn begin((level, name): (i32, &'static str), handler: Handler) -> Result<Handle> {
         process::open(level, true)?;
         let (buffer, handler) = (Attachment::new(), Mutex::new(handler));
         SESSIONS.insert(Kind::Session, |handle| Self { handle, level: name, buffer, handler })
     }
 
-    pub fn end(&self) -> Result {
-        self.buffer.detach()?;
-        SESSIONS.remove(self.handle);
-        process::close()
+    /// Looks at the session of a handle that Twill has kept, as [`Table::visit`] does.
+    pub fn visit<R>(handle: Handle, look: impl FnOnce(&Self) -> R) -> Option<R> {
+        SESSIONS.visit(handle, look)
+    }
+
+    pub unsafe fn end(handle: Handle, name: &'static str) -> Result {
+        Self::get(handle, name)?.buffer.detach()?;
+        let ended = SESSIONS.remove(handle).ok_or_else(|| Self::missing(handle, name))?;
+        process::close().map_err(|fault| fault.to(lock(&ended.handler).clone(), Self::null()))
     }
 }
 

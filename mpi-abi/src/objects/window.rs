@@ -29,7 +29,7 @@ pub struct Win {
     unit: i32,
     flavor: i32,
     handler: Mutex<Handler>,
-    name: Mutex<String>,
+    name: Mutex<Vec<u8>>,
     attributes: Attributes,
 }
 
@@ -45,7 +45,7 @@ impl Object for Win {
     }
 
     #[inline(always)]
-    fn find(handle: Handle) -> Option<&'static Self> {
+    unsafe fn find(handle: Handle) -> Option<&'static Self> {
         WINDOWS.get(handle)
     }
 }
@@ -73,6 +73,11 @@ impl Win {
         })
     }
 
+    /// Looks at the window of a handle that Twill has kept, as [`Table::visit`] does.
+    pub fn visit<R>(handle: Handle, look: impl FnOnce(&Self) -> R) -> Option<R> {
+        WINDOWS.visit(handle, look)
+    }
+
     /// Runs an operation on the window to its end.
     #[inline(always)]
     pub fn run<T>(&self, operation: impl Future<Output = twill::Result<T>>) -> Result<T> {
@@ -80,7 +85,7 @@ impl Win {
     }
 
     /// Deletes the attributes, frees the handle, and waits for the other members.
-    pub fn free(handle: Handle, name: &'static str) -> Result {
+    pub unsafe fn free(handle: Handle, name: &'static str) -> Result {
         let win = Self::get(handle, name)?;
         win.raw.check_idle()?;
         win.attributes.clear(&handle)?;
@@ -102,7 +107,7 @@ impl HasHandler for Win {
 impl HasName for Win {
     const NULL_NAME: &str = "MPI_WIN_NULL";
 
-    fn name(&self) -> &Mutex<String> {
+    fn name(&self) -> &Mutex<Vec<u8>> {
         &self.name
     }
 }

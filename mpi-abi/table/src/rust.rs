@@ -48,12 +48,18 @@ fn entry_point(function: &Function) -> String {
     let declare = |p: &Parameter| format!("r#{}: {}", p.name(), rust_type(p.base, p.depth()));
     let parameters: Vec<_> = function.parameters.iter().map(declare).collect();
     let (owner, parameters) = (owner(function), parameters.join(", "));
-    let (returns, body) = match (function.target, function.returns) {
-        (None, _) => ("i32", format!("unsupported({name:?}, {owner})")),
+    let (returns, body) = match (function.target, function.returns, given_handler(function)) {
+        (None, ..) => ("i32", format!("unsupported({name:?}, {owner})")),
         // A handle is returned as wide as a pointer, which suits a caller of either ABI.
-        (Some(target), Some(kind)) if HANDLES.contains(&kind) => ("usize", call(function, target)),
-        (Some(target), Some(kind)) => (rust_type(kind, 0), call(function, target)),
-        (Some(target), None) => {
+        (Some(target), Some(kind), _) if HANDLES.contains(&kind) => {
+            ("usize", call(function, target))
+        }
+        (Some(target), Some(kind), _) => (rust_type(kind, 0), call(function, target)),
+        (Some(target), None, Some(handler)) => (
+            "i32",
+            format!("guard_with_handler({name:?}, {handler}, &mut || {})", call(function, target)),
+        ),
+        (Some(target), None, None) => {
             let guard = if function.hot { "guard_inline" } else { "guard" };
             let body = format!("{guard}({name:?}, {owner}, &mut || {})", call(function, target));
             ("i32", if function.quick { with_shortcut(function, &parameters, &body) } else { body })
@@ -105,6 +111,18 @@ fn owner(function: &Function) -> String {
         _ if function.name.starts_with("File_") => "ABI.FILE_NULL".to_owned(),
         Some(parameter) => format!("r#{}", parameter.name()),
         None => "Handle::NONE".to_owned(),
+    }
+}
+
+/// The error handler that a call is given for the object that it makes, with that object's kind.
+fn given_handler(function: &Function) -> Option<String> {
+    match &function.parameters[..] {
+        [.., handler, made]
+            if (handler.base, handler.depth(), made.depth()) == ("Errhandler", 0, 1) =>
+        {
+            Some(format!("(r#{}, Kind::{})", handler.name(), made.base))
+        }
+        _ => None,
     }
 }
 

@@ -54,6 +54,27 @@ programs! {
     sends_and_receives_are_cancelled_in_any_order: "cancels",
     a_revoked_communicator_leaves_nothing_behind: "revoke_churn",
     an_early_message_reaches_its_communicator: "early_message",
+    wrong_arguments_and_epochs_give_their_class_at_their_handler: "misuse",
+    an_input_may_not_share_memory_with_an_output: "aliasing",
+    a_message_ends_between_elements_and_an_empty_one_needs_no_type: "type_matching",
+    strings_keep_their_bytes_and_ignored_hints_are_not_reported: "hints",
+    a_failed_request_is_reported_while_others_are_pending: "failed_request",
+    large_arguments_give_the_no_memory_error: "large_arguments",
+}
+
+#[test]
+fn a_failed_request_ends_the_job_while_others_are_pending() {
+    let output = Program::build("failed_request", Abi::Standard).on("2").arg("fatal").output();
+    let stderr = String::from_utf8(output.unwrap().stderr).unwrap();
+    assert!(stderr.contains("MPI_Waitall: request 2"), "{stderr}");
+}
+
+#[test]
+fn no_lock_and_no_flush_starves() {
+    let program = Program::build("fairness", Abi::Standard);
+    for transport in ["shm", "tcp"] {
+        succeeds(program.on("5").env("TWILL_TRANSPORTS", transport));
+    }
 }
 
 #[test]
