@@ -22,14 +22,14 @@ const ROUTINE: [c_int; 8] = [
 /// `fcntl` command, the same on every architecture that Twill runs on.
 const F_GETSIG: c_int = 11;
 
-/// Whether a timer, a limit, a child or a descriptor may yet run one of this process's handlers.
+/// Whether a timer, a limit, a child, a wrapper or a descriptor may yet run one of this process's handlers.
 pub fn is_handler_due() -> bool {
     let has_any_handler =
         || (1..=libc::SIGRTMAX()).any(|it| !ROUTINE.contains(&it) && is_handled(it));
     has_interval_timer()
         || is_handled(libc::SIGXCPU) && getrlimit(Resource::Cpu).current.is_some()
         || has_posix_timer().unwrap_or_else(has_any_handler)
-        || has_any_handler() && (has_child() || has_signalling_descriptor())
+        || has_any_handler() && (has_child() || has_wrapper() || has_signalling_descriptor())
 }
 
 fn is_handled(signal: c_int) -> bool {
@@ -86,6 +86,14 @@ fn has_posix_timer() -> Option<bool> {
 fn has_child() -> bool {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     waitid(WaitId::All, options).is_ok()
+}
+
+/// A wrapper may send a signal when its own timer is up, as `timeout` does. `twill run` makes what
+/// it starts the leader of a process group.
+fn has_wrapper() -> bool {
+    // SAFETY: the call has no arguments and cannot fail.
+    let group = unsafe { libc::getpgrp() };
+    group as u32 != std::process::id()
 }
 
 /// One with `O_ASYNC`. That of `twill run` sends `SIGKILL`, which has no handler.

@@ -303,7 +303,7 @@ pub enum Hindrance {
     Launcher,
     /// A debugger is attached to it.
     Debugger,
-    /// A timer, a child or a descriptor may send it a signal that it handles.
+    /// A timer, a child, a wrapper or a descriptor may send it a signal that it handles.
     Signal,
 }
 

@@ -133,6 +133,15 @@ fn a_signal_that_is_due_and_has_a_handler_is_waited_for() {
 }
 
 #[test]
+fn a_handler_behind_a_wrapper_is_waited_for() {
+    let program = Program::build("stuck", Abi::Standard);
+    let mut command = launcher("1");
+    command.args(["timeout", "--preserve-status", "-s", "USR1", "6"]).arg(&program.path);
+    let output = command.arg("signal-wrapper").output().unwrap();
+    assert_eq!(output.status.code(), Some(42), "{output:?}");
+}
+
+#[test]
 fn a_signal_that_only_kills_or_is_not_due_does_not_hold_up_a_proof() {
     let names = ["signal-unhandled", "signal-unarmed"];
     all_end(Abi::Standard, 124, "twill: deadlock", &names.map(|name| ("2", name, &[][..])));

@@ -162,6 +162,7 @@ int main(int argc, char **argv) {
             sprintf(command, "(sleep %d; echo >/dev/fd/%d) &", SLOW_SECONDS, ends[1]);
             CHECK(!system(command));
         }
+        CASE("signal-wrapper") signal(SIGUSR1, leave);
         CASE("signal-unhandled") signal(SIGUSR1, leave), alarm(1000), arm_timer(SIGUSR2, 1000);
         CASE("signal-unarmed") signal(SIGALRM, leave), arm_timer(SIGALRM, 0);
     }
