@@ -6,18 +6,28 @@ use std::{io, ops::Range, ptr};
 use bytemuck::Pod;
 use rustix::{
     io::{Errno, Result},
-    process::{PTracer, set_ptracer},
+    process::{PTracer, Pid, set_ptracer},
     time::{ClockId, Timespec, clock_gettime},
 };
-use twill_transport::{Region, valgrind};
+use twill_transport::{
+    Region,
+    settings::{SHM_SINGLE_COPY, Settings},
+    valgrind,
+};
 
 use crate::{heap::View, node, wire::Address};
 
-/// Yama's usual mode lets only ancestors attach, and ranks are siblings or cousins at best.
-pub fn admit_peers() {
-    if node::read("/proc/sys/kernel/yama/ptrace_scope").is_some_and(|mode| mode == "1") {
+/// Lets the descendants of `ancestor`, such as a launcher, copy straight to and from this process.
+///
+/// Yama's usual mode lets only ancestors attach, and ranks are siblings or cousins at best. Any
+/// other peer's messages are then copied through shared memory.
+pub fn admit_descendants_of(ancestor: u32, settings: &Settings) {
+    if settings.get(&SHM_SINGLE_COPY).unwrap_or(true)
+        && node::read("/proc/sys/kernel/yama/ptrace_scope").is_some_and(|mode| mode == "1")
+        && let Some(ancestor) = i32::try_from(ancestor).ok().and_then(Pid::from_raw)
+    {
         // If this fails, so do the peers' probes.
-        let _ = set_ptracer(PTracer::Any);
+        let _ = set_ptracer(PTracer::ProcessID(ancestor));
     }
 }
 

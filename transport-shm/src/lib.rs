@@ -40,6 +40,7 @@ mod trays;
 mod whereabouts;
 mod wire;
 
+pub use attach::admit_descendants_of;
 use twill_transport::{Error, Identity, Kind, Transport, settings::Settings};
 
 /// Opens this process's end of the shared-memory transport.

@@ -16,7 +16,6 @@ use twill_transport::{
 };
 
 use crate::{
-    attach,
     bell::Bell,
     heap,
     huge_pages::HugePages,
@@ -62,7 +61,6 @@ impl Local {
         };
         let mut heap_file = None;
         if settings.get(&SHM_SINGLE_COPY).unwrap_or(true) {
-            attach::admit_peers();
             address.id_address = id.as_ptr().expose_provenance() as u64;
             if settings.get(&SHM_HEAP).unwrap_or(true) {
                 heap_file = heap::permit();

@@ -118,6 +118,7 @@ fn open_transports(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transpo
     let spans_nodes = job.nodes.spans_nodes(job.size);
     let mut opened = Vec::new();
     if allows(Kind::Shm) {
+        twill_transport_shm::admit_descendants_of(twill_bootstrap::launcher_pid(), settings);
         match twill_transport_shm::open(job.identity, settings) {
             Ok(shm) => opened.push(shm),
             Err(error) if !allows(Kind::Tcp) && !allows(Kind::Verbs) => return Err(error.into()),

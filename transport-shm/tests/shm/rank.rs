@@ -54,6 +54,7 @@ impl Rank {
     }
 
     pub fn with(rank: u32, settings: &Settings) -> Result<Self, Error> {
+        twill_transport_shm::admit_descendants_of(std::os::unix::process::parent_id(), settings);
         let transport = twill_transport_shm::open(identity(rank), settings)?;
         Ok(Self { name: identity(rank).name, transport, log: Log::default() })
     }

@@ -175,7 +175,12 @@ impl Worker {
         let transport = match self.assignment.method.fabric {
             Fabric::Verbs => self.adapters()?.transport(identity),
             Fabric::Tcp => twill_transport_tcp::open(identity, settings),
-            Fabric::Shm => twill_transport_shm::open(identity, settings),
+            Fabric::Shm => {
+                // A node's workers are the children of its agent.
+                let agent = std::os::unix::process::parent_id();
+                twill_transport_shm::admit_descendants_of(agent, settings);
+                twill_transport_shm::open(identity, settings)
+            }
         };
         let transports = vec![transport.map_err(Setback::own)?];
         let universe = twill::init_with(Box::new(launcher), transports, settings.clone())?;
