@@ -121,6 +121,7 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
         let threads = if needs_threads { Threads::Concurrent } else { Threads::OneAtATime };
         // SAFETY: the program keeps to its thread level.
         let engine = unsafe { Engine::from_environment(threads) }?;
+        std::sync::LazyLock::force(&crate::calls::environment::TIME_ORIGIN);
         engine.name_calls_with(crate::caller::find);
         CHECKS.store(engine.is_checked(), Relaxed);
         HAS_THREADS.store(needs_threads, Relaxed);

@@ -1,8 +1,12 @@
 //! Versions, time, memory and other questions about the library and the machine.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{LazyLock, Mutex},
+    time::Instant,
+};
 
-use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
+use rustix::time::{ClockId, clock_getres};
 use twill::{Info, Resource, raw::Allocation};
 
 use crate::{
@@ -43,16 +47,17 @@ pub fn resource_uri(resource: Resource) -> String {
     format!("hwloc://{}", resource.name())
 }
 
+/// When MPI started, or the first `MPI_Wtime` if that was earlier. Times are small, so that a
+/// `float` can hold their differences. Each process has its own, so `MPI_WTIME_IS_GLOBAL` is false.
+pub static TIME_ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
 pub fn wtime() -> f64 {
-    seconds(clock_gettime(ClockId::Monotonic))
+    TIME_ORIGIN.elapsed().as_secs_f64()
 }
 
 pub fn wtick() -> f64 {
-    seconds(clock_getres(ClockId::Monotonic))
-}
-
-fn seconds(time: Timespec) -> f64 {
-    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+    let tick = clock_getres(ClockId::Monotonic);
+    tick.tv_sec as f64 + tick.tv_nsec as f64 * 1e-9
 }
 
 /// What `MPI_Alloc_mem` has given out, by address.

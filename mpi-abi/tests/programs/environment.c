@@ -2,6 +2,8 @@
 /* Start and end, info objects, attributes, names, memory, conversions and profiling. */
 #include <stdint.h>
 
+#include <time.h>
+
 #include "check.h"
 
 static int flag, length, barriers;
@@ -76,7 +78,14 @@ static void memory(void) {
     MPI_Info_free(&info);
 }
 
+static double monotonic(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
 int main(void) {
+    double began = monotonic();
     int level, major, minor;
     MPI_Initialized(&flag);
     MPI_Get_library_version(text, &length);
@@ -97,6 +106,11 @@ int main(void) {
     MPI_Info_get(MPI_INFO_ENV, "maxprocs", 8, text, &flag);
     CHECK(flag && atoi(text) == size_of(WORLD));
     double start = MPI_Wtime();
+    /* It counts from this process's start of MPI, and so is no global clock. */
+    CHECK(start > 0 && start <= monotonic() - began);
+    int *is_global;
+    MPI_Comm_get_attr(WORLD, MPI_WTIME_IS_GLOBAL, &is_global, &flag);
+    CHECK(flag && !*is_global);
     usleep(2000);
     CHECK(MPI_Wtime() - start >= 0.002 && MPI_Wtick() > 0);
     attributes();
