@@ -53,6 +53,7 @@ programs! {
     a_short_send_is_copied_before_its_call_returns: "reused_buffers",
     sends_and_receives_are_cancelled_in_any_order: "cancels",
     a_revoked_communicator_leaves_nothing_behind: "revoke_churn",
+    random_programs_agree_with_their_model: "random_programs",
     an_early_message_reaches_its_communicator: "early_message",
     wrong_arguments_and_epochs_give_their_class_at_their_handler: "misuse",
     an_input_may_not_share_memory_with_an_output: "aliasing",
@@ -87,6 +88,20 @@ fn windows_work_by_messages_where_memory_is_out_of_reach() {
     let program = Program::build("one_sided", Abi::Standard);
     succeeds(program.on("3").env("TWILL_TRANSPORTS", "tcp"));
     succeeds(program.on("3").env("TWILL_SHM_SINGLE_COPY", "off"));
+}
+
+#[test]
+fn random_programs_agree_with_their_model_under_other_conditions() {
+    let program = Program::build("random_programs", Abi::Standard);
+    let conditions = [
+        ("TWILL_TRANSPORTS", "tcp"),
+        ("TWILL_FAKE_LAYOUT", "0:2,1,2"),
+        ("TWILL_UNEXPECTED_BUDGET", "0"),
+        ("POLLING_THREAD", "1"),
+    ];
+    for ((name, value), first) in conditions.into_iter().zip(["100", "200", "300", "400"]) {
+        succeeds(program.on("4").args([first, "3"]).env(name, value));
+    }
 }
 
 #[test]

@@ -79,6 +79,8 @@ struct Host {
     /// The ends that it has opened besides its own, for ports and calls.
     separate: Vec<Identity>,
     exited: bool,
+    /// Something has happened that ends a sleep, since its transports were last armed.
+    woken: bool,
     /// It has exited, and not in good order.
     dead: bool,
 }
@@ -159,6 +161,7 @@ impl Network {
             incoming,
             separate: Vec::new(),
             exited: false,
+            woken: false,
             dead: false,
         });
         self.hosts.len() - 1
@@ -171,6 +174,11 @@ impl Network {
     /// Every process, with its name and key.
     pub(crate) fn identities(&self) -> impl Iterator<Item = (Pid, Identity)> {
         self.hosts.iter().map(|host| host.identity).enumerate()
+    }
+
+    /// Gives the previous value.
+    pub(crate) fn set_woken(&mut self, pid: Pid, woken: bool) -> bool {
+        std::mem::replace(&mut self.hosts[pid].woken, woken)
     }
 
     pub(crate) fn has_exited(&self, pid: Pid) -> bool {

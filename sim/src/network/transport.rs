@@ -41,6 +41,7 @@ impl Transport for VirtualTransport {
     }
 
     fn arm(&mut self) -> Rest {
+        self.network.lock().set_woken(self.pid, false);
         Rest::default()
     }
 

@@ -119,6 +119,7 @@ impl<'a> Scheduler<'a> {
             step,
             fate,
             asleep: true,
+            busy_turns: 0,
             alarm: 0,
         });
         let longest = self.network.lock().conditions.launcher_delay;

@@ -19,6 +19,9 @@ use crate::{
 /// Ten minutes, in nanoseconds.
 const LAST_ALARM: u64 = 600_000_000_000;
 
+/// The turns without a sleep after which a process is taken to be polling.
+const SPINNING: u64 = 500;
+
 type Running<'a> = Pin<Box<dyn Future<Output = twill::Result<()>> + 'a>>;
 pub(crate) type Programs<'a> = BTreeMap<String, Box<dyn Program + 'a>>;
 
@@ -148,10 +151,14 @@ impl<'a> Scheduler<'a> {
         if let Some(mishap) = self.processes[pid].meet_fate() {
             self.network.lock().befall(pid, mishap);
         }
-        match turn {
-            Turn::Sleep => self.set_alarm(pid),
-            Turn::Again => self.wake(pid),
-            Turn::Compute(longest) => self.grant_turn(pid, longest),
+        let busy_turns = &mut self.processes[pid].busy_turns;
+        *busy_turns = if turn == Turn::Again { *busy_turns + 1 } else { 0 };
+        match (turn, *busy_turns) {
+            (Turn::Sleep, _) => self.set_alarm(pid),
+            // Time must pass for the others while a process polls, at a pace of 0 too.
+            (Turn::Again, turns @ SPINNING..) => self.grant_turn(pid, turns * 10),
+            (Turn::Again, _) => self.wake(pid),
+            (Turn::Compute(longest), _) => self.grant_turn(pid, longest),
         }
         Ok(())
     }

@@ -25,6 +25,8 @@ pub(super) struct Process<'a> {
     pub(super) fate: Rc<Cell<Option<(Mishap, u32)>>>,
     /// Whether it has no turn coming.
     pub(super) asleep: bool,
+    /// The turns that it has had since it last slept or computed.
+    pub(super) busy_turns: u64,
     /// When the latest limit on its sleep runs out.
     pub(super) alarm: u64,
 }

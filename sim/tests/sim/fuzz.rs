@@ -1,7 +1,8 @@
 //! Live engines whose headers, offers, letters and window commands are damaged on the way.
 //!
 //! Damage may lose a message or give a wrong one, which no check of a header can know. It must never
-//! panic, spin, take huge memory, or touch memory outside a buffer or a window.
+//! panic, spin, take huge memory, or touch memory outside a buffer or a window. Only a run in which
+//! a message was really changed may fail or stall.
 
 use std::cell::{Cell, RefCell};
 
@@ -21,7 +22,15 @@ const RANKS: u32 = 4;
 const GUARD: u8 = 0xa5;
 const GUARD_LEN: usize = 256;
 
+thread_local!(static SPOILT: Cell<bool> = const { Cell::new(false) });
+
 fn spoil(rng: &mut Rng, header: &mut Header, payload: &mut Vec<u8>) {
+    let before = (*header, payload.clone());
+    change(rng, header, payload);
+    SPOILT.set(SPOILT.get() || (&before.0, &before.1) != (header, payload));
+}
+
+fn change(rng: &mut Rng, header: &mut Header, payload: &mut Vec<u8>) {
     if STRUCTURED.contains(&(header.control as u8)) && rng.u8(..4) > 0 {
         let front = payload.len().min(rng.choice([24, 56, 120]).unwrap());
         return if rng.bool() {
@@ -82,14 +91,16 @@ fn survives(
         failed.set(failed.get() || result.is_err());
         Ok(())
     };
-    let chance = rng.choice([0.005, 0.02, 0.1]).unwrap();
+    let chance = rng.choice([0.0, 0.005, 0.02, 0.1]).unwrap();
     let outcome = Simulation::new(rng.u64(..))
         .ranks(RANKS)
         .conditions(|conditions| conditions.damage = Some(Damage { chance, spoil }))
-        .most_turns(if waits == Waits::Locks { 20_000 } else { 500_000 })
+        .most_turns(if waits == Waits::Locks { 50_000 } else { 500_000 })
         .program("child", async |rank| note(child(&rank).await))
         .try_run(async |rank| note(program(&rank, &memory).await));
-    if let Err(failure) = outcome {
+    if !SPOILT.take() {
+        assert!(outcome.is_ok() && !failed.get(), "with no damage: {:?}", outcome.map(drop));
+    } else if let Err(failure) = outcome {
         let is_stall = ["deadlock", "left over"].iter().any(|it| failure.reason.starts_with(it))
             || waits == Waits::Locks && failure.reason.starts_with("no end");
         assert!(is_stall, "{}", failure.reason);
@@ -106,7 +117,7 @@ async fn child(rank: &Rank) -> Result<()> {
 
 #[test]
 fn messages_of_every_protocol() {
-    cases(150, |rng| {
+    cases(200, |rng| {
         survives(rng, Waits::Messages, async |rank, memory| {
             let (comm, mut random) = (rank.world().dup().await?, rank.random(0));
             let (next, mut requests) = ((comm.rank() + 1) % RANKS, Vec::new());
@@ -133,7 +144,7 @@ fn messages_of_every_protocol() {
 
 #[test]
 fn letters_that_make_communicators() {
-    cases(150, |rng| {
+    cases(200, |rng| {
         survives(rng, Waits::Messages, async |rank, _| {
             let (world, engine, side) =
                 (rank.world(), rank.engine(), rank.world().rank() as usize % 2);
@@ -151,7 +162,7 @@ fn letters_that_make_communicators() {
 
 #[test]
 fn letters_that_spawn_connect_and_disconnect() {
-    cases(150, |rng| {
+    cases(200, |rng| {
         let port = RefCell::new(String::new());
         survives(rng, Waits::Messages, async |rank, _| {
             let (world, side) = (rank.world(), rank.world().rank() / 2);
@@ -182,7 +193,7 @@ fn commands_to_windows() {
     let strided =
         Datatype::new(Constructor::Vector { count: 6, length: 2, stride: 3, item: word.clone() })
             .unwrap();
-    cases(150, |rng| {
+    cases(200, |rng| {
         survives(rng, Waits::Locks, async |rank, memory| {
             let (world, mut random) = (rank.world(), rank.random(rank.world().rank().into()));
             let source = Source::Lent { base: memory.start(SIZE), size: SIZE };
