@@ -176,7 +176,7 @@ pub struct Command {
     /// How many processes run it.
     pub count: u32,
     /// MPI's hints, such as `wdir`, `path` and `host`.
-    pub hints: Vec<(String, String)>,
+    pub hints: Vec<(String, OsString)>,
 }
 
 /// The answer to a [`Question`].

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -174,12 +174,10 @@ impl Program {
             match key.as_str() {
                 "wdir" => launch.directory = Path::new(origin).join(value).into(),
                 "path" => launch.search = Some(value.into()),
-                "host" | "hosts" => hosts = Slots::parse_list(value)?,
+                "host" | "hosts" => hosts = Slots::parse_list(&value.to_string_lossy())?,
                 "env" => {
-                    let pairs = value.lines().filter_map(|line| line.split_once('='));
-                    launch
-                        .environment
-                        .extend(pairs.map(|(name, value)| (name.into(), value.into())));
+                    let lines = value.as_bytes().split(|&byte| byte == b'\n');
+                    launch.environment.extend(lines.filter_map(assignment));
                 }
                 _ => {}
             }
@@ -231,4 +229,11 @@ impl Launch {
             None => refuse(127, "no such file"),
         })
     }
+}
+
+/// The name and the value in a line of the form `NAME=VALUE`.
+fn assignment(line: &[u8]) -> Option<(OsString, OsString)> {
+    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=')?);
+    Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
 }

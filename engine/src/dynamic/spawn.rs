@@ -1,6 +1,10 @@
 //! Starting a new world, and meeting it.
 
-use std::{ffi::OsString, sync::Arc};
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    sync::Arc,
+};
 
 use twill_bootstrap::{Answer, Command, Question};
 use twill_transport::ProcessName;
@@ -36,7 +40,10 @@ impl Program {
 
     fn command(&self) -> Command {
         let Self { path, arguments, count, hints } = self.clone();
-        let hints = hints.iter().map(|(key, value)| (key.into(), value.into())).collect();
+        let pairs = hints.iter().zip(hints.iter_bytes());
+        let hints = pairs
+            .map(|((key, _), (_, value))| (key.into(), OsStr::from_bytes(value).into()))
+            .collect();
         Command { program: path, arguments, count, hints }
     }
 }

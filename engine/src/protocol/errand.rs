@@ -45,12 +45,19 @@ impl Keys {
     }
 }
 
-/// An errand as remote memory access. `local` is lent until the errand ends.
-#[derive(Clone, Copy)]
+/// An errand as remote memory access.
 pub(crate) struct Direct {
-    pub(crate) operation: Operation,
-    pub(crate) local: Region,
-    pub(crate) remote: Keys,
+    operation: Operation,
+    local: Region,
+    remote: Keys,
+}
+
+impl Direct {
+    /// # Safety
+    /// `local` suits `operation`, and is lent until the errand that gets this has ended.
+    pub(crate) unsafe fn new(operation: Operation, local: Region, remote: Keys) -> Self {
+        Self { operation, local, remote }
+    }
 }
 
 /// An errand as a message: `head` and then `data`, in parts that no other errand comes between.

@@ -243,7 +243,8 @@ impl Window {
             return Ok(());
         };
         let (local, first) = (Region { start, len }, there.start.addr());
-        let direct = move |remote| Direct { operation, local, remote };
+        // SAFETY: the bytes are the first of the access's buffer, which is lent until it has ended.
+        let direct = move |remote| unsafe { Direct::new(operation, local, remote) };
         errand.direct = match (self.flavor, member.control) {
             (Flavor::Dynamic, Some(control)) => control.keys_for(first, len).map(direct),
             (Flavor::Dynamic, None) if member.control_keys.get(Kind::Verbs).is_some() => {

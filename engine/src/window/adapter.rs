@@ -36,7 +36,8 @@ pub(super) async fn fetch(
         *runtime::lock(&result) = (ending != Ok(Ending::Refused)).then_some(buffer);
         completer.complete(Outcome::from(Result::map(ending, drop)));
     });
-    let direct = Some(Direct { operation, local, remote });
+    // SAFETY: `then` keeps the buffer, and nothing reads that before the errand has ended.
+    let direct = Some(unsafe { Direct::new(operation, local, remote) });
     engine.send_errand(peer, Errand { direct, parcel: None, then });
     request.await?;
     Ok(runtime::lock(&fetched).take())

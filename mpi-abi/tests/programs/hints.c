@@ -90,9 +90,29 @@ static void latin_1(void) {
     FAILS(MPI_SUCCESS, MPI_Lookup_name(text, MPI_INFO_NULL, port));
 }
 
-int main(void) {
+static void spawn_with_latin_1(char *program) {
+    MPI_Info info;
+    MPI_Comm child;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "env", "FIRST=1\nDRINK=caf\xe9");
+    MPI_Comm_spawn(program, MPI_ARGV_NULL, 1, info, 0, WORLD, &child, MPI_ERRCODES_IGNORE);
+    MPI_Recv(text, sizeof text, MPI_CHAR, 0, 0, child, MPI_STATUS_IGNORE);
+    CHECK(!strcmp(text, "caf\xe9"));
+    MPI_Comm_disconnect(&child);
+    MPI_Info_free(&info);
+}
+
+int main(int argc, char **argv) {
+    MPI_Comm parent;
     MPI_Init(NULL, NULL);
-    ignored_hints();
-    latin_1();
+    MPI_Comm_get_parent(&parent);
+    if (parent != MPI_COMM_NULL) {
+        MPI_Send(getenv("DRINK"), strlen(getenv("DRINK")) + 1, MPI_CHAR, 0, 0, parent);
+        MPI_Comm_disconnect(&parent);
+    } else {
+        ignored_hints();
+        latin_1();
+        spawn_with_latin_1(argv[0]);
+    }
     return MPI_Finalize();
 }
