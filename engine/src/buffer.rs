@@ -142,13 +142,6 @@ impl Buffer {
         }
     }
 
-    /// A copy of the bytes.
-    pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut copy = vec![0; self.len()];
-        self.read(0, &mut copy);
-        copy
-    }
-
     /// Stores `data` from `offset` on. The buffer must have been given for receiving.
     #[inline]
     pub(crate) fn write(&self, offset: usize, data: &[u8]) {

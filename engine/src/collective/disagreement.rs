@@ -4,7 +4,7 @@
 //! never take, and halts the communicator's collectives at every member.
 
 use super::call::Call;
-use crate::{Error, ErrorClass};
+use crate::{Error, ErrorClass, comm::Comm};
 
 /// A waiting call looks at no more unexpected messages than these, the oldest.
 const MOST_SEEN: usize = 256;
@@ -50,6 +50,15 @@ impl Call<'_> {
     #[cold]
     pub(super) fn halt(&self, error: Error) {
         self.fail(error.clone());
-        self.engine().halt_collectives(self.comm.context(), &error);
+        self.comm.halt_collectives(&error);
+    }
+}
+
+impl Comm {
+    /// Ends its collectives with `error`, now and later and at every member, because this one cannot
+    /// take its part in the next. On an intercommunicator the other members do not hear of it.
+    #[doc(hidden)]
+    pub fn halt_collectives(&self, error: &Error) {
+        self.engine().halt_collectives(self.context(), error);
     }
 }

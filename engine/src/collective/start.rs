@@ -276,9 +276,8 @@ impl Comm {
     pub(crate) async fn allgather_values<T: Pod + Send>(&self, value: T) -> Result<Vec<T>> {
         leak_if_unfinished(async move {
             let count = self.size() as usize;
-            let mut values = fallible::filled(value, count).inspect_err(|error| {
-                self.engine().halt_collectives(self.context(), error);
-            })?;
+            let mut values =
+                fallible::filled(value, count).inspect_err(|error| self.halt_collectives(error))?;
             let len = size_of_val(&values[..]);
             // SAFETY: the collective ends before `values` is touched again, or both are leaked.
             let receive = unsafe { Buffer::contiguous(values.as_mut_ptr().cast(), len) };

@@ -4,7 +4,7 @@ use super::{Adjacency, Edge, Graph, Grid, Topology, graph::check_ranks};
 use crate::{
     Result,
     api::lend_mut,
-    collective::{Alltoall, Exchange},
+    collective::{Alltoall, Exchange, leak_if_unfinished},
     comm::Comm,
     error::fail,
     fallible,
@@ -54,10 +54,17 @@ impl Comm {
 
     /// A distributed graph in which any member may give any edge.
     pub async fn with_edges(&self, edges: &[Edge], weighted: bool) -> Result<Self> {
+        self.with_edges_if(Ok(edges), weighted).await
+    }
+
+    /// As [`Self::with_edges`], at a member that may have had no memory to list its edges.
+    #[doc(hidden)]
+    pub async fn with_edges_if(&self, edges: Result<&[Edge]>, weighted: bool) -> Result<Self> {
         self.check_intra("give it a topology")?;
-        let own = self.deliver(edges).await?;
+        let own = leak_if_unfinished(self.deliver(edges)).await;
+        // A member that has failed still takes its turn, so that later creations agree.
         let made = self.create(self.group()).await?.expect("a member is in its group");
-        made.shaped(Topology::Distributed(Adjacency::of(self.rank(), &own, weighted)?))
+        made.shaped(Topology::Distributed(Adjacency::of(self.rank(), &own?, weighted)?))
     }
 
     async fn first_ranks_as(&self, size: u32, topology: Topology) -> Result<Option<Self>> {
@@ -74,8 +81,8 @@ impl Comm {
 
     /// Sends each edge to its ends, and gives those that end here. Both ends see repeated edges in
     /// the same order.
-    async fn deliver(&self, edges: &[Edge]) -> Result<Vec<Edge>> {
-        let size = self.size() as usize;
+    async fn deliver(&self, given: Result<&[Edge]>) -> Result<Vec<Edge>> {
+        let (size, edges) = (self.size() as usize, given.clone().unwrap_or_default());
         let checked = check_ranks(edges.iter().flat_map(|it| [it.source, it.destination]), size);
         let mut outgoing = vec![Vec::new(); size];
         let sort = |&edge: &Edge| {
@@ -85,14 +92,14 @@ impl Comm {
                 false => fallible::push(&mut outgoing[edge.destination as usize], edge),
             }
         };
-        let sorted = edges.iter().filter(|_| checked.is_ok()).try_for_each(sort);
+        let sorted = given.and(edges.iter().filter(|_| checked.is_ok()).try_for_each(sort));
         let count = |list: &Vec<Edge>| match (&checked, &sorted) {
             (Err(_), _) => REFUSED,
             (_, Err(_)) => NO_MEMORY,
             _ => list.len() as u64,
         };
         let mut counts: Vec<u64> = outgoing.iter().map(count).collect();
-        // SAFETY: the collective ends before `counts` is touched again.
+        // SAFETY: the collective ends before `counts` is touched again, or both are leaked.
         self.collective(&Alltoall { send: None, receive: unsafe { lend_mut(&mut counts) } })
             .await?;
         checked?;
@@ -111,7 +118,9 @@ impl Comm {
         }
         let by_rank = |lists: &mut [Vec<Edge>]| {
             // SAFETY: as above, for both lists.
-            (0..).zip(lists).map(|(at, it)| (at, unsafe { lend_mut(it) })).collect()
+            let blocks = (0..).zip(lists).map(|(at, it)| (at, unsafe { lend_mut(it) }));
+            // Both ends know which are empty, and those would be a message for every pair.
+            blocks.filter(|(_, block)| !block.is_empty()).collect()
         };
         self.collective(&Exchange {
             sends: by_rank(&mut outgoing),

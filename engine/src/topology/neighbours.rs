@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Graph, Grid, Topology};
 use crate::{
     Buffer, NO_PROCESS, Result,
-    collective::{Exchange, cut},
+    collective::{Exchange, part},
     comm::Comm,
     error::fail,
     fallible,
@@ -37,7 +37,8 @@ impl Shares {
         let blocks = match self {
             Self::Same(buffer) => fallible::filled(buffer, count)?,
             Self::Even(whole) if whole.len().is_multiple_of(count) => {
-                cut(&whole, (0..count).map(|_| whole.len() / count))
+                let each = whole.len() / count.max(1);
+                fallible::collect((0..count).map(|at| part(&whole, at * each..(at + 1) * each)))?
             }
             Self::Even(whole) => {
                 fail!(Count, "{} bytes do not divide among {count} neighbours", whole.len())

@@ -43,9 +43,11 @@ impl Form {
         match self {
             Self::Blocking => Ok(raw.run_typed(&collective, types)?),
             Self::Nonblocking(cell) => {
+                comm.or_halt(Pending::make_room())?;
                 cell.set(Pending::quiet(owner, raw.start_typed(collective, types)?)?)
             }
             Self::Persistent(cell) => {
+                comm.or_halt(Pending::make_room())?;
                 cell.set(Pending::repeated(owner, raw.collective_init_typed(collective, types)?)?)
             }
         }

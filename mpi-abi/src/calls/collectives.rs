@@ -105,7 +105,8 @@ pub unsafe fn gatherv(
     form: Form,
 ) -> Result {
     let receive =
-        at_root(root, comm, |peers| room.varied(peers, counts, places, of))?.unwrap_or_default();
+        at_root(root, comm, |peers| comm.or_halt(room.varied(peers, counts, places, of)))?
+            .unwrap_or_default();
     let send = own_block(root, data, send_count, send_type)?;
     check_disjoint(&send, &receive)?;
     form.run_typed(comm, Gatherv { send, receive, root }, || types(send_type, of))
@@ -141,8 +142,9 @@ pub unsafe fn scatterv(
     comm: &Communicator,
     form: Form,
 ) -> Result {
-    let send = at_root(root, comm, |peers| data.varied(peers, counts, places, send_type))?
-        .unwrap_or_default();
+    let send =
+        at_root(root, comm, |peers| comm.or_halt(data.varied(peers, counts, places, send_type)))?
+            .unwrap_or_default();
     let receive = own_block(root, room, count, of)?;
     check_disjoint(&send, &receive)?;
     form.run_typed(comm, Scatterv { send, receive, root }, || types(send_type, of))
@@ -178,7 +180,7 @@ pub unsafe fn allgatherv(
     form: Form,
 ) -> Result {
     let send = data.unless_in_place(|| data.even(1, send_count, send_type))?;
-    let receive = room.varied(peers(comm)?, counts, places, of)?;
+    let receive = comm.or_halt(room.varied(peers(comm)?, counts, places, of))?;
     check_disjoint(&send, &receive)?;
     form.run_typed(comm, Allgatherv { send, receive }, || {
         types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
@@ -217,8 +219,10 @@ pub unsafe fn alltoallv(
     form: Form,
 ) -> Result {
     let peers = peers(comm)?;
-    let send = data.unless_in_place(|| data.varied(peers, send_counts, send_places, send_type))?;
-    let receive = room.varied(peers, counts, places, of)?;
+    let send = data.unless_in_place(|| {
+        comm.or_halt(data.varied(peers, send_counts, send_places, send_type))
+    })?;
+    let receive = comm.or_halt(room.varied(peers, counts, places, of))?;
     check_disjoint(send.iter().flatten(), &receive)?;
     form.run_typed(comm, Alltoallv { send, receive }, || {
         types(if data.is(ABI.IN_PLACE) { of } else { send_type }, of)
@@ -238,7 +242,9 @@ pub unsafe fn alltoallw(
     form: Form,
 ) -> Result {
     let peers = peers(comm)?;
-    let send = data.unless_in_place(|| data.mixed(peers, send_counts, send_places, send_types))?;
+    let send = data.unless_in_place(|| {
+        comm.or_halt(data.mixed(peers, send_counts, send_places, send_types))
+    })?;
     let each = |types: Handles| {
         let cells = types.cells(peers).into_iter().flatten();
         cells.map(|cell| cell.object::<Type>().ok().map(|it| it.datatype.clone())).collect()
@@ -247,7 +253,7 @@ pub unsafe fn alltoallw(
         send: each(if data.is(ABI.IN_PLACE) { types } else { send_types }),
         receive: each(types),
     };
-    let receive = room.mixed(peers, counts, places, types)?;
+    let receive = comm.or_halt(room.mixed(peers, counts, places, types))?;
     check_disjoint(send.iter().flatten(), &receive)?;
     form.run_typed(comm, Alltoallv { send, receive }, types_in_use)
 }

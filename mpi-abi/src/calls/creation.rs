@@ -54,7 +54,7 @@ pub unsafe fn comm_idup_with_info(
     let (raw, copy) = (comm.raw()?.clone(), comm.reserve_child()?);
     let handle = copy.handle;
     let started = comm.raw()?.engine().spawn(async move {
-        let duplicate = raw.dup().await?;
+        let duplicate = raw.idup().await?;
         Communicator::visit(handle, |copy| copy.fill(duplicate));
         twill::Result::Ok(())
     });

@@ -18,7 +18,8 @@ fn exchange(
 ) -> Result {
     let raw = comm.raw()?;
     let (sources, destinations) = raw.neighbours()?;
-    let exchange = raw.neighbour_exchange(send(destinations.len())?, receive(sources.len())?)?;
+    let lists = || Ok(raw.neighbour_exchange(send(destinations.len())?, receive(sources.len())?)?);
+    let exchange = comm.or_halt(lists())?;
     // The blocks of neighbours that are `MPI_PROC_NULL` have gone by now.
     check_disjoint(
         exchange.sends.iter().map(|it| &it.1),

@@ -50,6 +50,7 @@ pub unsafe fn isend(
     comm: &Communicator,
     request: HandleCell,
 ) -> Result {
+    Pending::make_room()?;
     let started = comm.raw()?.isend(of.buffer(data, count)?, to.0, tag, mode)?;
     request.set(Pending::quiet(comm.handle, started)?)
 }
@@ -64,6 +65,7 @@ pub unsafe fn irecv(
     request: HandleCell,
 ) -> Result {
     let of = of.of(count)?;
+    Pending::make_room()?;
     let started = comm.raw()?.irecv(of.buffer(room, count)?, from.0, tag.0)?;
     request.set(Pending::receive(comm.handle, started, &of.datatype)?)
 }

@@ -57,23 +57,26 @@ pub fn failure_get_acked(comm: &Communicator, group: HandleCell) -> Result {
 unsafe fn agreement(
     comm: &Communicator,
     flag: Address,
+    blocks: bool,
 ) -> Result<impl Future<Output = twill::Result<()>> + Send + use<>> {
     // SAFETY: the program leaves its `int` in place, and alone, until the agreement is complete.
     let cell = unsafe { AtomicI32::from_ptr(flag.required()?.as_ptr().cast()) };
     let raw = comm.raw()?.clone();
     Ok(async move {
-        let Consensus { flag, failure } = raw.agree(cell.load(Relaxed) as u32).await;
+        let vote = cell.load(Relaxed) as u32;
+        let Consensus { flag, failure } =
+            if blocks { raw.agree(vote).await } else { raw.iagree(vote).await };
         cell.store(flag as i32, Relaxed);
         failure.map_or(Ok(()), Err)
     })
 }
 
 pub unsafe fn agree(comm: &Communicator, flag: Address) -> Result {
-    Ok(comm.raw()?.engine().block_on(agreement(comm, flag)?)?)
+    Ok(comm.raw()?.engine().block_on(agreement(comm, flag, true)?)?)
 }
 
 pub unsafe fn iagree(comm: &Communicator, flag: Address, request: HandleCell) -> Result {
-    let started = comm.raw()?.engine().spawn(agreement(comm, flag)?);
+    let started = comm.raw()?.engine().spawn(agreement(comm, flag, false)?);
     request.set(Pending::quiet(comm.handle, started)?)
 }
 
@@ -85,7 +88,7 @@ pub unsafe fn ishrink(comm: &Communicator, new: HandleCell, request: HandleCell)
     let (raw, handle) = (comm.raw()?.clone(), comm.reserve_child()?.handle);
     new.set(handle)?;
     let started = comm.raw()?.engine().spawn(async move {
-        let shrunk = raw.shrink().await?;
+        let shrunk = raw.ishrink().await?;
         Communicator::visit(handle, |new| new.fill(shrunk));
         twill::Result::Ok(())
     });

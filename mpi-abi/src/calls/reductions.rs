@@ -118,7 +118,7 @@ pub unsafe fn reduce_scatter(
     form: Form,
 ) -> Result {
     let raw = comm.raw()?;
-    let counts = counts.counts(raw.size() as usize)?;
+    let counts = comm.or_halt(counts.counts(raw.size() as usize))?;
     let total = counts.iter().copied().fold(0, usize::saturating_add);
     let send = operand(data, total, of)?;
     let receive =

@@ -156,6 +156,16 @@ pub fn cart_shift(
     destination.set(in_c(after))
 }
 
+/// The `arguments` of a creation that sends nothing. A member that has no memory for them still
+/// takes its turn, so that later creations agree.
+fn or_skip<T>(comm: &Communicator, arguments: Result<T>) -> Result<T> {
+    let raw = comm.raw()?;
+    if arguments.as_ref().is_err_and(|it| it.0.code == ABI.ERR_NO_MEM) && raw.local().is_none() {
+        raw.engine().block_on(raw.create(&raw.group().include(&[])?))?;
+    }
+    arguments
+}
+
 pub unsafe fn graph_create(
     comm: &Communicator,
     size: usize,
@@ -164,7 +174,7 @@ pub unsafe fn graph_create(
     _reorder: bool,
     new: HandleCell,
 ) -> Result {
-    let graph = graph(size, index, edges)?;
+    let graph = or_skip(comm, graph(size, index, edges))?;
     comm.create(new, |raw| raw.with_graph(graph))
 }
 
@@ -221,14 +231,19 @@ pub unsafe fn dist_graph_create_adjacent(
     _reorder: bool,
     new: HandleCell,
 ) -> Result {
-    let weights = match (weights(in_weights, in_degree)?, weights(out_weights, out_degree)?) {
-        (Some(ins), Some(outs)) => Some((ins, outs)),
-        (ins, outs) if ins.iter().chain(&outs).all(Vec::is_empty) => None,
-        // The engine refuses this, unless the side with no weights has no edges.
-        (ins, outs) => Some((ins.unwrap_or_default(), outs.unwrap_or_default())),
+    let adjacency = || {
+        let weights = match (weights(in_weights, in_degree)?, weights(out_weights, out_degree)?) {
+            (Some(ins), Some(outs)) => Some((ins, outs)),
+            (ins, outs) if ins.iter().chain(&outs).all(Vec::is_empty) => None,
+            // The engine refuses this, unless the side with no weights has no edges.
+            (ins, outs) => Some((ins.unwrap_or_default(), outs.unwrap_or_default())),
+        };
+        let (sources, destinations) =
+            (ranks(sources, in_degree)?, ranks(destinations, out_degree)?);
+        Ok(Adjacency { sources, destinations, weights })
     };
-    let (sources, destinations) = (ranks(sources, in_degree)?, ranks(destinations, out_degree)?);
-    comm.create(new, |raw| raw.with_adjacency(Adjacency { sources, destinations, weights }))
+    let adjacency = or_skip(comm, adjacency())?;
+    comm.create(new, |raw| raw.with_adjacency(adjacency))
 }
 
 pub unsafe fn dist_graph_create(
@@ -242,18 +257,29 @@ pub unsafe fn dist_graph_create(
     _reorder: bool,
     new: HandleCell,
 ) -> Result {
-    let degrees = degrees.counts(count)?;
-    let total = degrees.iter().sum();
-    let weights = weights(edge_weights, total)?;
-    let sources = ranks(sources, count)?.into_iter().zip(degrees);
-    let sources = sources.flat_map(|(source, degree)| std::iter::repeat_n(source, degree));
-    let edge = |(at, (source, destination)): (usize, _)| Edge {
-        source,
-        destination,
-        weight: weights.as_ref().map_or(1, |weights| weights[at]),
+    let list = || -> Result<_> {
+        let degrees = degrees.counts(count)?;
+        let total = degrees.iter().sum();
+        let weights = weights(edge_weights, total)?;
+        let sources = ranks(sources, count)?.into_iter().zip(degrees);
+        let sources = sources.flat_map(|(source, degree)| std::iter::repeat_n(source, degree));
+        let edge = |(at, (source, destination)): (usize, _)| Edge {
+            source,
+            destination,
+            weight: weights.as_ref().map_or(1, |weights| weights[at]),
+        };
+        let edges =
+            fallible::collect(sources.zip(ranks(destinations, total)?).enumerate().map(edge))?;
+        Ok((edges, weights.is_some()))
     };
-    let edges = fallible::collect(sources.zip(ranks(destinations, total)?).enumerate().map(edge))?;
-    comm.create(new, |raw| raw.with_edges(&edges, weights.is_some()))
+    match list() {
+        Ok((edges, weighted)) => comm.create(new, |raw| raw.with_edges(&edges, weighted)),
+        Err(fault) if fault.0.code == ABI.ERR_NO_MEM => {
+            let error = twill::Error::new(twill::ErrorClass::NoMem, &fault.0.message);
+            comm.create(new, |raw| raw.with_edges_if(Err(error), false))
+        }
+        Err(fault) => Err(fault),
+    }
 }
 
 pub fn dist_graph_neighbors_count(

@@ -9,6 +9,8 @@ use std::{
     },
 };
 
+use twill::raw::fallible;
+
 use super::{CAPACITY, Handle, Kind};
 use crate::{
     fault::{Result, fail},
@@ -67,6 +69,12 @@ impl<T: Default + Send + Sync> Slots<T> {
         let live = held.filter(|(index, handle)| handle.index() == *index as usize);
         // SAFETY: the caller's terms.
         live.filter_map(|(_, handle)| unsafe { self.get(handle) })
+    }
+
+    /// Grows now if no slot is vacant, so that the next [`Self::occupy`] need not.
+    #[inline(always)]
+    pub fn make_room(&self, kind: Kind) -> Result<()> {
+        if self.free.load(Relaxed) as u32 == 0 { self.grow(kind) } else { Ok(()) }
     }
 
     /// Gives a handle to a slot, once `fill` has set its value.
@@ -151,7 +159,10 @@ impl<T: Default + Send + Sync> Slots<T> {
             next: (handle + 1).into(),
             value: UnsafeCell::default(),
         });
-        let slots = slots.collect::<Vec<_>>().leak();
+        if matches!(kind, Kind::Request) {
+            fallible::room_for_requests(CHUNK)?;
+        }
+        let slots = fallible::collect(slots)?.leak();
         chunk.store(slots.as_mut_ptr(), Release);
         *in_use += 1;
         self.release(true, first, &slots[CHUNK - 1]);

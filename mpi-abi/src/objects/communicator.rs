@@ -184,6 +184,16 @@ impl Communicator {
         }
     }
 
+    /// The `lists` for a collective. With no memory for them, the other members must not wait.
+    pub fn or_halt<T>(&self, lists: Result<T>) -> Result<T> {
+        if let (Err(fault), Ok(raw)) = (&lists, self.raw())
+            && fault.0.code == ABI.ERR_NO_MEM
+        {
+            raw.halt_collectives(&twill::Error::new(twill::ErrorClass::NoMem, &fault.0.message));
+        }
+        lists
+    }
+
     /// The same, with `arguments` that only `root` has. If they are bad it goes on without them,
     /// so that the creation fails at every member and none is left waiting.
     pub unsafe fn create_from_root<'a, T, F: Future<Output = twill::Result<Comm>>>(

@@ -103,6 +103,12 @@ impl Object for Pending {
 }
 
 impl Pending {
+    /// Comes before an operation starts, which a lack of memory for its handle could not undo.
+    #[inline(always)]
+    pub fn make_room() -> Result {
+        REQUESTS.make_room(Kind::Request)
+    }
+
     /// The handle for an operation that has started on `owner`.
     #[inline(never)]
     pub fn plain(owner: Handle, request: Request) -> Result<Handle> {

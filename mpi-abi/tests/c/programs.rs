@@ -36,6 +36,8 @@ programs! {
     bad_arguments_give_their_error_class: "errors",
     derived_types_pick_their_bytes: "datatypes",
     every_collective_works_in_every_form: "collectives",
+    blocking_and_nonblocking_calls_may_interleave_differently: "collective_order",
+    receives_that_exhaust_memory_give_an_error: "receives_exhaust_memory",
     threads_create_communicators_at_once: "threads_create",
     a_session_needs_no_world: "groups_first",
     a_session_begins_while_another_thread_communicates: "session_threads",
@@ -81,6 +83,14 @@ fn no_lock_and_no_flush_starves() {
 #[test]
 fn the_first_session_of_a_funneled_process_must_begin_on_its_main_thread() {
     succeeds(Program::build("session_threads", Abi::Standard).on("2").arg("funneled"));
+}
+
+#[test]
+fn each_large_allocation_may_fail() {
+    let program = Program::build("no_memory", Abi::Standard);
+    succeeds(&mut program.on("1"));
+    succeeds(&mut program.on("3"));
+    succeeds(program.on("3").env("TWILL_FAKE_LAYOUT", "0,1").env("TWILL_SHM_SINGLE_COPY", "off"));
 }
 
 #[test]
