@@ -55,16 +55,20 @@ impl Manner {
         let (mut tally, mut failures) = (Tally::default(), FailureWatch::default());
         let mut rest = requests.enumerate().skip(ended);
         while let Some((index, request)) = rest.next() {
-            let is_running = || matches!(stage(request), Ok(Stage::Running));
-            if self == Self::Wait && !tally.has_errors {
-                let mut is_over = || {
-                    !is_running()
-                        || failures.has_news() && rest.clone().any(|(_, it)| has_failed(it))
-                };
-                // Without an engine it stays running, and is reported as that.
-                let _ = self.until(|| Ok(is_over().then_some(())));
-            }
-            let result = (!is_running()).then(|| self.end(request, statuses.at(index)));
+            let (status, has_errors) = (statuses.at(index), tally.has_errors);
+            let mut gives_up = || {
+                self == Self::Test
+                    || has_errors
+                    || failures.has_news() && rest.clone().any(|(_, it)| has_failed(it))
+            };
+            let result = match self {
+                Self::Look if matches!(stage(request), Ok(Stage::Running)) => None,
+                Self::Look => Some(Pending::report(request.get(), status)),
+                _ if !has_errors && wait_if_plain(request, status, true) => Some(Ok(())),
+                _ => Pending::wait(request, status, &mut gives_up)
+                    .map(|it| it.then_some(()))
+                    .transpose(),
+            };
             tally.note(index, result, statuses);
         }
         tally
@@ -122,16 +126,22 @@ unsafe fn stage(request: HandleCell) -> Result<Stage> {
 
 #[inline(always)]
 pub unsafe fn wait(request: HandleCell, status: StatusOut) -> Result {
-    match Pending::wait_while_plain([request].into_iter(), status.into()) {
-        0 => Pending::wait(request, status),
-        _ => Ok(()),
+    match wait_if_plain(request, status, false) {
+        true => Ok(()),
+        false => Pending::wait(request, status, &mut || false).map(drop),
     }
+}
+
+/// [`Pending::wait_while_plain`] for one request.
+#[inline(always)]
+unsafe fn wait_if_plain(request: HandleCell, status: StatusOut, has_others: bool) -> bool {
+    Pending::wait_while_plain([request].into_iter(), status.into(), has_others) == 1
 }
 
 #[inline(always)]
 pub unsafe fn waitall(count: usize, requests: Handles, statuses: Statuses) -> Result {
     let requests = requests.cells(count)?;
-    match Pending::wait_while_plain(requests.clone(), statuses) {
+    match Pending::wait_while_plain(requests.clone(), statuses, true) {
         ended if ended == count => Ok(()),
         ended => Manner::Wait.end_each(requests, ended, statuses).into_result(),
     }
@@ -255,7 +265,5 @@ pub unsafe fn some(
     };
     ended.set_or_undefined(Some(complete.len()).filter(|&len| len > 0))?;
     indices.write(complete.iter().map(|&(index, _)| index))?;
-    // They are complete, so none is waited for.
-    let manner = if manner == Manner::Wait { Manner::Test } else { manner };
     manner.end_each(complete.iter().map(|&(_, request)| request), 0, statuses).into_result()
 }

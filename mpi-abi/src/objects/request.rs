@@ -14,7 +14,7 @@ use super::Object;
 use crate::{
     abi::ABI,
     argument::{HandleCell, StatusOut, Statuses},
-    fault::{Fault, Result, fail},
+    fault::{Result, fail},
     handle::{Handle, Kind, Slots},
     lock, process,
 };
@@ -76,6 +76,16 @@ pub struct Pending {
 enum Work {
     Plain(Request),
     Special(Box<dyn Special>),
+}
+
+impl Work {
+    #[inline]
+    fn stage(&self) -> Stage {
+        match self {
+            Self::Plain(request) => stage_of(request),
+            Self::Special(special) => special.stage(),
+        }
+    }
 }
 
 impl Default for Pending {
@@ -213,11 +223,7 @@ impl Pending {
         if handle == Self::null() {
             return Ok(Stage::Inactive);
         }
-        Ok(match Self::unless_succeeded(handle, name)?.map(|pending| &pending.work) {
-            None => Stage::Complete,
-            Some(Work::Plain(request)) => stage_of(request),
-            Some(Work::Special(special)) => special.stage(),
-        })
+        Ok(Self::unless_succeeded(handle, name)?.map_or(Stage::Complete, |it| it.work.stage()))
     }
 
     /// Whether the request has failed or is stalled, as far as can be told without a callback.
@@ -250,14 +256,14 @@ impl Pending {
     }
 
     /// The short path of [`Self::wait`] for each of `cells` in turn. It stops before the first that
-    /// is not a plain success, or that it would wait for although another may have failed. It says
-    /// how many it has ended.
+    /// is not a plain success, or that it would wait for although the call `has_others`, of which
+    /// one may have failed. It says how many it has ended.
     #[inline(always)]
     pub unsafe fn wait_while_plain(
-        cells: impl ExactSizeIterator<Item = HandleCell>,
+        cells: impl Iterator<Item = HandleCell>,
         statuses: Statuses,
+        has_others: bool,
     ) -> usize {
-        let count = cells.len();
         let (mut freeing, null, mut ended) =
             (REQUESTS.freeing(process::has_threads()), Self::null(), 0);
         for cell in cells {
@@ -266,7 +272,7 @@ impl Pending {
                 let Work::Plain(request) = &pending.work else { return None };
                 let outcome = request.outcome().or_else(|| {
                     cold_path();
-                    await_outcome(request, ended + 1 < count)
+                    await_outcome(request, has_others)
                 })?;
                 outcome.error.is_none().then(|| status.set(&outcome.status))
             };
@@ -284,51 +290,45 @@ impl Pending {
         ended
     }
 
-    /// Waits for a request, tells how it ended, and frees it unless it is persistent.
+    /// Waits for a request, tells how it ended, and frees it unless it is persistent. If the
+    /// caller `gives_up` first, it does nothing and gives `false`.
     #[inline(never)]
-    pub unsafe fn wait(cell: HandleCell, status: StatusOut) -> Result {
-        let handle = cell.get();
-        if handle == SUCCEEDED {
-            status.clear();
-            return cell.set(Self::null());
-        }
-        let Some(&Self { owner, work: Work::Plain(ref request) }) = Self::find(handle) else {
-            return Self::wait_for_special(cell, status);
-        };
-        if !request.is_complete() {
-            let ended = process::running()?.engine.wait_for(|| request.outcome_or_stall());
-            ended.map_err(|stall| Fault::from(stall).on(owner))?;
-        }
-        let reported = report(request, status);
-        Self::remove(handle);
-        cell.set(Self::null())?;
-        reported.map_err(|fault| fault.on(owner))
-    }
-
-    #[inline(never)]
-    unsafe fn wait_for_special(cell: HandleCell, status: StatusOut) -> Result {
+    pub unsafe fn wait(
+        cell: HandleCell,
+        status: StatusOut,
+        gives_up: &mut dyn FnMut() -> bool,
+    ) -> Result<bool> {
         let handle = cell.get();
         let stage = Self::stage(handle, cell.name)?;
-        let (Stage::Running | Stage::Complete, Some(Self { owner, work: Work::Special(special) })) =
-            (stage, Self::find(handle))
+        let Some(Self { owner, work }) = Self::find(handle).filter(|_| stage != Stage::Inactive)
         else {
-            return Self::report(handle, status);
+            status.clear();
+            if handle == SUCCEEDED {
+                cell.write(Self::null());
+            }
+            return Ok(true);
         };
-        if stage == Stage::Running {
-            process::running()?
-                .engine
-                .wait_for(|| (special.stage() != Stage::Running).then_some(()));
+        let has_ended = || match work.stage() {
+            Stage::Running => gives_up().then_some(false),
+            _ => Some(true),
+        };
+        if stage == Stage::Running && !process::running()?.engine.wait_for(has_ended) {
+            return Ok(false);
         }
+        let owner = *owner;
         let reported = Self::report(handle, status);
         if is_stall(&reported) {
-            return reported;
+            return reported.map(|()| true);
         }
-        let stays = special.finish().map_err(|fault| fault.on(*owner));
+        let stays = match work {
+            Work::Plain(_) => Ok(false),
+            Work::Special(special) => special.finish().map_err(|fault| fault.on(owner)),
+        };
         if !matches!(stays, Ok(true)) {
             Self::remove(handle);
             cell.set(Self::null())?;
         }
-        reported.and(stays.map(drop))
+        reported.and(stays.map(|_| true))
     }
 
     /// Tells `engine` of the requests that the program still holds.
@@ -377,7 +377,7 @@ impl Pending {
     }
 }
 
-/// Waits for `request`, unless it stalls, or nothing could end it, or it `has_others` after it of
+/// Waits for `request`, unless it stalls, or nothing could end it, or it `has_others` beside it of
 /// which one may have failed.
 #[inline(never)]
 fn await_outcome(request: &Request, has_others: bool) -> Option<&Outcome> {
