@@ -8,6 +8,8 @@
 //! So may a method whose signature has a type that this crate does not export.
 
 #[doc(hidden)]
+pub use twill_diagnosis::visible_lines;
+#[doc(hidden)]
 pub use twill_matching::ContextId;
 #[doc(hidden)]
 pub use twill_transport::{cold_path, host_name};

@@ -8,7 +8,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use twill::raw::{Engine, Threads};
+use twill::raw::{Engine, Threads, visible_lines};
 
 use crate::{
     abi::ABI,
@@ -175,7 +175,7 @@ extern "C" fn leave_at_exit() {
         // SAFETY: no user is left that would allow a call.
         && let Err(fault) = unsafe { leave() }
     {
-        eprintln!("twill: cannot leave the job: {}", fault.0.message);
+        eprintln!("twill: cannot leave the job: {}", visible_lines(&fault.0.message));
     }
 }
 
@@ -187,15 +187,12 @@ pub fn abort(code: i32, reason: &str) -> ! {
     let status = if code != 0 && code % 256 == 0 { 1 } else { code };
     match running() {
         Ok(process) => process.engine.abort(status, reason),
-        Err(_) => {
-            eprintln!("twill: {reason}");
-            std::process::exit(status)
-        }
+        Err(_) => die(status, reason),
     }
 }
 
 /// Ends this process alone, in a job that goes on without it.
 pub fn die(status: i32, reason: &str) -> ! {
-    eprintln!("twill: {reason}");
+    eprintln!("twill: {}", visible_lines(reason));
     std::process::exit(status)
 }

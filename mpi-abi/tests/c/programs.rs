@@ -150,6 +150,12 @@ fn a_fatal_error_names_the_call_the_value_and_the_class() {
 }
 
 #[test]
+fn a_fatal_error_before_init_escapes_control_characters() {
+    let (_, output) = ended_by("control");
+    assert!(output.contains("\\u{1b}[2J") && !output.contains('\x1b'), "{output:?}");
+}
+
+#[test]
 fn a_call_outside_init_and_finalize_says_so() {
     for (how, cause) in [("early", "before MPI_Init"), ("late", "after MPI_Finalize")] {
         let (status, output) = ended_by(how);

@@ -4,6 +4,13 @@
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     if (!strcmp(argv[1], "early")) MPI_Barrier(WORLD);
+    if (!strcmp(argv[1], "control")) {
+        MPI_Info info;
+        MPI_Session session;
+        MPI_Info_create(&info);
+        MPI_Info_set(info, "thread_level", "\033[2J");
+        MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
+    }
     MPI_Init(&argc, &argv);
     if (rank_in(WORLD) == 1) {
         printf("last words");
