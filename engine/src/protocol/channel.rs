@@ -75,6 +75,8 @@ pub(crate) struct Channel {
     pub(super) backlog: VecDeque<Queued>,
     /// Counts what has been added to the backlog, round and round.
     pub(super) queued: u32,
+    /// No more of the backlog than this is [`Queued::Cancelled`].
+    pub(super) cancelled: u32,
     /// Sends that wait for the receiver's answer, by id.
     pub(super) open_sends: Slab<Send>,
     /// Accepted and pushed sends that go in pieces, one after the other.
@@ -105,6 +107,7 @@ impl Channel {
             credit: 0,
             backlog: VecDeque::new(),
             queued: 0,
+            cancelled: 0,
             open_sends: Slab::new(),
             streams: VecDeque::new(),
             fetches: Slab::new(),

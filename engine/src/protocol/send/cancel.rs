@@ -41,8 +41,25 @@ impl Channel {
     fn cancel_at(&mut self, engine: &Engine, position: u32, address: usize) -> bool {
         let chosen = |it: &Send| it.completer.address() == address && it.completer.is_unwanted();
         let first = self.queued.wrapping_sub(self.backlog.len() as u32);
-        self.recall_queued(position.wrapping_sub(first) as usize, chosen, None)
-            || self.recall_open(engine, position as usize, chosen, None)
+        let found = self.recall_queued(position.wrapping_sub(first) as usize, chosen, None)
+            || self.recall_open(engine, position as usize, chosen, None);
+        self.close_gaps();
+        found
+    }
+
+    /// Drops the places of cancelled sends once they may be half of the backlog, so that the
+    /// cancels pay for it, and numbers the other sends again.
+    fn close_gaps(&mut self) {
+        if self.cancelled as usize <= self.backlog.len() / 2 {
+            return;
+        }
+        self.backlog.retain(|item| !matches!(item, Queued::Cancelled));
+        (self.queued, self.cancelled) = (self.backlog.len() as u32, 0);
+        for (position, item) in (0..).zip(&self.backlog) {
+            if let Queued::Send(send) = item {
+                send.completer.set_position(position);
+            }
+        }
     }
 
     /// Fails the sends on `contexts` that `halt` covers. One that has left still needs its answer,
@@ -68,6 +85,7 @@ impl Channel {
         for at in 0..self.backlog.len() {
             self.recall_queued(at, chosen, error);
         }
+        self.close_gaps();
         for id in self.open_sends.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.recall_open(engine, id, chosen, error);
         }
@@ -86,6 +104,7 @@ impl Channel {
         else {
             return false;
         };
+        self.cancelled += 1;
         send.end(error.cloned().map_or(Outcome::CANCELLED, Outcome::from));
         true
     }
