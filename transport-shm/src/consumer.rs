@@ -28,7 +28,9 @@ pub struct Consumer<R> {
 }
 
 impl<R: Deref<Target = Ring> + Clone> Consumer<R> {
-    pub fn new(ring: R, trays: Option<Arc<Trays<R>>>) -> Self {
+    /// # Safety
+    /// The ring gets no other consumer, and `trays` are those of its producer.
+    pub unsafe fn new(ring: R, trays: Option<Arc<Trays<R>>>) -> Self {
         let (next, published, pace) = Default::default();
         Self { ring, next, published, trays, pace }
     }
@@ -52,10 +54,18 @@ impl<R: Deref<Target = Ring> + Clone> Consumer<R> {
 
     /// Consumes the message that [`Self::peek`] found. Gives `None` if its length or its tray is
     /// impossible.
+    ///
+    /// # Safety
+    /// `frame` is what [`Self::peek`] has given since the last message was taken.
     #[inline(always)]
-    pub fn take<T>(&mut self, frame: Frame, read: impl FnOnce(&Header, &[u8]) -> T) -> Option<T> {
+    pub unsafe fn take<T>(
+        &mut self,
+        frame: Frame,
+        read: impl FnOnce(&Header, &[u8]) -> T,
+    ) -> Option<T> {
         if frame.len() > INLINE {
-            return self.take_long(frame, read);
+            // SAFETY: the caller's terms are the same.
+            return unsafe { self.take_long(frame, read) };
         }
         let slot = self.ring.slot(self.next.slots);
         self.next.slots = self.next.slots.wrapping_add(1);
@@ -64,8 +74,14 @@ impl<R: Deref<Target = Ring> + Clone> Consumer<R> {
         Some(read(&header, &inline[..frame.len()]))
     }
 
+    /// # Safety
+    /// As for [`Self::take`].
     #[inline(never)]
-    fn take_long<T>(&mut self, frame: Frame, read: impl FnOnce(&Header, &[u8]) -> T) -> Option<T> {
+    unsafe fn take_long<T>(
+        &mut self,
+        frame: Frame,
+        read: impl FnOnce(&Header, &[u8]) -> T,
+    ) -> Option<T> {
         let (ring, len) = (&*self.ring, Some(frame.len()).filter(|&len| len <= MAX_PAYLOAD)?);
         let slot = ring.slot(self.next.slots);
         let following = ring.slot(self.next.slots.wrapping_add(1));

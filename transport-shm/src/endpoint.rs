@@ -84,7 +84,8 @@ impl Endpoint {
         self.last_token += 1;
         let dial = Dial::new(self.local.clone(), peer, address, ring_file, self.last_token);
         let pair = self.listener.pairs.with(&self.local, peer.name, &address);
-        let link = RingLink::open(ring, outbound.clone(), dial, pair)?;
+        // SAFETY: the ring is new, and `pair` is for the process that is dialled.
+        let link = unsafe { RingLink::open(ring, outbound.clone(), dial, pair) }?;
         self.outbound.insert(self.last_token, outbound);
         self.inbox.barriers_work &= address.takes_barriers != 0;
         if self.local.is_dialling() || !self.inbox.barriers_work {

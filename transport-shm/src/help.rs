@@ -75,8 +75,11 @@ impl Helper {
     }
 
     /// Notes a request, unless it is malformed.
+    ///
+    /// # Safety
+    /// It comes from the peer's link, and so names memory that was exposed to the peer.
     #[inline(never)]
-    pub fn accept(&mut self, seal: [u64; 2], payload: &[u8]) -> Option<()> {
+    pub unsafe fn accept(&mut self, seal: [u64; 2], payload: &[u8]) -> Option<()> {
         let request: Request = bytemuck::try_pod_read_unaligned(payload).ok()?;
         let claim = Some(usize::from(request.claim))
             .filter(|&claim| claim < CLAIMS && seal == request.seal())?;

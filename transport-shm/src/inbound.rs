@@ -45,7 +45,9 @@ pub struct Inbound {
 }
 
 impl Inbound {
-    pub fn new(
+    /// # Safety
+    /// As for [`Consumer::new`].
+    pub unsafe fn new(
         peer: ProcessName,
         token: Token,
         connection: Connection,
@@ -53,7 +55,8 @@ impl Inbound {
         helper: Helper,
         Pair { reply_slot, trays }: Pair,
     ) -> Self {
-        let consumer = Consumer::new(ring, trays);
+        // SAFETY: the caller's terms are the same.
+        let consumer = unsafe { Consumer::new(ring, trays) };
         Self {
             consumer,
             peer,
@@ -88,7 +91,8 @@ impl Inbound {
             return self.helper.has_work().then(|| self.help());
         };
         // The first goes alone, since looking past it costs a cache miss.
-        let flow = self.take(frame, sink);
+        // SAFETY: the frame has just been peeked.
+        let flow = unsafe { self.take(frame, sink) };
         Some(self.stop_for(flow).unwrap_or_else(|| self.take_burst(sink)))
     }
 
@@ -112,7 +116,8 @@ impl Inbound {
         {
             let (taken, flow) = match frame.marks_short(self.consumer.taken()) {
                 true => self.take_run(left, sink),
-                false => (1, self.take(frame, sink)),
+                // SAFETY: the frame has just been peeked.
+                false => (1, unsafe { self.take(frame, sink) }),
             };
             if let Some(stop) = self.stop_for(flow) {
                 return stop;
@@ -133,22 +138,28 @@ impl Inbound {
     pub fn drain(&mut self, sink: &mut dyn Sink) -> bool {
         for _ in 0..SLOTS {
             let Some(frame) = self.consumer.peek() else { break };
-            if self.take(frame, sink).is_none() {
+            // SAFETY: the frame has just been peeked.
+            if unsafe { self.take(frame, sink) }.is_none() {
                 return false;
             }
         }
         true
     }
 
+    /// # Safety
+    /// As for [`Consumer::take`].
     #[inline(always)]
-    fn take(&mut self, frame: Frame, sink: &mut dyn Sink) -> Option<Flow> {
-        let flow = self.consumer.take(frame, |header, payload| {
-            if frame.asks_for_help() {
-                self.helper.accept(header.context, payload).map(|()| Flow::Continue)
-            } else {
-                Some(sink.deliver(self.peer, header, payload))
-            }
-        })?;
+    unsafe fn take(&mut self, frame: Frame, sink: &mut dyn Sink) -> Option<Flow> {
+        // SAFETY: the caller's terms are the same, and a request for help is from the peer's ring.
+        let flow = unsafe {
+            self.consumer.take(frame, |header, payload| {
+                if frame.asks_for_help() {
+                    self.helper.accept(header.context, payload).map(|()| Flow::Continue)
+                } else {
+                    Some(sink.deliver(self.peer, header, payload))
+                }
+            })
+        }?;
         self.give_room();
         flow
     }

@@ -39,7 +39,9 @@ pub struct RingLink {
 }
 
 impl RingLink {
-    pub fn open(
+    /// # Safety
+    /// As for [`Producer::new`].
+    pub unsafe fn open(
         ring: Segment<Ring>,
         outbound: Arc<Outbound>,
         dial: Dial,
@@ -50,7 +52,8 @@ impl RingLink {
         // peer has written there since.
         let trays = trays.filter(|_| !valgrind::is_running());
         let mut link = Self {
-            producer: Producer::new(ring, trays.as_ref()),
+            // SAFETY: the caller's terms are the same.
+            producer: unsafe { Producer::new(ring, trays.as_ref()) },
             transfers: Transfers::new(unknown, dial.local.identity.name < outbound.peer),
             reply_slot,
             outbound,
@@ -126,7 +129,7 @@ impl RingLink {
         if self.wide && self.producer.data_laps() >= 2 * BUSY_LAPS {
             self.producer.widen();
         }
-        let sound = self.producer.gain_room(self.producer.consumed());
+        let sound = self.producer.gain_room();
         if !sound {
             self.outbound.kill("the ring is damaged: more was read from it than was written");
         }

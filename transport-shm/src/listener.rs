@@ -117,8 +117,10 @@ impl Listener {
                 memory.heap = heap;
                 let helper = Helper::new(memory);
                 let pair = self.pairs.with(local, peer, &hello.address);
-                let mut inbound =
-                    Box::new(Inbound::new(peer, token, connection, segments, helper, pair));
+                // SAFETY: a link passes its ring once, and `pair` is for its process.
+                let inbound =
+                    unsafe { Inbound::new(peer, token, connection, segments, helper, pair) };
+                let mut inbound = Box::new(inbound);
                 inbound.welcome(local);
                 Some(Arrival::Ring { inbound, takes_barriers: hello.address.takes_barriers != 0 })
             }

@@ -37,7 +37,8 @@ fn ring() -> Arc<Ring> {
 
 fn ends() -> Ends {
     let ring = ring();
-    (Producer::new(ring.clone(), None), Consumer::new(ring, None))
+    // SAFETY: the ring is new.
+    unsafe { (Producer::new(ring.clone(), None), Consumer::new(ring, None)) }
 }
 
 /// What each of two processes has: a producer towards the other, and a consumer from it.
@@ -45,13 +46,16 @@ fn ends_with_trays() -> [Ends; 2] {
     let rings = [ring(), ring()];
     [0, 1].map(|side| {
         let trays = Some(Arc::new(Trays::new(side == 1)));
-        let producer = Producer::new(rings[side].clone(), trays.as_ref());
-        (producer, Consumer::new(rings[1 - side].clone(), trays))
+        // SAFETY: each ring gets one of each, and the two sides' trays are opposite.
+        unsafe {
+            let producer = Producer::new(rings[side].clone(), trays.as_ref());
+            (producer, Consumer::new(rings[1 - side].clone(), trays))
+        }
     })
 }
 
 fn try_send(producer: &mut Producer<Arc<Ring>>, number: u32, len: usize) -> bool {
-    assert!(producer.gain_room(producer.consumed()));
+    assert!(producer.gain_room());
     let header = Header { source: number, ..Header::default() };
     producer.push(&header, 0, len, |room| room.fill(number as u8))
 }
@@ -60,7 +64,8 @@ fn try_receive(consumer: &mut Consumer<Arc<Ring>>, number: u32, len: usize) -> b
     let check = |header: &Header, payload: &[u8]| {
         assert_eq!((header.source, payload), (number, &vec![number as u8; len][..]));
     };
-    consumer.peek().map(|frame| consumer.take(frame, check).unwrap()).is_some()
+    // SAFETY: the frame has just been peeked.
+    consumer.peek().map(|frame| unsafe { consumer.take(frame, check) }.unwrap()).is_some()
 }
 
 fn messages_cross_a_ring_that_wraps(len: usize) {

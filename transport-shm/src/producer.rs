@@ -31,7 +31,10 @@ pub struct Producer<R> {
 
 impl<R: Deref<Target = Ring> + Clone> Producer<R> {
     /// A producer that knows of no room until [`Self::gain_room`].
-    pub fn new(ring: R, trays: Option<&Arc<Trays<R>>>) -> Self {
+    ///
+    /// # Safety
+    /// The ring is unused and gets no other producer, and `trays` are those of its consumer.
+    pub unsafe fn new(ring: R, trays: Option<&Arc<Trays<R>>>) -> Self {
         let (next, limit) = Default::default();
         Self { trays: trays.and_then(|it| it.stack(&ring)), ring, next, limit, width: NARROW }
     }
@@ -46,15 +49,10 @@ impl<R: Deref<Target = Ring> + Clone> Producer<R> {
         self.ring.slot(self.next.slots)
     }
 
-    /// The consumer's position.
-    #[inline(always)]
-    pub fn consumed(&self) -> Position {
-        Position::from_bits(self.ring.consumed.0.load(Edge::SeeRoom.acquire()))
-    }
-
-    /// Learns of room from [`Self::consumed`], and says whether that makes sense.
+    /// Learns of room from the consumer's position, and says whether that makes sense.
     #[must_use]
-    pub fn gain_room(&mut self, consumed: Position) -> bool {
+    pub fn gain_room(&mut self) -> bool {
+        let consumed = Position::from_bits(self.ring.consumed.0.load(Edge::SeeRoom.acquire()));
         let used = self.next.since(consumed);
         let sound = used.slots <= SLOTS && used.data <= DATA;
         if sound {
@@ -74,7 +72,7 @@ impl<R: Deref<Target = Ring> + Clone> Producer<R> {
         self.width = DATA;
     }
 
-    /// Uses all of its trays from now on. Call it once.
+    /// Uses all of its trays from now on.
     pub fn add_trays(&mut self) {
         self.trays.iter_mut().for_each(Stack::add_the_rest);
     }

@@ -42,7 +42,7 @@ impl<R: Deref<Target = Ring> + Clone> Trays<R> {
     pub fn stack(self: &Arc<Self>, ring: &R) -> Option<Stack<R>> {
         self.rings[self.side].set(ring.clone()).ok()?;
         let flips = self.brought(0..NARROW_TRAYS.min(TRAYS));
-        Some(Stack { trays: self.clone(), flips })
+        Some(Stack { trays: self.clone(), flips, is_wide: false })
     }
 
     /// Lets `read` see a tray that a message in `ring` names, and keeps the tray. Gives `None` if
@@ -72,6 +72,7 @@ pub struct Stack<R> {
     /// A tray is held while its bit here differs from that in `emptied`. So neither direction
     /// writes the other's word.
     flips: u64,
+    is_wide: bool,
 }
 
 impl<R: Deref<Target = Ring> + Clone> Stack<R> {
@@ -85,8 +86,11 @@ impl<R: Deref<Target = Ring> + Clone> Stack<R> {
         Some((number as u8, tray))
     }
 
-    /// Adds the rest of this process's trays. Call it once.
+    /// Adds the rest of this process's trays.
     pub fn add_the_rest(&mut self) {
-        self.flips ^= self.trays.brought(NARROW_TRAYS..TRAYS);
+        // A second flip would claim the trays that the peer holds.
+        if !std::mem::replace(&mut self.is_wide, true) {
+            self.flips ^= self.trays.brought(NARROW_TRAYS..TRAYS);
+        }
     }
 }

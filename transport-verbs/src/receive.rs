@@ -76,7 +76,8 @@ impl Endpoint {
         if let Ok(arrival) = completion.outcome()
             && completion.id() & REPLY == 0
             && let Some(caller) = self.callers.get(completion.queue_pair())
-            && let Some((header, payload)) = self.queue.message(completion.id(), arrival.len)
+            // SAFETY: this is its completion, and it is recycled only below.
+            && let Some((header, payload)) = unsafe { self.queue.message(completion.id(), arrival.len) }
         {
             caller.received += 1;
             let (flow, asks) =

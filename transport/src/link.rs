@@ -27,7 +27,8 @@ pub trait Link: Send {
     ///
     /// # Safety
     /// The transfer's local region stays valid, and untouched by others if it is written, until
-    /// its end is reported or the link is dropped.
+    /// its end is reported or the link is dropped. Its remote key names memory that the peer keeps
+    /// exposed that long.
     unsafe fn start(&mut self, transfer: Transfer, ticket: Ticket) -> Result<(), Error> {
         let _ = (transfer, ticket);
         Err(Error::Refused("this transport only carries messages".into()))

@@ -28,11 +28,15 @@ pub fn inherited_socket() -> Option<UnixStream> {
         // Closed, or marked close-on-exec and so not inherited, or taken before.
         return None;
     }
-    // SAFETY: it is open, and is not closed unless it proves to be the launcher's.
-    let socket = std::mem::ManuallyDrop::new(unsafe { UnixStream::from_raw_fd(descriptor) });
+    // Nothing proves that no other part of the program owns that number, so it is never closed.
+    // SAFETY: this makes a new descriptor, or fails if the number has been closed.
+    let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
+    // SAFETY: nothing else knows of the copy.
+    let socket = (copy >= 0).then(|| unsafe { UnixStream::from_raw_fd(copy) })?;
     let paired = socket.local_addr().ok()?.is_unnamed() && socket.peer_addr().ok()?.is_unnamed();
-    (paired && rustix::io::fcntl_setfd(&*socket, rustix::io::FdFlags::CLOEXEC).is_ok())
-        .then(|| std::mem::ManuallyDrop::into_inner(socket))
+    // SAFETY: this only sets a flag, which marks it as taken.
+    (paired && unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) } == 0)
+        .then_some(socket)
 }
 
 pub struct Connection {

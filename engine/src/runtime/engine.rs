@@ -109,7 +109,8 @@ impl Engine {
     ///
     /// # Safety
     /// With [`Threads::OneAtATime`], the engine and all that comes from it are used by one thread
-    /// at a time.
+    /// at a time. The `parts` do what their traits document: the engine lends them buffers, and
+    /// trusts the lengths and descriptors that they give.
     pub unsafe fn new(parts: Parts, threads: Threads) -> Result<Arc<Self>> {
         let Parts { bootstrap, transports, clock, settings } = parts;
         let job = bootstrap.job().clone();

@@ -90,9 +90,9 @@ impl CompletionQueue {
     /// Moves completions to the front of `into`, and counts them.
     #[inline]
     pub fn poll(&self, into: &mut [Completion]) -> io::Result<usize> {
+        let most = into.len().min(c_int::MAX as usize) as c_int;
         // SAFETY: the queue is alive, and a `Completion` is an `ibv_wc`.
-        let count =
-            unsafe { (self.0.poll)(self.raw(), into.len() as c_int, into.as_mut_ptr().cast()) };
+        let count = unsafe { (self.0.poll)(self.raw(), most, into.as_mut_ptr().cast()) };
         usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
     }
 
@@ -102,6 +102,10 @@ impl CompletionQueue {
         let notify = notify.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.
         check(unsafe { notify(self.raw(), 0) })
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.0.channel.0.device
     }
 
     #[inline]

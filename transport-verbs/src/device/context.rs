@@ -113,6 +113,11 @@ impl Device {
         })
     }
 
+    /// Whether both are handles of one open context. Objects of different ones do not mix.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(super) fn api(&self) -> &'static Api {
         self.0.library.api
     }

@@ -134,6 +134,15 @@ impl QueuePair {
     /// Makes a queue pair that takes receives. A datagram one can also send at once.
     pub fn new(domain: &Domain, mut shape: Shape) -> io::Result<Self> {
         let device = domain.device();
+        let is_foreign =
+            matches!(&shape.receives, Receives::Shared(queue) if !queue.device().is(device));
+        // A provider would take another's objects for its own.
+        if is_foreign || !shape.completions.device().is(device) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "its queues are of another device",
+            ));
+        }
         let post_send = device.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
         let mut wanted = sys::ibv_qp_init_attr::blank();
         (wanted.send_cq, wanted.recv_cq) = (shape.completions.raw(), shape.completions.raw());

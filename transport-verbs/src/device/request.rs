@@ -2,7 +2,7 @@
 
 use std::{ffi::c_int, io, ptr, sync::Arc};
 
-use super::{AddressHandle, Domain, QueuePair, Raw, check};
+use super::{AddressHandle, Device, Domain, QueuePair, Raw, check};
 use crate::sys::{self, Blank};
 
 /// A stretch of local memory, as a request names it.
@@ -84,7 +84,8 @@ impl QueuePair {
     ///
     /// # Safety
     /// Unless it is inline, the adapter may use the segments until this or a later request's
-    /// completion is polled, or the queue pair is dropped.
+    /// completion is polled, or the queue pair is dropped. The segments of an inline request can be
+    /// read now. An address handle is of the same device, and lives until the completion.
     #[inline(always)]
     pub unsafe fn post(&self, request: Request<'_>) -> io::Result<()> {
         let mut raw = sys::ibv_send_wr::blank();
@@ -133,7 +134,8 @@ impl QueuePair {
     /// Posts a receive on the queue pair's own queue.
     ///
     /// # Safety
-    /// The adapter may write the segments until the completion is polled or the queue pair dropped.
+    /// It has one. The adapter may write the segments until the completion is polled or the queue
+    /// pair dropped.
     pub unsafe fn post_receive(&self, id: u64, segments: &[Segment]) -> io::Result<()> {
         let post = self.domain.device().operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue pair is alive, and the caller answers for the segments.
@@ -187,6 +189,10 @@ impl SharedReceiveQueue {
             check(unsafe { post(self.raw(), next, &mut ptr::null_mut()) })?;
         }
         Ok(())
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.0.domain.device()
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_srq {

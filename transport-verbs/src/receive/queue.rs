@@ -80,8 +80,11 @@ impl Queue {
     }
 
     /// The message that a receive took, unless it is too short to be one.
+    ///
+    /// # Safety
+    /// The receive has completed, and has not been recycled since.
     #[inline]
-    pub fn message(&self, id: u64, len: usize) -> Option<(&Header, &[u8])> {
+    pub unsafe fn message(&self, id: u64, len: usize) -> Option<(&Header, &[u8])> {
         let payload = len.checked_sub(HEADER)?;
         let start = self.buffers.region(id as usize, len).start;
         // SAFETY: the buffer is aligned and `len` long, and is not posted again while borrowed.

@@ -80,3 +80,25 @@ fn reusing_the_buffer_of_an_unsignalled_request_is_a_breach() {
         it.completions.poll(&mut [Completion::default()]).unwrap();
     });
 }
+
+#[test]
+fn a_queue_pair_is_not_made_of_the_queues_of_another_device() {
+    let fabric = Fabric::default();
+    let library = fabric.host(|number| vec![Adapter::routed_roce(number)]).library();
+    let [own, other] = [(); 2].map(|()| library.devices().unwrap().remove(0).1.unwrap());
+    let shape = |completing: &Device, receiving: &Device| Shape {
+        service: Service::Reliable(Permissions::LOCAL_READ),
+        port: 1,
+        completions: CompletionQueue::new(&Channel::new(completing).unwrap(), 4).unwrap(),
+        sends: 1,
+        receives: Receives::Shared(
+            SharedReceiveQueue::new(&Domain::new(receiving).unwrap(), 1).unwrap(),
+        ),
+        segments: 1,
+        inline: 0,
+    };
+    for shape in [shape(&other, &own), shape(&own, &other)] {
+        let error = QueuePair::new(&Domain::new(&own).unwrap(), shape).err().unwrap();
+        assert!(error.to_string().contains("another device"), "{error}");
+    }
+}

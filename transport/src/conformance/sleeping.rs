@@ -141,7 +141,8 @@ pub fn the_end_of_a_transfer_wakes_a_sleeper(bed: &Bed) {
         return assert!(here.is_refused(bed, &mut a, &mut b, Operation::Get));
     }
     let (exposure, name) = (there.expose(&b, Access::Read), b.name());
-    start(a.to(&b.card), Operation::Get, here.region(0..LEN), exposure.key, 0).unwrap();
+    // SAFETY: the memories outlive the links, and the case waits for the end.
+    unsafe { start(a.to(&b.card), Operation::Get, here.region(0..LEN), exposure.key, 0) }.unwrap();
     wake(bed, [&mut a, &mut b], |_| (), |a| !a.links[&name].ended.is_empty());
     assert!(here.bytes() == there.bytes(), "the get brought other bytes");
 }

@@ -45,7 +45,8 @@ impl Memory {
     pub fn is_refused(&self, bed: &Bed, a: &mut End, b: &mut End, operation: Operation) -> bool {
         let exposure = b.transport.registry().map(|_| self.expose(b, Access::ReadWrite));
         let key = offset(exposure.as_ref().map(|exposure| exposure.key).unwrap_or_default(), 8);
-        let outcome = start(a.to(&b.card), operation, self.region(0..8), key, 0)
+        // SAFETY: the memories outlive the links, and the case waits for the end.
+        let outcome = unsafe { start(a.to(&b.card), operation, self.region(0..8), key, 0) }
             .and_then(|()| outcome(bed, a, b));
         assert!(matches!(outcome, Ok(()) | Err(Error::Refused(_))), "{outcome:?}");
         // A refusal leaves the link fit for messages.
@@ -55,14 +56,17 @@ impl Memory {
 }
 
 /// Starts a transfer on a region of some [`Memory`].
-pub fn start(
+///
+/// # Safety
+/// Both memories outlive the links of their case, and are left alone during the transfer.
+pub unsafe fn start(
     outbox: &mut Outbox,
     operation: Operation,
     local: Region,
     remote: RemoteKey,
     ticket: u64,
 ) -> Result<(), Error> {
-    // SAFETY: a `Memory` outlives the links of its case, and is left alone during a transfer.
+    // SAFETY: the caller's terms are the same.
     unsafe { outbox.start(Transfer { operation, local, remote }, Ticket(ticket)) }
 }
 
@@ -129,7 +133,8 @@ fn copy_every_size(bed: &Bed, operation: Operation, access: Access) {
         }
         let exposure = there.expose(&b, access);
         let key = offset(exposure.key, remote.start);
-        start(a.to(&b.card), operation, here.region(local), key, 0).unwrap();
+        // SAFETY: the memories outlive the links, and the case waits for the end.
+        unsafe { start(a.to(&b.card), operation, here.region(local), key, 0) }.unwrap();
         outcome(bed, &mut a, &mut b).unwrap();
         assert!(here.bytes() == due_here, "local memory is wrong after moving {len} bytes");
         assert!(there.bytes() == due_there, "remote memory is wrong after moving {len} bytes");
@@ -153,7 +158,8 @@ pub fn any_number_of_transfers_end_once_each_among_messages(bed: &Bed) {
         let put = index % 2 == 1 && bed.supports().put;
         let operation = if put { Operation::Put } else { Operation::Get };
         let (local, key) = (index * LEN..(index + 1) * LEN, offset(exposure.key, index * LEN));
-        start(outbox, operation, here.region(local), key, index as u64).unwrap();
+        // SAFETY: the memories outlive the links, and the case waits for the end.
+        unsafe { start(outbox, operation, here.region(local), key, index as u64) }.unwrap();
         outbox.send([8]);
     }
     bed.exchange(&mut a, &mut b, []);
@@ -178,7 +184,9 @@ pub fn atomics_from_several_peers_never_interleave(bed: &Bed) {
         let adders = peers.iter_mut().enumerate().map(|(index, peer)| {
             for slot in index * ADDS..(index + 1) * ADDS {
                 let old = olds.region(slot * 8..slot * 8 + 8);
-                start(peer.to(&card), Operation::FetchAdd(3), old, key, slot as u64).unwrap();
+                // SAFETY: the memories outlive the links, and the case waits for the end.
+                unsafe { start(peer.to(&card), Operation::FetchAdd(3), old, key, slot as u64) }
+                    .unwrap();
             }
             scope.spawn(|| bed.until("the additions end", || !peer.progress() && peer.is_idle()))
         });
@@ -195,7 +203,8 @@ pub fn atomics_from_several_peers_never_interleave(bed: &Bed) {
     peer.to(&card).ended.clear();
     for (expected, after) in [(!sum, sum), (sum, u64::MAX - 1)] {
         let swap = Operation::CompareSwap { expected, desired: u64::MAX - 1 };
-        start(peer.to(&card), swap, olds.region(0..8), key, 0).unwrap();
+        // SAFETY: the memories outlive the links, and the case waits for the end.
+        unsafe { start(peer.to(&card), swap, olds.region(0..8), key, 0) }.unwrap();
         outcome(bed, peer, &mut host).unwrap();
         assert_eq!((olds.0[0].load(SeqCst), counter.0[0].load(SeqCst)), (sum, after), "{swap:?}");
     }
