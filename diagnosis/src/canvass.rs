@@ -101,7 +101,7 @@ pub fn canvass(job: JobId, question: Question) -> io::Result<Case> {
     let mut case = Case::new(job);
     for mut inquiry in inquiries {
         let Some((who, size)) = inquiry.sign.rank else { continue };
-        case.add_world(World { name: who.world, size });
+        case.add_world(World { name: who.world, size, number: None });
         let mut host = twill_transport::host_name();
         if let Some((notice, _)) = inquiry.sign.read_notice(inquiry.pid) {
             (case.program, host) = (notice.program, notice.host);

@@ -28,6 +28,8 @@ pub struct World {
     pub name: u64,
     /// The number of its ranks, or 0 once it has ended.
     pub size: u32,
+    /// How many worlds its job started before it, if the launcher has said so.
+    pub number: Option<u32>,
 }
 
 /// One process.
@@ -152,7 +154,7 @@ impl Case {
     /// Lists the ranks that have not been found as [`State::Unreached`].
     pub fn add_unreached(&mut self) {
         let mut rest = Self::new(self.job);
-        for &World { name: world, size } in &self.worlds {
+        for &World { name: world, size, .. } in &self.worlds {
             let unreached = |who| Rank { who, host: None, pid: None, state: State::Unreached };
             rest.ranks.extend((0..size).map(|rank| unreached(Who { world, rank })));
         }

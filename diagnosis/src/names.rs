@@ -41,6 +41,7 @@ impl Case {
         let mut worlds = BTreeMap::<_, Vec<i64>>::new();
         for Who { world, rank } in ranks {
             let number = self.worlds.iter().position(|it| it.name == world);
+            let number = number.map(|at| self.worlds[at].number.unwrap_or(at as u32));
             worlds.entry(number.ok_or(world)).or_default().push(rank.into());
         }
         let list = |(world, ranks): (_, Vec<i64>)| {

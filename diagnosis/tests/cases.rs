@@ -18,7 +18,7 @@ fn who(rank: u32) -> Who {
 fn job(size: u32, state: impl Fn(u32) -> State) -> Case {
     let mut case = Case::new(JobId::of(JobKey([1; 16])));
     case.program = "solver".into();
-    case.worlds.push(World { name: 7, size });
+    case.worlds.push(World { name: 7, size, number: None });
     let host = |rank| Some(format!("node{}", rank / 8));
     let rank =
         |rank| Rank { who: who(rank), host: host(rank), pid: Some(rank), state: state(rank) };

@@ -140,6 +140,9 @@ impl Inbox {
         let lists = self.parked.iter_mut().chain([&mut self.hot]);
         let mut removed: Vec<_> =
             lists.flat_map(|list| list.extract_if(.., |inbound| chosen(inbound))).collect();
+        for inbound in &removed {
+            self.parked[tone(inbound.token)].shrink_to_fit();
+        }
         removed.sort_by_key(|inbound| inbound.token);
         removed
     }

@@ -223,6 +223,8 @@ impl Resident {
         pmi: UnixStream,
         outputs: Vec<(Stream, OwnedFd)>,
     ) -> io::Result<Self> {
+        // A process that spawns by itself holds these beside its program's descriptors.
+        twill_transport::descriptors::announce(&pmi);
         let pmi = vec![Connection::new(pmi, true)?];
         Ok(Self { process, tokens, pmi, outputs, is_ending: false, leftovers: None })
     }

@@ -52,7 +52,7 @@ impl Comm {
     /// The members of either group that this process knows to have failed, in the order in which
     /// it learnt of them. It makes no progress.
     pub async fn failed(&self) -> Group {
-        self.group().of(self.failed_among(self.everybody()).await.into_iter())
+        self.everybody().of(self.failed_among(self.everybody()).await.into_iter())
     }
 
     async fn failed_among(&self, members: Group) -> Vec<Address> {

@@ -236,7 +236,8 @@ impl Engine {
         caller: ProcessName,
         handshake: Handshake<'a>,
     ) -> Contact<'a> {
-        let leader = Correspondent { peer, subject: Subject::Call { caller: caller.bits() } };
+        let leader =
+            Correspondent { peer, subject: Subject::Call { caller: caller.bits().to_le_bytes() } };
         (leader, (self.begin_meeting(Some(peer)), handshake))
     }
 }

@@ -85,6 +85,15 @@ impl Lobby {
         self.endpoints().open_ports().next().is_some()
     }
 
+    /// Whether a creation is under way, which may use the address of any process.
+    pub(crate) fn is_meeting(&self) -> bool {
+        self.state().meetings > 0
+    }
+
+    pub(crate) fn forget_world(&self, world: u32) {
+        self.state().parted.retain(|peer| peer.world != world);
+    }
+
     /// The processes that wait to be forgotten, if that is safe now.
     pub(crate) fn take_forgettable(&self) -> Vec<Address> {
         self.state().take_forgettable()
@@ -122,5 +131,6 @@ impl Drop for Meeting<'_> {
         if overdue {
             self.engine.forget_parted();
         }
+        self.engine.processes.request_sweep();
     }
 }

@@ -141,7 +141,8 @@ impl Engine {
         for port in ports {
             let _ = self.close_port_endpoint(port);
         }
-        let mut connected = Vec::new();
+        // It keeps the addresses below.
+        let (mut connected, _meeting) = (Vec::new(), self.begin_meeting(None));
         for peer in self.processes.strangers() {
             if self.settle(peer).await {
                 drop(Correspondent { peer, subject: Subject::Leaving }.write(self, &Ok(())));
@@ -158,8 +159,9 @@ impl Engine {
 
     /// Answers a process that is finalizing, and sends it nothing after that.
     pub(crate) fn bid_farewell(&self, peer: Address) {
-        let engine = self.shared();
+        let (engine, lease) = (self.shared(), self.processes.lease_of(peer));
         self.spawn_detached(async move {
+            let _lease = lease;
             let farewell = Correspondent { peer, subject: Subject::Farewell };
             let _ = farewell.write(&engine, &Ok(())).await;
             let name = engine.processes.name_of(peer);

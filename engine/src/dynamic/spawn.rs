@@ -72,6 +72,8 @@ impl Comm {
         if !tree.leads() {
             return accept(tree, Ok(""), None).await;
         }
+        // It keeps the new world's address, and the news of a death in it.
+        let _meeting = engine.begin_meeting(None);
         let port = engine.open_port().await;
         let launched = match tree.check() {
             Ok(()) => launch(engine, programs, &port).await,

@@ -36,6 +36,16 @@ struct Assembly {
     caller: Option<Replier<(Verdict, Vec<Request>)>>,
 }
 
+impl Assemblies {
+    pub(super) fn forget_world(&mut self, world: u32) {
+        self.partners.retain(|peer| peer.world != world);
+        self.early.retain(|_, votes| {
+            votes.retain(|(voter, _)| voter.world != world);
+            !votes.is_empty()
+        });
+    }
+}
+
 fn write(engine: &Engine, peer: Address, (context, number): Key, note: Note) -> Request {
     let subject = Subject::Agreement { context: context.to_words(), number };
     Correspondent { peer, subject }.write(engine, &Ok(note))

@@ -40,6 +40,14 @@ impl Faults {
         self.gone.processes.remove(&peer);
     }
 
+    /// Drops what is known of a world that nothing refers to any more.
+    pub(crate) fn forget_world(&mut self, world: u32) {
+        self.failed.retain(|(peer, _)| peer.world != world);
+        self.gone.processes.retain(|peer| peer.world != world);
+        self.gone.worlds.remove(&world);
+        self.assemblies.forget_world(world);
+    }
+
     /// Takes in that `peer` will never send again.
     pub(crate) fn dismiss(&mut self, engine: &Engine, peer: Address) {
         if self.gone.processes.insert(peer) {

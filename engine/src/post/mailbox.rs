@@ -91,6 +91,11 @@ impl Mailbox {
         lock(&self.halts).keys().filter(|&&id| chosen(id)).count()
     }
 
+    /// Drops all about the processes of `world`.
+    pub(crate) fn forget_world(&self, world: u32) {
+        lock(&self.senders).retain(|peer, _| peer.world != world);
+    }
+
     /// Drops what has come from `peer`.
     pub(crate) fn empty(&self, peer: Address) {
         self.with(peer, |sender| (sender.parts, sender.letters) = Default::default());

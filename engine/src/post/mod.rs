@@ -31,8 +31,9 @@ pub(crate) enum Subject {
     Groups { tag: String, groups: Vec<Roster> },
     /// A spawned world's meeting with its parents.
     Parents,
-    /// The connection that began with a call at a port, from the endpoint with this name.
-    Call { caller: u64 },
+    /// The connection that began with a call at a port, from the endpoint with this name. It
+    /// is random, and as bytes its length is not, so that a simulation replays.
+    Call { caller: [u8; 8] },
     /// The last letter before its sender hangs up, in the disconnect of this context.
     Parting { context: [u64; 2] },
     /// The sender is finalizing.

@@ -47,7 +47,9 @@ impl Group {
             && let count @ 2.. = self.count(*range)?
             && let Some(first) = self.address(range.first as u32)
         {
-            return Ok(Self::strided(self.me(), first, step * range.stride, count));
+            return Ok(
+                Self::strided(self.me(), first, step * range.stride, count).leasing(self.leases())
+            );
         }
         let mut ranks = Vec::new();
         for &range in ranges {
@@ -68,7 +70,9 @@ impl Group {
 
     /// This group's members, then those that only `other` has.
     pub fn union(&self, other: &Self) -> Self {
-        self.of(self.addresses().chain(other.addresses().filter(|&it| !self.contains(it))))
+        let members = self.addresses().chain(other.addresses().filter(|&it| !self.contains(it)));
+        Self::listed(self.me(), &Vec::from_iter(members))
+            .leasing(self.leases().iter().chain(other.leases()))
     }
 
     /// The members that `other` has too, in this group's order.
@@ -118,9 +122,10 @@ impl Group {
         }
     }
 
-    /// Another group, as the same process sees it.
+    /// A group of some of its `members`.
     pub(crate) fn of(&self, members: impl Iterator<Item = Address>) -> Self {
         Self::listed(self.me(), &members.collect::<smallvec::SmallVec<[_; 16]>>())
+            .leasing(self.leases())
     }
 
     fn check_distinct(&self, ranks: &[u32]) -> Result<()> {

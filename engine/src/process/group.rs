@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Address;
+use super::{Address, table::WorldLease};
 use crate::{collective::Layout, runtime::Engine};
 
 /// An ordered set of processes. It is immutable, and cloning shares it.
@@ -19,6 +19,8 @@ struct Shared {
     rank: Option<u32>,
     has_other_worlds: bool,
     layout: OnceLock<Box<Layout>>,
+    /// On the other worlds that it has members of, so that their addresses keep their meaning.
+    leases: Box<[WorldLease]>,
 }
 
 enum Members {
@@ -46,6 +48,7 @@ impl Group {
             rank,
             has_other_worlds,
             layout: OnceLock::new(),
+            leases: Box::default(),
         }))
     }
 
@@ -71,7 +74,23 @@ impl Group {
             rank,
             has_other_worlds,
             layout: OnceLock::new(),
+            leases: Box::default(),
         }))
+    }
+
+    /// Gives a new group those of `leases` that it needs.
+    pub(super) fn leasing<'a>(mut self, leases: impl IntoIterator<Item = &'a WorldLease>) -> Self {
+        if self.has_other_worlds() {
+            let most = if self.stride().is_some() { 1 } else { usize::MAX };
+            let mut worlds: FxHashSet<_> = self.addresses().take(most).map(|it| it.world).collect();
+            let needed = leases.into_iter().filter(|lease| worlds.remove(&lease.index()));
+            Arc::get_mut(&mut self.0).expect("it is new").leases = needed.cloned().collect();
+        }
+        self
+    }
+
+    pub(super) fn leases(&self) -> &[WorldLease] {
+        &self.0.leases
     }
 
     /// The number of members.

@@ -13,4 +13,4 @@ pub(crate) use card::Card;
 pub use group::Group;
 pub(crate) use roster::Roster;
 pub use table::Address;
-pub(crate) use table::ProcessTable;
+pub(crate) use table::{Peer, ProcessTable};

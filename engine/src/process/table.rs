@@ -1,8 +1,11 @@
 //! The process table: the worlds that this process knows, and its state for each peer.
+//!
+//! Threads find a peer with no lock, so entries are never freed. The entry of a world that nothing
+//! refers to any more is reset instead, and the next new world gets it and its index.
 
 use std::sync::{
-    Arc, Mutex, OnceLock,
-    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use once_cell::race::OnceBox;
@@ -39,6 +42,20 @@ pub(crate) struct Peer {
     pub(crate) is_dead: AtomicBool,
     /// How to reach the peer, once known. Only connecting reads it.
     pub(crate) card: Mutex<Option<Arc<Card>>>,
+    /// Whether it is of another world, and both have agreed to send nothing until they meet again.
+    pub(crate) has_parted: AtomicBool,
+    /// False from a reset until it is next asked for.
+    in_use: AtomicBool,
+}
+
+/// Keeps the index of another world from being given to a new one.
+#[derive(Clone)]
+pub(crate) struct WorldLease(Arc<u32>);
+
+impl WorldLease {
+    pub(crate) fn index(&self) -> u32 {
+        *self.0
+    }
 }
 
 pub(crate) struct ProcessTable {
@@ -47,14 +64,42 @@ pub(crate) struct ProcessTable {
     /// By index, from 1.
     other_worlds: Sparse<World>,
     /// Locked only when a world is first met or named, never for a message.
-    indices: Mutex<FxHashMap<WorldName, u32>>,
+    indices: Mutex<Indices>,
+    /// Whether a world may have become unused since [`Self::unleased_worlds`].
+    is_sweep_due: AtomicBool,
+}
+
+#[derive(Default)]
+struct Indices {
+    known: FxHashMap<WorldName, Known>,
+    /// Of entries that have been reset.
+    free: Vec<u32>,
+    highest: u32,
+}
+
+struct Known {
+    /// It is cloned only under the lock, or from another clone.
+    lease: WorldLease,
+    /// Tells it from another job that has drawn the same name.
+    key: Option<JobKey>,
+}
+
+impl Known {
+    fn is_leased(&self) -> bool {
+        Arc::strong_count(&self.lease.0) > 1
+    }
 }
 
 struct World {
-    name: WorldName,
-    /// Tells it from another job that has drawn the same name.
-    key: OnceLock<JobKey>,
+    /// Written under the lock of `indices`, before the index is handed out.
+    name: AtomicU64,
     peers: Sparse<Peer>,
+}
+
+impl World {
+    fn name(&self) -> WorldName {
+        WorldName::from_bits(self.name.load(Relaxed))
+    }
 }
 
 impl ProcessTable {
@@ -63,7 +108,8 @@ impl ProcessTable {
             own_world,
             own_peers: (0..size).map(|_| OnceBox::new()).collect(),
             other_worlds: Sparse::default(),
-            indices: Mutex::new(FxHashMap::from_iter([(own_world, 0)])),
+            indices: Mutex::default(),
+            is_sweep_due: AtomicBool::new(false),
         }
     }
 
@@ -74,20 +120,77 @@ impl ProcessTable {
             .then_some(Address::own(name.rank()))
     }
 
-    /// The index of the world called `name`, which is added if it is new.
+    /// The index of the world called `name`, which is added if it is new. It stays that world's
+    /// during a meeting, while the poller is owned, and while there is a [`Self::lease`].
     pub(crate) fn world_index(&self, name: WorldName) -> u32 {
-        let mut indices = lock(&self.indices);
-        let next = indices.len() as u32;
-        *indices.entry(name).or_insert_with(|| {
-            let world = || Box::new(World { name, key: OnceLock::new(), peers: Sparse::default() });
-            self.other_worlds.slot(next).get_or_init(world);
-            next
-        })
+        if name == self.own_world { 0 } else { self.with_world(name, |it| it.lease.index()) }
+    }
+
+    /// A lease on the world called `name`, unless that is this process's own.
+    pub(crate) fn lease(&self, name: WorldName) -> Option<WorldLease> {
+        (name != self.own_world).then(|| self.with_world(name, |it| it.lease.clone()))
+    }
+
+    /// As [`Self::lease`], on the world of `member`.
+    pub(crate) fn lease_of(&self, member: Address) -> Option<WorldLease> {
+        self.lease(self.name_of(member).world())
+    }
+
+    fn with_world<T>(&self, name: WorldName, operation: impl FnOnce(&mut Known) -> T) -> T {
+        let Indices { known, free, highest } = &mut *lock(&self.indices);
+        operation(known.entry(name).or_insert_with(|| {
+            let index = free.pop().unwrap_or_else(|| {
+                *highest += 1;
+                *highest
+            });
+            let world = || Box::new(World { name: AtomicU64::new(0), peers: Sparse::default() });
+            self.other_worlds.slot(index).get_or_init(world).name.store(name.bits(), Relaxed);
+            self.request_sweep();
+            Known { lease: WorldLease(Arc::new(index)), key: None }
+        }))
+    }
+
+    /// Notes that a world may have become unused.
+    pub(crate) fn request_sweep(&self) {
+        self.is_sweep_due.store(true, Relaxed);
+    }
+
+    /// The worlds that nothing leases, if a sweep has been requested since the last call.
+    pub(crate) fn unleased_worlds(&self) -> Vec<(WorldName, u32)> {
+        if !self.is_sweep_due.load(Relaxed) || !self.is_sweep_due.swap(false, Relaxed) {
+            return Vec::new();
+        }
+        let known = &lock(&self.indices).known;
+        let unleased = known.iter().filter(|(_, it)| !it.is_leased());
+        let mut worlds: Vec<_> = unleased.map(|(name, it)| (*name, it.lease.index())).collect();
+        worlds.sort_unstable_by_key(|world| world.1);
+        worlds
+    }
+
+    /// Forgets the name of a world if nothing leases it and it `is_unused`, which is asked while no
+    /// thread can look a world up. [`Self::reset`] must then follow.
+    pub(crate) fn remove(&self, name: WorldName, is_unused: impl FnOnce() -> bool) -> bool {
+        let known = &mut lock(&self.indices).known;
+        known.get(&name).is_some_and(|it| !it.is_leased())
+            && is_unused()
+            && known.remove(&name).is_some()
+    }
+
+    /// Makes the entry of a removed world free, once its channels have been reset.
+    pub(crate) fn reset(&self, world: u32) {
+        for peer in self.world(Address { world, rank: 0 }).peers.iter() {
+            *lock(&peer.card) = None;
+            peer.owed.store(0, Relaxed);
+            [&peer.is_dead, &peer.has_parted, &peer.in_use]
+                .iter()
+                .for_each(|it| it.store(false, Relaxed));
+        }
+        lock(&self.indices).free.push(world);
     }
 
     /// The name on the wire of the process at `address`.
     pub(crate) fn name_of(&self, address: Address) -> ProcessName {
-        let world = if address.world == 0 { self.own_world } else { self.world(address).name };
+        let world = if address.world == 0 { self.own_world } else { self.world(address).name() };
         ProcessName::new(world, address.rank)
     }
 
@@ -105,15 +208,21 @@ impl ProcessTable {
             0 => &self.own_peers[address.rank as usize],
             _ => self.world(address).peers.slot(address.rank),
         };
-        slot.get_or_init(|| {
+        let peer = slot.get_or_init(|| {
             let channel = Handover::new(Channel::new(address));
             Box::new(Peer {
                 channel,
                 owed: AtomicUsize::new(0),
                 is_dead: AtomicBool::new(false),
                 card: Mutex::new(None),
+                has_parted: AtomicBool::new(false),
+                in_use: AtomicBool::new(true),
             })
-        })
+        });
+        if !peer.in_use.load(Relaxed) {
+            peer.in_use.store(true, Relaxed);
+        }
+        peer
     }
 
     pub(crate) fn is_dead(&self, address: Address) -> bool {
@@ -126,7 +235,7 @@ impl ProcessTable {
         let peer = match self.own_address(name) {
             Some(address) => self.own_peers[address.rank as usize].get(),
             None => {
-                let index = lock(&self.indices).get(&name.world()).copied();
+                let index = lock(&self.indices).known.get(&name.world()).map(|it| it.lease.index());
                 index.and_then(|index| self.other_worlds.get(index)?.peers.get(name.rank()))
             }
         };
@@ -136,21 +245,29 @@ impl ProcessTable {
     /// Every peer that has been used.
     pub(crate) fn peers(&self) -> impl Iterator<Item = &Peer> {
         let others = self.other_worlds.iter().flat_map(|world| world.peers.iter());
-        self.own_peers.iter().filter_map(OnceBox::get).chain(others)
+        self.own_peers
+            .iter()
+            .filter_map(OnceBox::get)
+            .chain(others.filter(|it| it.in_use.load(Relaxed)))
     }
 
     /// Every peer of another world that has been used.
     pub(crate) fn strangers(&self) -> Vec<Address> {
-        let members = |world| {
-            let ranks = self.world(Address { world, rank: 0 }).peers.indices();
-            ranks.map(move |rank| Address { world, rank })
-        };
-        self.other_worlds.indices().flat_map(members).collect()
+        self.other_worlds.indices().flat_map(|world| self.used_in(world)).collect()
     }
 
-    /// The job key of the other world that `member` is in: the first that was `offered` for it.
-    pub(crate) fn key_of_world(&self, member: Address, offered: JobKey) -> JobKey {
-        *self.world(member).key.get_or_init(|| offered)
+    /// Every peer of the other world with this index that has been used.
+    pub(crate) fn used_in(&self, world: u32) -> impl Iterator<Item = Address> {
+        let peers = &self.world(Address { world, rank: 0 }).peers;
+        let used = peers
+            .indices()
+            .filter(|&rank| peers.get(rank).is_some_and(|it| it.in_use.load(Relaxed)));
+        used.map(move |rank| Address { world, rank })
+    }
+
+    /// The job key of the other world called `name`: the first that was `offered` for it.
+    pub(crate) fn key_of_world(&self, name: WorldName, offered: JobKey) -> JobKey {
+        self.with_world(name, |it| *it.key.get_or_insert(offered))
     }
 
     fn world(&self, address: Address) -> &World {

@@ -17,8 +17,9 @@ impl Engine {
     /// Finds a link to `peer` and gives it to the peer's channel, or else fails the peer.
     #[cold]
     pub(crate) fn connect(&self, peer: Address) {
-        let engine = self.shared();
+        let (engine, lease) = (self.shared(), self.processes.lease_of(peer));
         self.spawn_detached(async move {
+            let _lease = lease;
             if let Err(error) = engine.link_up(peer).await {
                 engine.lose(peer, error);
             }

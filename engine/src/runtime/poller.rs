@@ -119,6 +119,7 @@ impl Poller {
     #[cold]
     pub(super) fn tend(&mut self, engine: &Engine, now: Duration) -> bool {
         self.last_tended = now;
+        self.forget_unused_worlds(engine);
         let heard = engine.is_fault_tolerant() && self.hear_launcher();
         let happened = self.tend_transports(engine)
             | self.endpoints.as_ref().is_some_and(|it| lock(it).tend(now));

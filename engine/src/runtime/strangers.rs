@@ -7,11 +7,15 @@ use std::{
 
 use twill_transport::{Identity, Kind, Transport};
 
-use super::{Engine, lock, poller::Fabric};
+use super::{
+    Engine, lock,
+    poller::{Fabric, Poller},
+};
 use crate::{
     Result,
     error::fail,
-    process::{Address, Card},
+    process::{Address, Card, Peer},
+    protocol::Channel,
 };
 
 /// Opens a transport that the job did not need for itself, if the node has it.
@@ -81,7 +85,7 @@ impl Engine {
             Address { world: self.processes.world_index(name.world()), rank: name.rank() };
         let fits = match address.world {
             0 => key == self.job().identity.key && name.rank() < self.job().size,
-            _ => key == self.processes.key_of_world(address, key),
+            _ => key == self.processes.key_of_world(name.world(), key),
         };
         if !fits {
             let world = name.world();
@@ -97,6 +101,7 @@ impl Engine {
     pub(crate) fn admit(&self, card: Card) -> Result<Address> {
         let address = self.address_for(card.identity)?;
         self.start_afresh(address);
+        self.processes.peer(address).has_parted.store(false, Relaxed);
         *lock(&self.processes.peer(address).card) = Some(Arc::new(card));
         // A connection may be waiting for it.
         self.rouse();
@@ -120,7 +125,51 @@ impl Engine {
                 engine.with_channel(peer, |_, channel| channel.hang_up());
                 let name = engine.processes.name_of(peer);
                 poller.fabrics.iter_mut().for_each(|fabric| fabric.transport.forget(name));
+                engine.processes.peer(peer).has_parted.store(true, Relaxed);
+                engine.processes.request_sweep();
             }
         });
+    }
+
+    /// Whether the processes of `world` will send nothing before they are met again.
+    fn is_silent(&self, world: u32, has_sent: bool) -> bool {
+        let peers = || self.processes.used_in(world).map(|peer| self.processes.peer(peer));
+        let was_met = |peer: &Peer| lock(&peer.card).is_some();
+        let has_left = |peer: &Peer| peer.has_parted.load(Relaxed) || peer.is_dead.load(Relaxed);
+        // One that sends without having been met has a communicator whose creation failed here.
+        peers().all(|peer| has_left(peer) || !has_sent && !was_met(peer))
+            && (!has_sent || peers().any(was_met))
+    }
+}
+
+impl Poller {
+    /// Drops all that is kept for the worlds that no group, meeting or link refers to any more.
+    ///
+    /// The caller has only just taken the poller, so nothing with an address waits in its inbox.
+    pub(super) fn forget_unused_worlds(&mut self, engine: &Engine) {
+        let processes = &engine.processes;
+        for (name, world) in processes.unleased_worlds() {
+            let is_idle = |peer| {
+                let channel = processes.peer(peer).channel.enter(engine.sharing());
+                channel.is_some_and(|it| !it.is_linked() && it.is_quiet())
+            };
+            let has_sent = self.routes.worlds.contains_key(&name);
+            let are_silent = || engine.is_silent(world, has_sent);
+            if !(are_silent() && processes.used_in(world).all(is_idle))
+                || !processes.remove(name, || !engine.lobby.is_meeting() && are_silent())
+            {
+                continue;
+            }
+            for peer in processes.used_in(world) {
+                let name = processes.name_of(peer);
+                self.fabrics.iter_mut().for_each(|fabric| fabric.transport.forget(name));
+                engine.with_channel(peer, move |_, channel| *channel = Channel::new(peer));
+            }
+            engine.mailbox.forget_world(world);
+            engine.lobby.forget_world(world);
+            self.routes.faults.forget_world(world);
+            self.routes.worlds.remove(&name);
+            processes.reset(world);
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -10,17 +11,22 @@ use crate::harness::{job, memory_kib, pattern};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
+/// The bytes that all threads have allocated and not freed.
+pub static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 struct Counting;
 
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller's terms are the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the caller's terms are the same.
         unsafe { System.dealloc(block, layout) }
     }

@@ -172,6 +172,7 @@ impl Coordinator {
         }
         let number = self.next_world;
         self.next_world += 1;
+        self.forget_old_worlds();
         self.founded.push((number, charter.world));
         self.worlds.insert(number, World::chartered(programs, ranks, charter));
         Ok(number)

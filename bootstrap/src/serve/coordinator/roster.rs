@@ -25,12 +25,28 @@ impl Coordinator {
         .then_some(self.wait_changes)
     }
 
+    /// Forgets all but the latest of the worlds that have ended. Those are still named in reports,
+    /// and in accusations that are on their way.
+    pub(super) fn forget_old_worlds(&mut self) {
+        const REMEMBERED: usize = 32;
+        let has_ended = |(number, _): &(u32, _)| !self.worlds.contains_key(number);
+        let excess =
+            self.founded.iter().filter(|it| has_ended(it)).count().saturating_sub(REMEMBERED);
+        for (_, name) in self.founded.extract_if(.., |it| has_ended(it)).take(excess) {
+            self.survival.iter_mut().for_each(|survival| survival.forget(name));
+        }
+    }
+
     /// The job as far as it is known without asking the ranks.
     pub fn roster(&self) -> Case {
         let mut case = Case::new(self.job_id());
         for (number, name) in &self.founded {
             let ranks = self.worlds.get(number).map_or(&[][..], |world| &world.ranks);
-            case.worlds.push(diagnosis::World { name: name.bits(), size: ranks.len() as u32 });
+            case.worlds.push(diagnosis::World {
+                name: name.bits(),
+                size: ranks.len() as u32,
+                number: Some(*number),
+            });
             case.ranks.extend((0..).zip(ranks).map(|(rank, it)| diagnosis::Rank {
                 who: Who { world: name.bits(), rank },
                 host: Some(self.cluster.name(it.host).into()),

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use twill_transport::ProcessName;
+use twill_transport::{ProcessName, WorldName};
 
 use super::{Action, Coordinator, requests::verdict, world::State};
 use crate::{
@@ -19,7 +19,7 @@ const HEARING: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Survival {
-    /// Every notice so far, for the processes that start later.
+    /// The notices of the worlds that are remembered, for the processes that start later.
     notices: Vec<Notice>,
     /// Who cannot reach whom, oldest first.
     accusations: Vec<(ProcessId, ProcessId)>,
@@ -27,6 +27,15 @@ pub struct Survival {
     pub hearing: Option<Instant>,
     /// The status of the first death that no rank has outlived by finalizing.
     pub unsurvived: Option<u8>,
+}
+
+impl Survival {
+    pub fn forget(&mut self, world: WorldName) {
+        self.notices.retain(|notice| match notice {
+            Notice::Died(name, _) => name.world() != world,
+            Notice::Finalized(name) => *name != world,
+        });
+    }
 }
 
 impl Coordinator {

@@ -205,3 +205,15 @@ fn an_accusation_dies_with_its_accuser() {
     job.tick(job.deadline().unwrap());
     assert_eq!(job.next_action(), None);
 }
+
+#[test]
+fn a_job_remembers_its_living_worlds_and_a_bounded_number_of_ended_ones() {
+    let mut job = job(Instant::now());
+    for _ in 0..100 {
+        let program = Program { launch: Default::default(), count: 1, hosts: Vec::new() };
+        let world = job.found(vec![program]).unwrap();
+        job.close(ProcessId { world, rank: 0 });
+    }
+    let numbers: Vec<_> = job.roster().worlds.iter().filter_map(|world| world.number).collect();
+    assert_eq!(numbers, Vec::from_iter([0].into_iter().chain(68..=100)));
+}

@@ -1,0 +1,79 @@
+//! What stays in memory after another world has been parted from.
+
+use std::{env, sync::atomic::Ordering::Relaxed};
+
+use twill::{Info, Likeness, Result};
+
+use crate::{
+    dynamic::{STRANGER, children, stranger, succeeds},
+    harness::job,
+    resources::LIVE_BYTES,
+};
+
+/// More than the launcher remembers of ended worlds.
+const WARM_UP: usize = 36;
+/// Enough that a vector with an item for each cycle has to grow.
+const CYCLES: usize = 40;
+const SAMPLES: usize = 6;
+
+/// Checks that the process has no more bytes after many runs of `cycle` than before.
+fn assert_keeps_nothing(mut cycle: impl FnMut() -> Result<()>) -> Result<()> {
+    // The least, since the last world may not have ended yet.
+    let mut least_after = |cycles: usize| -> Result<usize> {
+        (SAMPLES..cycles).try_for_each(|_| cycle())?;
+        let mut sample = |least: usize, _| cycle().map(|()| least.min(LIVE_BYTES.load(Relaxed)));
+        (0..SAMPLES).try_fold(usize::MAX, &mut sample)
+    };
+    let (before, after) = (least_after(WARM_UP + SAMPLES)?, least_after(CYCLES)?);
+    assert!(after < before + 8 * CYCLES, "{CYCLES} cycles kept {} bytes", after - before);
+    Ok(())
+}
+
+#[test]
+fn spawning_and_disconnecting_keeps_nothing() {
+    for (transports, tolerant) in [("shm,tcp", "off"), ("tcp", "on")] {
+        let job = job(1).set("TWILL_TRANSPORTS", transports).set("TWILL_FAULT_TOLERANT", tolerant);
+        job.run_multiple(|universe| match universe.take_parent() {
+            Some(parent) => parent.send(&[7u8], 0, 0).and_then(|()| parent.disconnect()),
+            None => assert_keeps_nothing(|| {
+                let child = universe.world().spawn(&[children(1, || ())], 0)?;
+                child.recv(&mut [0u8], 0, 0)?;
+                child.disconnect()
+            }),
+        });
+    }
+}
+
+#[test]
+fn accepting_jobs_and_disconnecting_keeps_nothing() {
+    job(1).run_multiple(|universe| {
+        if let Ok(port) = env::var(STRANGER) {
+            return universe.world().connect(&port, &Info::new(), 0)?.disconnect();
+        }
+        let port = universe.open_port();
+        assert_keeps_nothing(|| {
+            let caller = stranger(port.name(), || ());
+            universe.world().accept(Some(&port), 0)?.disconnect()?;
+            succeeds(caller);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_group_keeps_its_members_after_their_world_was_parted_from() {
+    job(1).run_multiple(|universe| {
+        if let Some(parent) = universe.take_parent() {
+            return parent.disconnect();
+        }
+        let mut groups = Vec::new();
+        for _ in 0..4 {
+            let child = universe.world().spawn(&[children(1, || ())], 0)?;
+            let group = universe.world().group().union(child.remote_group()).include(&[1])?;
+            assert!(groups.iter().all(|earlier| group.compare(earlier) == Likeness::Unequal));
+            groups.push(group);
+            child.disconnect()?;
+        }
+        Ok(())
+    });
+}
