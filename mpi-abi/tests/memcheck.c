@@ -82,8 +82,7 @@ static void windows(int allocated, int count) {
     for (int padded = 1; padded >= 0; padded--) {
         long *out = outgoing(0, count, padded, 9), *in = malloc(bytes);
         MPI_Win_fence(0, win);
-        /* A peer overwrites the padding that this rank leaves in its own part. */
-        MPI_Put(out, bytes, MPI_BYTE, padded ? rank : next, 0, bytes, MPI_BYTE, win);
+        MPI_Put(out, bytes, MPI_BYTE, next, 0, bytes, MPI_BYTE, win);
         MPI_Win_fence(0, win);
         MPI_Get(in, bytes, MPI_BYTE, next, 0, bytes, MPI_BYTE, win);
         MPI_Win_fence(0, win);

@@ -31,11 +31,7 @@ impl Commons for NodeCommons {
         Some((Box::new(view), Invitation(bytemuck::cast(place))))
     }
 
-    fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
-        Some(Box::new(View::map(&bytemuck::cast::<_, Whereabouts>(invitation.0).open()?, len)?))
-    }
-
-    fn joining(&self, invitation: Invitation, len: usize) -> Joining {
+    fn join(&self, invitation: Invitation, len: usize) -> Joining {
         let (local, place): (_, Whereabouts) = (self.local.upgrade(), bytemuck::cast(invitation.0));
         Box::pin(async move {
             let file = match passing::request(local?, place.nonce).await {
@@ -119,7 +115,7 @@ mod tests {
 
     fn join(maker: &Local, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
         let (_local, commons) = commons();
-        let mut joining = commons.joining(invitation, len);
+        let mut joining = commons.join(invitation, len);
         if let Poll::Ready(outcome) = poll(&mut joining) {
             return outcome;
         }
@@ -156,7 +152,7 @@ mod tests {
         let mut foreign = invitation;
         foreign.0[23] ^= 1;
         assert!(join(&maker, foreign, 4096).is_none() && join(&maker, invitation, 8192).is_none());
-        let mut unanswered = commons.joining(invitation, 4096);
+        let mut unanswered = commons.join(invitation, 4096);
         assert!(poll(&mut unanswered).is_pending());
         made.stop_inviting();
         assert!(matches!(poll(&mut unanswered), Poll::Ready(None)));

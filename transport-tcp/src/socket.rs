@@ -84,7 +84,11 @@ pub fn receive(socket: &OwnedFd, space: &mut [u8]) -> io::Result<usize> {
 
 /// The bytes written that the kernel has not yet transmitted.
 pub fn unsent(socket: &OwnedFd) -> usize {
-    queue_length(socket, libc::SIOCOUTQNSD as _)
+    // Valgrind warns of the cheaper request, which it does not know.
+    match valgrind::is_running() {
+        true => tcp_info(socket, NOTSENT_BYTES) as usize,
+        false => queue_length(socket, libc::SIOCOUTQNSD as _),
+    }
 }
 
 /// The bytes written that the peer's kernel has not yet acknowledged.
@@ -119,7 +123,7 @@ pub struct Pulse(Option<(u32, Instant)>);
 
 impl Pulse {
     pub fn has_stopped(&mut self, socket: &OwnedFd, now: Instant, timeout: Duration) -> bool {
-        let segments = segments_received(socket);
+        let segments = tcp_info(socket, SEGS_IN);
         match self.0 {
             Some((seen, since)) if seen == segments && segments != 0 => {
                 // A peer that waits for this process to read has reason to be silent.
@@ -133,15 +137,17 @@ impl Pulse {
     }
 }
 
-/// Zero where the kernel does not count them.
-fn segments_received(socket: &OwnedFd) -> u32 {
-    /// The place of `tcpi_segs_in` in `struct tcp_info`, which only ever grows.
-    const SEGS_IN: usize = 35;
-    let mut info = [0_u32; SEGS_IN + 1];
+/// The places of `tcpi_segs_in` and `tcpi_notsent_bytes` in `struct tcp_info`, which only ever grows.
+const SEGS_IN: usize = 35;
+const NOTSENT_BYTES: usize = 36;
+
+/// The word at `place`, or zero where the kernel does not have it.
+fn tcp_info(socket: &OwnedFd, place: usize) -> u32 {
+    let mut info = [0_u32; NOTSENT_BYTES + 1];
     let (value, mut len) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes.
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut len)
     };
-    info[SEGS_IN]
+    info[place]
 }

@@ -12,13 +12,9 @@ pub trait Commons: Send + Sync {
     /// Makes `len` bytes of zeros, aligned to at least 16, and the invitation to them.
     fn create(&self, len: usize) -> Option<(Box<dyn Mapping>, Invitation)>;
 
-    /// Maps the `len` bytes that another process has made, if this process can reach them.
-    fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>>;
-
-    /// As [`Self::join`], with the maker's help.
-    fn joining(&self, invitation: Invitation, len: usize) -> Joining {
-        Box::pin(std::future::ready(self.join(invitation, len)))
-    }
+    /// Maps the `len` bytes that another process has made, if this process can reach them. It may
+    /// wait for the maker to make progress.
+    fn join(&self, invitation: Invitation, len: usize) -> Joining;
 
     /// Whether this process both can [`Self::interrupt`] others and can be interrupted.
     fn can_interrupt(&self) -> bool {

@@ -131,8 +131,11 @@ async fn share(comm: &Comm, plan: &Plan) -> Result<Option<Box<dyn Mapping>>> {
     let (mut mapping, invitation) = hosted.unzip();
     let invitations = comm.allgather_values(invitation.unwrap_or_default().0).await?;
     let invitation = Invitation(invitations[host as usize]);
-    if host != comm.rank() && invitation != Invitation::default() {
-        mapping = commons.and_then(|commons| commons.join(invitation, plan.len));
+    if host != comm.rank()
+        && invitation != Invitation::default()
+        && let Some(commons) = commons
+    {
+        mapping = commons.join(invitation, plan.len).await;
     }
     let joined = comm.allgather_values(u8::from(mapping.is_some())).await?;
     mapping.iter_mut().for_each(|mapping| mapping.stop_inviting());

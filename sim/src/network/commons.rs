@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use twill_transport::{Commons, Invitation, Mapping, Region};
+use twill_transport::{Commons, Invitation, Joining, Mapping, Region};
 
 use super::VirtualTransport;
 
@@ -36,7 +36,13 @@ impl Commons for VirtualTransport {
         Some((Box::new(View(memory)), invitation))
     }
 
-    fn join(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
+    fn join(&self, invitation: Invitation, len: usize) -> Joining {
+        Box::pin(std::future::ready(self.map(invitation, len)))
+    }
+}
+
+impl VirtualTransport {
+    fn map(&self, invitation: Invitation, len: usize) -> Option<Box<dyn Mapping>> {
         let mut network = self.network.lock();
         let number = usize::from_le_bytes(*invitation.0.first_chunk()?);
         let memory = network.memories.get(number.checked_sub(1)?)?.upgrade()?;

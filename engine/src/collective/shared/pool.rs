@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use twill_transport::{Commons, Invitation};
+use twill_transport::{Commons, Invitation, valgrind};
 
 use super::{board::Board, track::Local};
 use crate::{
@@ -105,8 +105,11 @@ impl Seat {
 
     async fn vote(&self, team: Team<'_>) {
         const NO: u8 = 0;
-        const WITH_FENCES: u8 = 1;
-        const YES: u8 = 2;
+        // Valgrind would keep the undefined bytes that a rank left on a tray, whatever its peer
+        // has written there since.
+        const WITH_FENCES_AND_NO_TRAYS: u8 = 1;
+        const WITH_FENCES: u8 = 2;
+        const YES: u8 = 3;
 
         // Every rank sends first, so that one whose length keeps it from asking hears of this.
         flat::dissemination(team).await;
@@ -125,12 +128,17 @@ impl Seat {
         message.set(&invitation.0);
         flat::bcast::tree(team, &message.buffer(), 0).await;
         message.get(&mut invitation.0);
-        if team.rank() != 0 && invitation != Invitation::default() && !team.call.has_failed() {
-            mapping = commons.and_then(|commons| commons.join(invitation, len));
+        if team.rank() != 0
+            && invitation != Invitation::default()
+            && !team.call.has_failed()
+            && let Some(commons) = commons
+        {
+            mapping = commons.join(invitation, len).await;
         }
 
         let mut vote = [match commons.filter(|_| mapping.is_some()) {
             None => NO,
+            Some(_) if valgrind::is_running() => WITH_FENCES_AND_NO_TRAYS,
             Some(commons) if commons.can_interrupt() => YES,
             Some(_) => WITH_FENCES,
         }];
@@ -144,7 +152,8 @@ impl Seat {
         let is_agreed = vote != [NO] && !team.call.has_failed();
         if let Some((mut mapping, lease)) = mapping.zip(lease).filter(|_| is_agreed) {
             mapping.stop_inviting();
-            let board = Board::new(mapping, lease, team.size(), vote != [YES]);
+            let mut board = Board::new(mapping, lease, team.size(), vote != [YES]);
+            board.trays.take_if(|_| vote == [WITH_FENCES_AND_NO_TRAYS]);
             self.board.get_or_init(|| Box::new(board));
         }
     }
