@@ -39,8 +39,8 @@ impl Call<'_> {
     #[cold]
     pub(super) fn halt_for_lengths_of(&self, rank: u32) {
         let reason = format!(
-            "ranks {rank} and {} gave a collective lengths so different that it cannot end; the \
-             counts must match, and twill run --check shows them",
+            "ranks {rank} and {} differ so much in their counts, or in what they call, that a \
+             collective cannot end; twill run --check shows how",
             self.comm.rank()
         );
         self.halt(Error::new(ErrorClass::Count, reason));

@@ -169,7 +169,7 @@ fn a_verdict_that_is_found_together_with_its_senders_death_counts() {
             let world = universe.world();
             if world.rank() == 0 {
                 world.recv::<u8>(&mut [], 1, 0)?;
-                assert_eq!(world.agree(3).failure, None);
+                assert_eq!(world.iagree(3).wait().failure, None);
                 die();
             }
             let agreeing = world.iagree(6);
@@ -208,7 +208,7 @@ fn messages_that_have_arrived_outlast_a_death_that_a_verdict_tells_of() {
                     return Ok(());
                 }
             }
-            assert!(world.agree(1).failure.is_some());
+            assert!(world.iagree(1).wait().failure.is_some());
             Ok(())
         })
     });

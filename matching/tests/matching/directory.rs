@@ -166,3 +166,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn even_and_odd_children_are_given_out_apart() {
+    let mut directory = Directory::<(), ()>::default();
+    for path in [&[0][..], &[0, 0], &[0, 2]] {
+        directory.activate(id(path), (), |(), ()| {});
+    }
+    assert!(directory.retire(id(&[0, 0])).is_empty());
+    assert_eq!([0, 1].map(|child| directory.state(id(&[0, child]))), [Retired, NotYetCreated]);
+}

@@ -99,7 +99,11 @@ fn a_deadlock_of_collectives_is_proved_and_explained() {
         ),
         ("3", "different", &["rank 0 is in reduce; rank 1 is in bcast"]),
         ("2", "roots", &["rank 0 gives root 1; rank 1 gives root 0"]),
-        ("2", "counts", &["rank 0 gives 4194304 bytes; rank 1 gives 4 bytes"]),
+        (
+            "4 -genv TWILL_FAKE_LAYOUT 0,1",
+            "counts",
+            &["rank 0 gives 4 bytes; rank 1 gives 4096 bytes"],
+        ),
         (
             "2",
             "split",

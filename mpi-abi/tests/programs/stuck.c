@@ -132,10 +132,8 @@ int main(int argc, char **argv) {
         if (rank == 2) receive(0, 0, WORLD);
     }
     CASE("roots") MPI_Bcast(&word, 1, MPI_INT, next, WORLD);
-    CASE("counts") {
-        for (int i = 0; i < 100; i++) MPI_Barrier(WORLD);
-        MPI_Bcast(large, rank ? 1 : 1 << 20, MPI_INT, 0, WORLD);
-    }
+    /* On two nodes, rank 0 waits to collect its node's blocks, which go straight to the root. */
+    CASE("counts") MPI_Gather(large, rank ? 1024 : 1, MPI_INT, large + (1 << 16), 1024, MPI_INT, 1, WORLD);
     CASE("split") if (rank == 0) {
         MPI_Comm part;
         MPI_Comm_split(WORLD, 0, 0, &part);
