@@ -272,7 +272,10 @@ impl Engine {
         // exit status then tells the launcher alone.
         match self.poller.enter(self.sharing()) {
             Some(mut poller) => poller.bootstrap.abort(status, reason),
-            None => eprintln!("twill: rank {}: {reason}", self.job.identity.name.rank()),
+            None => {
+                let reason = twill_diagnosis::visible_lines(reason);
+                eprintln!("twill: rank {}: {reason}", self.job.identity.name.rank());
+            }
         }
         std::process::exit(status)
     }
