@@ -249,7 +249,7 @@ impl Engine {
     pub fn close(&self) {
         let error = Error::new(ErrorClass::Other, "the engine has been finalized");
         // Tasks may hold the engine alive, so they go too, but only after all that can reach their
-        // buffers. Another thread may be the one to close a channel or the poller.
+        // buffers. Another thread may be the one to close a channel, the poller or a context.
         let last = Arc::new(ClearTasks(self.shared()));
         for peer in self.processes.peers() {
             let (error, last) = (error.clone(), Arc::clone(&last));
@@ -260,10 +260,7 @@ impl Engine {
         }
         self.close_door();
         let closing = Arc::clone(&last);
-        self.with(&self.poller, move |engine, poller| {
-            Poller::close(engine, poller);
-            drop(closing);
-        });
+        self.with(&self.poller, move |engine, poller| Poller::close(engine, poller, &closing));
     }
 
     /// Asks the launcher to end the job with `status`, and exits with it.
@@ -342,7 +339,7 @@ impl Engine {
 }
 
 /// Drops an engine's tasks when it is dropped.
-struct ClearTasks(Arc<Engine>);
+pub(super) struct ClearTasks(Arc<Engine>);
 
 impl Drop for ClearTasks {
     fn drop(&mut self) {

@@ -13,6 +13,7 @@ use twill_transport::{Registry, Rest, Sink, Transport};
 
 use super::{
     Engine, Router, Routes,
+    engine::ClearTasks,
     environment::Presence,
     lock,
     loopback::Loopback,
@@ -198,12 +199,17 @@ impl Poller {
         self.endpoints.iter().for_each(|it| lock(it).disarm());
     }
 
-    pub(super) fn close(engine: &Engine, poller: &mut Self) {
+    /// Keeps `last` until every context has dropped its receives.
+    pub(super) fn close(engine: &Engine, poller: &mut Self, last: &Arc<ClearTasks>) {
         poller.fabrics.clear();
         (poller.late_transports, poller.presence) = Default::default();
         *engine.lobby.endpoints() = Default::default();
         for context in poller.routes.contexts.active() {
-            engine.with(context, |_, context| drop(context.queues.drain_posted(|_| true)));
+            let last = Arc::clone(last);
+            engine.with(context, move |_, context| {
+                drop(context.queues.drain_posted(|_| true));
+                drop(last);
+            });
         }
     }
 }
