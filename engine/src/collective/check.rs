@@ -136,9 +136,11 @@ const CLASSES: [ErrorClass; 5] =
 type Complaint = [u8; 512];
 
 impl Comm {
-    /// Succeeds if the members agree about `collective`. It runs collectives of its own on `lane`,
-    /// and lends them its variables, so it must be on the heap and not be dropped before its end.
-    pub(super) async fn compare_terms(
+    /// Succeeds if the members agree about `collective`. It runs collectives of its own on `lane`.
+    ///
+    /// # Safety
+    /// It lends them its variables, so the future is run to its end, or leaked on the heap.
+    pub(super) async unsafe fn compare_terms(
         &self,
         (lane, order): (Lane, Order),
         collective: &(dyn HasTerms + Sync),
@@ -159,7 +161,8 @@ impl Comm {
         let mut complaint = found.unwrap_or(Complaint::zeroed());
         // On an intercommunicator, news gets to a rank's own group by way of the other.
         for _ in 0..1 + usize::from(self.local().is_some()) {
-            complaint = self.spread(lane, complaint).await?;
+            // SAFETY: the caller's promise.
+            complaint = unsafe { self.spread(lane, complaint) }.await?;
         }
         match CLASSES.get(usize::from(complaint[0]).wrapping_sub(1)) {
             Some(class) => Err(Error::new(*class, text(&complaint[1..]))),
@@ -168,7 +171,10 @@ impl Comm {
     }
 
     /// The first peer's complaint, or else this rank's `own`.
-    async fn spread(&self, lane: Lane, own: Complaint) -> Result<Complaint> {
+    ///
+    /// # Safety
+    /// As for [`Self::compare_terms`].
+    async unsafe fn spread(&self, lane: Lane, own: Complaint) -> Result<Complaint> {
         let (mut ours, mut any, mut own) = ([own[0]], [0u8], [own]);
         let reduction = Op::MAX.bind(&Datatype::of::<u8>())?;
         // SAFETY: as in `compare_terms`.

@@ -76,11 +76,14 @@ impl Span {
         Self { start: self.start.wrapping_add(offset), len: range.end - range.start }
     }
 
-    /// The `len` bytes from `start` on, of a span that is not absent.
+    /// The `len` bytes from `start` on. A board's paths use it, to spare the test in [`Self::part`].
+    ///
+    /// # Safety
+    /// The span is not absent.
     #[inline(always)]
-    pub fn at(self, start: usize, len: usize) -> Self {
-        assert!(!self.is_absent());
-        self.part(start..start + len)
+    pub unsafe fn at(self, start: usize, len: usize) -> Self {
+        assert!(start <= self.len && len <= self.len - start);
+        Self { start: self.start.wrapping_add(start), len }
     }
 
     /// Block `index`, where all have `len` bytes.

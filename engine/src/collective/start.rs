@@ -102,9 +102,9 @@ impl Comm {
     ) -> Result<()> {
         let work = pin!(async {
             if let Some(types) = types {
-                // It lends its own variables, which the box puts on the heap.
-                leak_if_unfinished(Box::pin(self.compare_terms((lane, order), collective, types)))
-                    .await?;
+                // SAFETY: it is on the heap, and is leaked if it does not end.
+                let compare = unsafe { self.compare_terms((lane, order), collective, types) };
+                leak_if_unfinished(Box::pin(compare)).await?;
             }
             self.run_on(lane, collective, types.is_none()).await
         });

@@ -61,7 +61,8 @@ impl Comm {
     #[doc(hidden)]
     pub async fn with_edges_if(&self, edges: Result<&[Edge]>, weighted: bool) -> Result<Self> {
         self.check_intra("give it a topology")?;
-        let own = leak_if_unfinished(self.deliver(edges)).await;
+        // SAFETY: it is leaked if it does not end.
+        let own = leak_if_unfinished(unsafe { self.deliver(edges) }).await;
         // A member that has failed still takes its turn, so that later creations agree.
         let made = self.create(self.group()).await?.expect("a member is in its group");
         made.shaped(Topology::Distributed(Adjacency::of(self.rank(), &own?, weighted)?))
@@ -81,7 +82,10 @@ impl Comm {
 
     /// Sends each edge to its ends, and gives those that end here. Both ends see repeated edges in
     /// the same order.
-    async fn deliver(&self, given: Result<&[Edge]>) -> Result<Vec<Edge>> {
+    ///
+    /// # Safety
+    /// It lends its lists, so the future is run to its end or leaked.
+    async unsafe fn deliver(&self, given: Result<&[Edge]>) -> Result<Vec<Edge>> {
         let (size, edges) = (self.size() as usize, given.clone().unwrap_or_default());
         let checked = check_ranks(edges.iter().flat_map(|it| [it.source, it.destination]), size);
         let mut outgoing = vec![Vec::new(); size];

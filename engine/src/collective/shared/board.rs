@@ -67,7 +67,7 @@ impl Board {
 
     #[inline(always)]
     fn word(&self, index: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned, lives as long as the board, and is only used as an atomic.
+        // SAFETY: the word is there and aligned, lives as long as the board, and is only an atomic.
         unsafe {
             AtomicU64::from_ptr(
                 self.memory.at(index * size_of::<u64>(), size_of::<u64>()).start().cast(),

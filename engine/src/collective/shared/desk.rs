@@ -120,8 +120,9 @@ impl<'a> Desk<'a> {
         }
         self.look_ahead(step, len);
         for rank in self.others() {
-            if self.glance(rank, step, len) != Some(mark)
-                || self.signature_of(rank, step) != self.signature
+            let note = self.track.note(rank, step);
+            if self.glance(note, step, len) != Some(mark)
+                || note.signature.load(Relaxed) != self.signature
             {
                 comm.drive_seldom(self.team.call, move || self.read_all(step, len));
                 break;
@@ -228,7 +229,7 @@ impl<'a> Desk<'a> {
     /// the call fails.
     #[inline(always)]
     fn accepts(self, rank: usize, step: u64, mark: Mark) -> bool {
-        let theirs = self.signature_of(rank, step);
+        let theirs = self.track.note(rank, step).signature.load(Relaxed);
         let is_good = !mark.has_failed() && theirs == self.signature;
         if !is_good {
             self.reject(rank, mark, theirs);
@@ -262,11 +263,6 @@ impl<'a> Desk<'a> {
         agreed
     }
 
-    #[inline(always)]
-    fn signature_of(self, rank: usize, step: u64) -> u64 {
-        self.track.note(rank, step).signature.load(Relaxed)
-    }
-
     /// Waits until every other rank has posted `len` bytes in `step`.
     #[inline(always)]
     pub async fn read_all(self, step: u64, len: usize) {
@@ -288,12 +284,11 @@ impl<'a> Desk<'a> {
 
     /// Looks for a short while, unless another thread wants the core.
     #[inline(always)]
-    fn glance(self, rank: usize, step: u64, bytes: usize) -> Option<Mark> {
+    fn glance(self, note: &Note, step: u64, bytes: usize) -> Option<Mark> {
         let engine = self.team.call.engine();
         let looks = if engine.is_crowded() || engine.may_sleep() { 1 } else { QUICK_LOOKS };
-        let word = &self.track.note(rank, step).mark;
         for _ in 0..looks {
-            if let Some(mark) = Mark::reached(word, step, bytes) {
+            if let Some(mark) = Mark::reached(&note.mark, step, bytes) {
                 return Some(mark);
             }
             // Each look takes the line from a rank that is about to write it.
@@ -310,7 +305,8 @@ impl<'a> Desk<'a> {
             let look = || self.look(rank, step, bytes);
             let engine = self.team.call.engine();
             polls = polls.saturating_add(1);
-            if let Some(mark) = if polls == 1 { self.glance(rank, step, bytes) } else { look() } {
+            let glance = || self.glance(self.track.note(rank, step), step, bytes);
+            if let Some(mark) = if polls == 1 { glance() } else { look() } {
                 return Some(mark);
             }
             if polls < PATIENCE && !engine.may_sleep() && !self.team.call.has_failed() {

@@ -129,6 +129,7 @@ pub struct Track {
 impl Track {
     /// `areas` has one area for each rank.
     pub fn new(areas: Span, shape: Shape) -> Self {
+        assert!(!areas.is_absent());
         let (step, common_step, chunk_steps) = Default::default();
         Self { areas, shape, area: shape.area(), step, common_step, chunk_steps }
     }
@@ -173,9 +174,9 @@ impl Track {
 
     #[inline(always)]
     pub fn note(&self, rank: usize, step: u64) -> &Note {
-        let note = self.areas.at(self.offsets(rank, step).0, size_of::<Note>());
-        // SAFETY: the words are aligned, live as long as the board, and are only used as atomics.
-        unsafe { &*note.start().cast() }
+        // SAFETY: the areas are there, and the words are aligned, live as long as the board, and are
+        // only used as atomics.
+        unsafe { &*self.areas.at(self.offsets(rank, step).0, size_of::<Note>()).start().cast() }
     }
 
     /// Where `rank` puts `len` bytes in `step`.
@@ -183,6 +184,7 @@ impl Track {
     pub fn data(&self, rank: usize, step: u64, len: usize) -> Span {
         debug_assert!(len <= self.shape.chunk);
         let (note, chunk) = self.offsets(rank, step);
-        self.areas.at(if len <= INLINE { note + LINE - INLINE } else { chunk }, len)
+        // SAFETY: `new` has checked that the areas are there.
+        unsafe { self.areas.at(if len <= INLINE { note + LINE - INLINE } else { chunk }, len) }
     }
 }
