@@ -45,12 +45,16 @@ impl Clock for SteppingClock {
         self.step * self.readings.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// It never times out, so that no limit hides a lost wake-up.
-    fn sleep(&self, watched: &mut [rustix::event::PollFd<'_>], _: Option<Duration>) -> usize {
+    /// Only the short limit of a wait that time can end runs out, so that no other hides a lost
+    /// wake-up.
+    fn sleep(&self, watched: &mut [rustix::event::PollFd<'_>], limit: Option<Duration>) -> usize {
         loop {
             let ready = rustix::event::poll(watched, Some(&Default::default())).unwrap_or(0);
             if ready > 0 || self.network.lock().set_woken(self.pid, false) {
                 return ready;
+            }
+            if limit.is_some_and(|it| it <= Duration::from_millis(20)) {
+                return 0;
             }
             (0..8).for_each(|_| twill_preempt::schedule::yield_now());
         }
