@@ -60,11 +60,20 @@ impl Rank {
     /// # Panics
     /// If one fails.
     #[cfg(shuttle)]
-    pub fn threads(&self, count: u32, body: impl AsyncFn(u32) -> twill::Result<()>) {
+    pub async fn threads(&self, count: u32, body: impl AsyncFn(u32) -> twill::Result<()>) {
+        self.leave_wait().await;
         let run = |number| self.engine().block_on(body(number)).expect("a thread has failed");
         twill_preempt::schedule::scope(|scope| {
             (0..count).for_each(|number| scope.spawn(move || run(number)));
         });
+    }
+
+    /// Must come before a call that may block. With threads a program is polled inside a wait, whose
+    /// thread may be the one that all sleepers rely on.
+    pub async fn leave_wait(&self) {
+        if cfg!(shuttle) {
+            self.compute(Duration::ZERO).await;
+        }
     }
 
     /// Says how far the program has come, for the report of a failure.

@@ -76,7 +76,8 @@ fn threads_create_use_and_free_communicators_of_every_kind() {
                     greet(&comm, round).await?;
                 }
                 Ok(())
-            });
+            })
+            .await;
             assert_eq!(rank.engine().dropped_messages(), 0);
             Ok(())
         });
@@ -109,7 +110,8 @@ fn matched_probes_give_each_message_to_one_thread_in_order() {
                     seen.borrow_mut().push(data[0]);
                 }
                 Ok(())
-            });
+            })
+            .await;
             seen.borrow_mut().sort_unstable();
             assert!(seen.take().into_iter().eq(0..2 * EACH));
             Ok(())
@@ -143,7 +145,8 @@ fn a_message_is_received_unless_its_send_was_cancelled() {
                     lists.borrow_mut()[thread as usize].extend(took_place.then_some(bytes[0]));
                 }
                 Ok(())
-            });
+            })
+            .await;
             let [sent, received] = lists.take();
             let telling = send(world, sent, peer, 1)?;
             assert_eq!(receive(world, COUNT.into(), peer, 1)?.data().await?, received);
@@ -166,7 +169,8 @@ fn a_revoke_ends_what_other_threads_wait_for_and_is_forgotten() {
                 };
                 assert_eq!(error.class(), ErrorClass::Revoked);
                 Ok(())
-            });
+            })
+            .await;
             greet(&comm.shrink().await?, 1).await
         });
     }
@@ -196,7 +200,8 @@ fn threads_lock_update_and_flush_windows() {
                 let first = increment(&window, target).await?;
                 assert_eq!(increment(&window, target).await?, first + 1, "the lock was shared");
                 window.unlock(target).await
-            });
+            })
+            .await;
             rank.world().barrier().await?;
             window.lock_all(false).await?;
             rank.threads(2, async |_| {
@@ -204,7 +209,8 @@ fn threads_lock_update_and_flush_windows() {
                     increment(&window, target).await?;
                 }
                 Ok(())
-            });
+            })
+            .await;
             window.unlock_all().await?;
             window.free().await?;
             assert_eq!(word, 4 * u64::from(RANKS));

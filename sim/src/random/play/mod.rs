@@ -138,6 +138,7 @@ impl<'a> Player<'a> {
 
     /// Looks at ever longer intervals, since the process that it waits for may be far behind.
     async fn repeat<T>(&self, look: impl Fn() -> Result<Option<T>>) -> Result<T> {
+        self.rank.leave_wait().await;
         for micros in 1..20_000 {
             if let Some(found) = look()? {
                 return Ok(found);
