@@ -247,7 +247,11 @@ impl Operation {
         let count = greeting.partitions as usize;
         let mut transfers = match room_for(count) {
             Ok(transfers) => transfers,
-            Err(error) => return end_early(round, error.into()),
+            Err(error) => {
+                let outcome = end_early(round, error.into());
+                self.discard_round(greeting, owner).await;
+                return outcome;
+            }
         };
         transfers.extend((0..count).map(|index| {
             let piece = equal_part(&room, count, index);
@@ -268,6 +272,16 @@ impl Operation {
             ..outcome
         }
     }
+
+    /// Receives one start's messages into nothing, one at a time, so that the send can end and the
+    /// next start does not take them for its own.
+    async fn discard_round(&self, greeting: Greeting, owner: &Completer) {
+        for index in 0..greeting.partitions as usize {
+            let receive =
+                self.comm.receive_internal(Buffer::EMPTY, self.peer, greeting.tag_of(index));
+            settle(self.comm.engine(), &[receive.into()], owner).await;
+        }
+    }
 }
 
 impl Drop for Operation {
@@ -284,7 +298,7 @@ fn room_for(count: usize) -> Result<Vec<Transfer>> {
     fallible::with_capacity(count)
 }
 
-/// Ends a start that has no message, so that every partition has its `outcome` too.
+/// Ends a start that has no transfers, so that every partition has its `outcome` too.
 fn end_early(round: &Round, outcome: Outcome) -> Outcome {
     round.get_or_init(|| vec![Request::ready(outcome.clone()).into()]);
     outcome

@@ -342,6 +342,32 @@ static int refuse(const char *name, int (*run)(void), int victim, int number) {
     return was_refused;
 }
 
+/* The second of three starts has no memory. Its messages must not be taken for the third's. */
+static void restart_partitioned_receive(void) {
+    enum { PARTITIONS = 1024, EACH = COUNT / PARTITIONS };
+    static long sent[COUNT];
+    MPI_Request send, receive;
+    MPI_Psend_init(sent, PARTITIONS, EACH, MPI_LONG, (rank + 1) % size, 0, WORLD, MPI_INFO_NULL, &send);
+    MPI_Precv_init(out, PARTITIONS, EACH, MPI_LONG, (rank + size - 1) % size, 0, WORLD, MPI_INFO_NULL, &receive);
+    for (long round = 1; round <= 3; round++) {
+        int arrived;
+        for (int at = 0; at < COUNT; at++) sent[at] = round;
+        refusals = 0, countdown = round == 2;
+        CHECK(MPI_Start(&receive) == MPI_SUCCESS);
+        countdown = 0;
+        int expected = refusals ? MPI_ERR_NO_MEM : MPI_SUCCESS;
+        CHECK(refusals == (round == 2 && LEAST_REFUSED > 0));
+        CHECK(class_of(MPI_Parrived(receive, 0, &arrived)) == expected);
+        CHECK(MPI_Start(&send) == MPI_SUCCESS);
+        for (int at = PARTITIONS; at-- > 0;) CHECK(MPI_Pready(at, send) == MPI_SUCCESS);
+        CHECK(MPI_Wait(&send, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+        CHECK(class_of(MPI_Wait(&receive, MPI_STATUS_IGNORE)) == expected);
+        for (int at = 0; at < COUNT && !expected; at++) CHECK(out[at] == round);
+    }
+    MPI_Request_free(&send);
+    MPI_Request_free(&receive);
+}
+
 int main(void) {
     int provided, refused = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &provided);
@@ -368,5 +394,6 @@ int main(void) {
         }
     }
     CHECK(refused >= LEAST_REFUSED);
+    restart_partitioned_receive();
     return MPI_Finalize();
 }
