@@ -21,7 +21,7 @@ impl Faults {
 
     /// Whether a new context may need [`Self::brief`].
     pub(crate) fn has_news(&self) -> bool {
-        self.any() || !self.revocations.is_empty()
+        self.any() || !self.revocations.is_empty() || !self.early_halts.is_empty()
     }
 
     /// The failed members of `group`, in the order in which this process learnt of them.
@@ -65,9 +65,12 @@ impl Faults {
     }
 
     /// Tells a context that has just become active what it has missed.
-    pub(crate) fn brief(&self, engine: &Engine, id: ContextId, context: &ContextCell) {
+    pub(crate) fn brief(&mut self, engine: &Engine, id: ContextId, context: &ContextCell) {
         if self.is_revoked(id) {
             engine.halt([context], &Halt::revocation());
+        }
+        if let Some(error) = self.early_halts.remove(&id) {
+            engine.halt_collectives(context, &error);
         }
         for (peer, error) in self.failed.iter().filter(|(peer, _)| context.has_member(*peer)) {
             tell(engine, [context], *peer, error);

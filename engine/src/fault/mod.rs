@@ -39,6 +39,8 @@ pub(crate) struct Faults {
     failed: Vec<(Address, Error)>,
     gone: Gone,
     revocations: BTreeMap<ContextId, revocation::Revocation>,
+    /// Why the collectives were halted, for contexts that have yet to become active.
+    early_halts: BTreeMap<ContextId, Error>,
     /// Contexts that are not active, for which a revoke, a halt or letters may be kept.
     inactive: BTreeSet<ContextId>,
     /// Contexts whose disconnect still exchanges letters, though they may be retired.

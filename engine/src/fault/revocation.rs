@@ -188,7 +188,7 @@ impl Routes {
     /// Drops what was kept for contexts that can never be active again.
     #[inline]
     pub(crate) fn forget_retired(&mut self, engine: &Engine) {
-        let Faults { inactive, disconnecting, revocations, .. } = &mut self.faults;
+        let Faults { inactive, disconnecting, revocations, early_halts, .. } = &mut self.faults;
         if inactive.is_empty() {
             return;
         }
@@ -198,6 +198,7 @@ impl Routes {
             ContextState::Retired if disconnecting.contains(&id) => true,
             ContextState::Retired => {
                 engine.mailbox.forget(id);
+                early_halts.remove(&id);
                 if revocations.get(&id).is_some_and(|it| it.rings.iter().all(Ring::all_have_heard))
                 {
                     revocations.remove(&id);
@@ -228,8 +229,8 @@ impl Engine {
         Disconnecting(self, id)
     }
 
-    /// Ends the collectives on `context` with `error`, here and at the members that have it active.
-    /// It spreads as a revoke does, but nothing is kept for members that lack the communicator.
+    /// Ends the collectives on `context` with `error`, here and at the other members. It spreads as
+    /// a revoke does, but only through members that have the communicator, or once they make it.
     #[cold]
     pub(crate) fn halt_collectives(&self, context: &ContextCell, error: &Error) {
         if context.halt().is_some() {
@@ -252,8 +253,12 @@ impl Engine {
         self.with_routes(move |engine, routes| {
             match note {
                 Note::CollectivesHalted(reason) => {
+                    let error = Error::new(ErrorClass::Other, reason);
                     if let Some(context) = routes.contexts.get(id) {
-                        engine.halt_collectives(context, &Error::new(ErrorClass::Other, reason));
+                        engine.halt_collectives(context, &error);
+                    } else {
+                        routes.faults.early_halts.entry(id).or_insert(error);
+                        routes.faults.forget_when_retired(id);
                     }
                 }
                 Note::Heard { key, round } => routes.hear_barrier(engine, id, key, round),

@@ -2,7 +2,7 @@
 //! with only what was sent to it for each place, and later collectives must not be wrong.
 
 use twill::{
-    Buffer, Result,
+    Buffer, Error, ErrorClass, Result,
     collective::{self as c, Algorithm, Allreduce, Kind, Root},
     datatype::Datatype,
     op::Op,
@@ -385,4 +385,24 @@ fn ranks_that_choose_different_algorithms_for_messages_do_not_hang() {
     // A leader in a gather can wait for a member that has sent straight to the root, and left.
     let kinds: Vec<_> = Kind::ALL.iter().copied().filter(|&kind| kind != Kind::Gather).collect();
     assert!(with_lengths_across_limits(&kinds, 4, &Layout::Cyclic(2), true) > 0);
+}
+
+#[test]
+fn a_halt_reaches_members_that_make_the_communicator_later() {
+    for (seed, ranks) in [(0, 2), (1, 5)] {
+        Simulation::new(seed).ranks(ranks).calm().run(async |rank| {
+            let (world, mut early) = (rank.world(), None);
+            if world.rank() == 0 {
+                let comm = early.insert(world.dup().await?);
+                comm.halt_collectives(&Error::new(ErrorClass::NoMem, "no memory"));
+            }
+            rank.settle().await;
+            let comm = match early {
+                Some(comm) => comm,
+                None => world.dup().await?,
+            };
+            assert!(comm.barrier().await.is_err());
+            world.barrier().await
+        });
+    }
 }
