@@ -54,7 +54,7 @@ fn parse() -> Command {
 }
 
 fn status(outcome: anyhow::Result<()>) -> ExitCode {
-    ExitCode::from(u8::from(outcome.inspect_err(|error| complain(error)).is_err()))
+    ExitCode::from(u8::from(outcome.inspect_err(complain).is_err()))
 }
 
 /// Prints an error, which may quote a file or a peer.

@@ -155,8 +155,8 @@ impl Poller {
             };
             let has_sent = self.routes.worlds.contains_key(&name);
             let are_silent = || engine.is_silent(world, has_sent);
-            if !(are_silent() && processes.used_in(world).all(is_idle))
-                || !processes.remove(name, || !engine.lobby.is_meeting() && are_silent())
+            let is_unused = are_silent() && processes.used_in(world).all(is_idle);
+            if !is_unused || !processes.remove(name, || !engine.lobby.is_meeting() && are_silent())
             {
                 continue;
             }

@@ -90,7 +90,7 @@ fn the_name_of_a_closed_port_opens_no_other_port() {
             }
             let (closed, open) = (universe.open_port().name().to_owned(), universe.open_port());
             let caller = stranger(&format!("{closed} {}", open.name()), || ());
-            world.accept(Some(&open), 0)?.disconnect()?;
+            world.accept(Some(&open), 0).unwrap().disconnect().unwrap();
             succeeds(caller);
             Ok(())
         });

@@ -53,7 +53,7 @@ fn accepting_jobs_and_disconnecting_keeps_nothing() {
         let port = universe.open_port();
         assert_keeps_nothing(|| {
             let caller = stranger(port.name(), || ());
-            universe.world().accept(Some(&port), 0)?.disconnect()?;
+            universe.world().accept(Some(&port), 0).unwrap().disconnect().unwrap();
             succeeds(caller);
             Ok(())
         })

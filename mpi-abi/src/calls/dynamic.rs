@@ -136,7 +136,7 @@ pub unsafe fn comm_spawn_multiple(
 
 pub unsafe fn open_port(_: Info, port: TextOut) -> Result {
     let engine = &process::running()?.engine;
-    port.set(&engine.block_on(engine.open_port()), ABI.MAX_PORT_NAME as usize).map(drop)
+    port.set(engine.block_on(engine.open_port()), ABI.MAX_PORT_NAME as usize).map(drop)
 }
 
 pub fn close_port(port: String) -> Result {

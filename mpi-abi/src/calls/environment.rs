@@ -30,7 +30,7 @@ pub unsafe fn get_library_version(text: TextOut, len: Out) -> Result {
 }
 
 pub unsafe fn get_processor_name(name: TextOut, len: Out) -> Result {
-    name.set_with_len(&twill::raw::host_name(), ABI.MAX_PROCESSOR_NAME, len)
+    name.set_with_len(twill::raw::host_name(), ABI.MAX_PROCESSOR_NAME, len)
 }
 
 pub fn get_hw_resource_info(info: HandleCell) -> Result {

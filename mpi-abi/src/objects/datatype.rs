@@ -120,10 +120,8 @@ impl Type {
 
     pub fn keep(&self) -> Kept {
         // SAFETY: this very type is borrowed, so it is not being freed.
-        Kept {
-            handle: self.handle,
-            _reference: unsafe { DERIVED.get(self.handle) }.map(Counted::reference),
-        }
+        let derived = unsafe { DERIVED.get(self.handle) };
+        Kept { handle: self.handle, _reference: derived.map(Counted::reference) }
     }
 
     /// A handle for the program, which it frees if the type is derived.
