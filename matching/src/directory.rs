@@ -161,9 +161,11 @@ impl<C, M> Directory<C, M> {
     /// Ends an allocation, after its context was reserved or activated, or it gave none.
     #[must_use]
     pub fn end_allocation(&mut self, IdAllocation(number): IdAllocation) -> Vec<M> {
-        self.open.extend(self.unseen..number);
-        self.unseen = self.unseen.max(number + 1);
-        self.open.retain(|&other| other != number);
+        if number < self.unseen {
+            self.open.retain(|&other| other != number);
+        } else {
+            self.open.extend(std::mem::replace(&mut self.unseen, number + 1)..number);
+        }
         if self.pending.is_empty() {
             return Vec::new();
         }
@@ -189,11 +191,12 @@ impl<C, M> Directory<C, M> {
     }
 
     /// Ends `id` for good, whether it was active, reserved, or a child that this process is no
-    /// member of.
+    /// member of. An active context goes to `ended`.
     #[must_use]
-    pub fn retire(&mut self, id: ContextId) -> Vec<M> {
-        if self.live.remove(&id).is_none() {
-            self.note_issued(id);
+    pub fn retire(&mut self, id: ContextId, ended: impl FnOnce(C)) -> Vec<M> {
+        match self.live.remove(&id) {
+            Some(live) => live.context.map_or((), ended),
+            None => self.note_issued(id),
         }
         if self.pending.is_empty() {
             return Vec::new();

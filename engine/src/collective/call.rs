@@ -154,10 +154,10 @@ impl<'a> Call<'a> {
         until(|| self.is_due().then_some(()))
     }
 
-    /// Picks one of every `count` calls on the communicator.
+    /// Picks the last of every `count` calls on the communicator. Many have only a first.
     #[inline(always)]
     pub fn is_one_in(&self, count: u32) -> bool {
-        self.ticket.number.is_multiple_of(count)
+        self.ticket.number % count == count - 1
     }
 
     #[inline(always)]

@@ -29,11 +29,13 @@ async fn plan<'a>(
     bytes: usize,
     reduction: Option<&Reduction>,
 ) -> Plan<'a> {
-    let is_shared = choose(team, kind, bytes, reduction, true) == Algorithm::Shared;
-    let by_messages = || choose(team, kind, bytes, reduction, false);
-    team.call.fix_pattern(|| pattern(team, kind, bytes, by_messages()));
-    if (is_shared || shares_if_short(team, kind, reduction))
-        && let Some(desk) = Desk::take(team, bytes, is_shared).await
+    let first = choose(team, kind, bytes, reduction, true);
+    let is_shared = first == Algorithm::Shared;
+    let algorithm = if is_shared { choose(team, kind, bytes, reduction, false) } else { first };
+    team.call.fix_pattern(|| pattern(team, kind, bytes, algorithm));
+    if Desk::is_in_reach(team, bytes, is_shared)
+        && (is_shared || shares_if_short(team, kind, reduction))
+        && let Some(desk) = Desk::take(team, bytes).await
     {
         if is_shared {
             team.note_run(kind, Algorithm::Shared);
@@ -43,8 +45,7 @@ async fn plan<'a>(
             return Plan::Failed;
         }
     }
-    let algorithm = team.note_run(kind, by_messages());
-    Plan::Other(algorithm, team.sending(Content::of(kind, algorithm)))
+    Plan::Other(team.note_run(kind, algorithm), team.sending(Content::of(kind, algorithm)))
 }
 
 /// Whether a rank that gave a shorter length would be on the board.
@@ -203,12 +204,20 @@ pub(super) async fn alltoall(team: Team<'_>, send: Option<Blocks<'_>>, receive: 
         _ => Plan::Other(team.note_run(Kind::Alltoall, Algorithm::Pairwise), team),
     };
     // The other algorithms have one length for what is sent and what is received.
-    let is_staged = from.len(0) != receive.len(0)
-        && matches!(plan, Plan::Shared(_) | Plan::Other(Algorithm::Levels | Algorithm::Bruck, _));
-    // SAFETY: it outlives its spans and transfers, which use it in turn.
-    let staged = unsafe { Scratch::new(team, if is_staged { from.total() } else { 0 }) };
-    let whole = staged.buffer();
-    let into = if is_staged { Blocks::Even(&whole, from.len(0)) } else { receive };
+    if from.len(0) != receive.len(0)
+        && matches!(plan, Plan::Shared(_) | Plan::Other(Algorithm::Levels | Algorithm::Bruck, _))
+    {
+        return Box::pin(alltoall_unequal(team, plan, (send, from), receive)).await;
+    }
+    run_alltoall(plan, (send, from), receive).await;
+}
+
+#[inline(always)]
+async fn run_alltoall(
+    plan: Plan<'_>,
+    (send, from): (Option<Blocks<'_>>, Blocks<'_>),
+    into: Blocks<'_>,
+) {
     match plan {
         Plan::Shared(desk) => shared::alltoall(desk, send, into).await,
         Plan::Other(Algorithm::Levels, team) => levels::alltoall(team, from, into).await,
@@ -216,11 +225,23 @@ pub(super) async fn alltoall(team: Team<'_>, send: Option<Blocks<'_>>, receive: 
         Plan::Other(_, team) => flat::alltoall::pairwise(team, send, into).await,
         Plan::Failed => {}
     }
+}
+
+/// Receives into blocks as long as those that this rank sends, and copies them from there.
+async fn alltoall_unequal(
+    team: Team<'_>,
+    plan: Plan<'_>,
+    (send, from): (Option<Blocks<'_>>, Blocks<'_>),
+    receive: Blocks<'_>,
+) {
+    // SAFETY: it outlives its spans and transfers, which use it in turn.
+    let staged = unsafe { Scratch::new(team, from.total()) };
+    let whole = staged.buffer();
+    let into = Blocks::Even(&whole, from.len(0));
+    run_alltoall(plan, (send, from), into).await;
     // A failure arrives as no data, so a rank that gave none cannot tell, and must not succeed.
     let team = if from.len(0) == 0 { team.sending(Content::Packed) } else { team };
-    for rank in 0..if is_staged { team.size() } else { 0 } {
-        team.copy(&receive.get(rank), &into.get(rank));
-    }
+    (0..team.size()).for_each(|rank| team.copy(&receive.get(rank), &into.get(rank)));
 }
 
 /// Only the root has an output.

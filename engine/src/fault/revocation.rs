@@ -186,12 +186,16 @@ impl Routes {
     }
 
     /// Drops what was kept for contexts that can never be active again.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn forget_retired(&mut self, engine: &Engine) {
-        let Faults { inactive, disconnecting, revocations, early_halts, .. } = &mut self.faults;
-        if inactive.is_empty() {
-            return;
+        if !self.faults.inactive.is_empty() {
+            self.forget_retired_among_inactive(engine);
         }
+    }
+
+    #[cold]
+    fn forget_retired_among_inactive(&mut self, engine: &Engine) {
+        let Faults { inactive, disconnecting, revocations, early_halts, .. } = &mut self.faults;
         inactive.retain(|&id| match self.contexts.state(id) {
             ContextState::Active => false,
             ContextState::NotYetCreated | ContextState::Reserved => true,

@@ -103,7 +103,7 @@ impl Router<'_> {
         if let Some(context) = contexts.get(id) {
             return engine.with(context, move |engine, it| it.replay(engine, envelope, &message));
         }
-        engine.discard_all(contexts.defer(id, (envelope, message)));
+        contexts.defer(id, (envelope, message)).inspect(|dead| engine.discard_early(dead));
     }
 
     #[inline(never)]

@@ -67,10 +67,12 @@ impl Routes {
     /// The only way in which an active context leaves the directory.
     fn retire(&mut self, engine: &Engine, id: ContextId) {
         self.recent = None;
-        if self.contexts.get(id).is_some_and(|context| context.halt().is_some()) {
-            self.faults.forget_when_retired(id);
-        }
-        engine.discard_all(self.contexts.retire(id));
+        let note_halt = |context: SharedContext| {
+            if context.halt().is_some() {
+                self.faults.forget_when_retired(id);
+            }
+        };
+        engine.discard_all(self.contexts.retire(id, note_halt));
         self.forget_retired(engine);
     }
 
@@ -146,11 +148,15 @@ impl Engine {
         self.with_routes(move |engine, routes| routes.retire(engine, id));
     }
 
-    pub(crate) fn discard_all(&self, messages: impl IntoIterator<Item = Early>) {
-        for (envelope, message) in messages {
-            self.note_unreceived(None, envelope, &message);
-            self.discard(&message);
-        }
+    #[inline]
+    pub(crate) fn discard_all(&self, messages: Vec<Early>) {
+        messages.iter().for_each(|message| self.discard_early(message));
+    }
+
+    #[cold]
+    pub(crate) fn discard_early(&self, (envelope, message): &Early) {
+        self.note_unreceived(None, *envelope, message);
+        self.discard(message);
     }
 
     pub(crate) fn lose(&self, peer: Address, error: Error) {

@@ -77,7 +77,7 @@ impl Pair {
                 let due: Vec<_> = self.pending.extract_if(.., |(its, _)| *its == path).collect();
                 assert_eq!(replayed, due);
             }
-            _ => return self.directory.retire(id(&path)),
+            _ => return self.directory.retire(id(&path), |context| assert_eq!(context, path)),
         }
         Vec::new()
     }
@@ -173,6 +173,6 @@ fn even_and_odd_children_are_given_out_apart() {
     for path in [&[0][..], &[0, 0], &[0, 2]] {
         directory.activate(id(path), (), |(), ()| {});
     }
-    assert!(directory.retire(id(&[0, 0])).is_empty());
+    assert!(directory.retire(id(&[0, 0]), drop).is_empty());
     assert_eq!([0, 1].map(|child| directory.state(id(&[0, child]))), [Retired, NotYetCreated]);
 }

@@ -56,7 +56,7 @@ fn retired_contexts_leave_nothing_behind() {
         let child = parent.child(number).unwrap();
         assert_eq!(directory.defer(child, number), None);
         directory.activate(child, (), |(), _| ());
-        assert_eq!(directory.retire(child), []);
+        assert_eq!(directory.retire(child, drop), []);
     }
     assert!(HELD.get() - before < 2048, "{} bytes", HELD.get() - before);
 }

@@ -33,7 +33,9 @@ pub unsafe fn comm_dup_with_info(comm: &Communicator, info: Info, new: HandleCel
 /// Gives a duplicate its hints and attributes, and frees it if that fails.
 unsafe fn furnish(handle: Handle, original: &Communicator, info: Info, new: HandleCell) -> Result {
     let copy = Communicator::get(handle, new.name)?;
-    *lock(&copy.hints) = hints::accepted(hints::COMMUNICATOR, &info)?;
+    if info.iter_bytes().len() > 0 {
+        *lock(&copy.hints) = hints::accepted(hints::COMMUNICATOR, &info)?;
+    }
     new.set(Communicator::null())?;
     match original.attributes().copy_to(&original.handle, copy.attributes()) {
         Ok(()) => new.set(handle),

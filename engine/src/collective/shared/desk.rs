@@ -38,15 +38,23 @@ pub struct Desk<'a> {
 }
 
 impl<'a> Desk<'a> {
-    /// The team's board, if it has one or gets one now, for a collective of `bytes` that `is_shared`
-    /// or only takes a first step there.
+    /// Whether the team has a board or is to ask for one now, in a collective of `bytes` that
+    /// `is_shared` or only takes a first step there.
     #[inline(always)]
-    pub async fn take(team: Team<'a>, bytes: usize, is_shared: bool) -> Option<Self> {
-        let (seat, turn) = (team.call.seat_if_any(team.tier.id), team.call.turn()?);
-        if seat.is_none_or(|seat| seat.board.get().is_none())
-            && Seat::is_due(seat, turn, is_shared && asks_at_once(bytes))
-        {
-            Box::pin(team.call.seat(team.tier.id).ask(team, turn)).await;
+    pub fn is_in_reach(team: Team<'a>, bytes: usize, is_shared: bool) -> bool {
+        let seat = team.call.seat_if_any(team.tier.id);
+        team.call.turn().is_some_and(|turn| {
+            seat.is_some_and(|seat| seat.board.get().is_some())
+                || Seat::is_due(seat, turn, is_shared && asks_at_once(bytes))
+        })
+    }
+
+    /// The board of a team that has one [in reach](Self::is_in_reach), unless it is refused.
+    #[inline(always)]
+    pub async fn take(team: Team<'a>, bytes: usize) -> Option<Self> {
+        let (seat, turn) = (team.call.seat(team.tier.id), team.call.turn()?);
+        if seat.board.get().is_none() {
+            Box::pin(seat.ask(team, turn)).await;
         }
         let desk = Self::if_seated(team, bytes)?;
         // On an inner level, ranks of different patterns meet at one step and would part later.
