@@ -256,7 +256,7 @@ impl Pending {
     }
 
     /// The short path of [`Self::wait`] for each of `cells` in turn. It stops before the first that
-    /// is not a plain success, or that it would wait for although the call `has_others`, of which
+    /// is not a plain or derived success, or that it would wait for although the call `has_others`, of which
     /// one may have failed. It says how many it has ended.
     #[inline(always)]
     pub unsafe fn wait_while_plain(
@@ -279,7 +279,11 @@ impl Pending {
             if handle == SUCCEEDED || handle == null {
                 status.clear();
             } else if freeing.free_if(handle, succeed).is_none() {
-                break;
+                cold_path();
+                if !Self::has_received_whole(handle, status, has_others) {
+                    break;
+                }
+                drop(freeing.free(handle).map(std::mem::take));
             }
             // A null handle may be a constant.
             if handle != null {
@@ -288,6 +292,19 @@ impl Pending {
             ended += 1;
         }
         ended
+    }
+
+    /// Whether `handle` is a [`DerivedReceive`] that succeeds. If so, it sets `status`.
+    #[inline(never)]
+    unsafe fn has_received_whole(handle: Handle, status: StatusOut, has_others: bool) -> bool {
+        let Some(DerivedReceive { request, datatype }) = Self::downcast(handle) else {
+            return false;
+        };
+        let is_whole = |it: &&Outcome| {
+            it.error.is_none() && datatype.check_whole_elements(it.status.bytes).is_ok()
+        };
+        let outcome = request.outcome().or_else(|| await_outcome(request, has_others));
+        outcome.filter(is_whole).map(|it| status.set(&it.status)).is_some()
     }
 
     /// Waits for a request, tells how it ended, and frees it unless it is persistent. If the

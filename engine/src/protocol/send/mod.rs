@@ -15,7 +15,7 @@ use super::{
     wire::{MAX_OPEN_SENDS, Offer, Verb},
 };
 use crate::{
-    Error, ErrorClass,
+    Buffer, Error, ErrorClass,
     request::{Completer, Outcome},
     runtime::{Engine, Queue},
 };
@@ -55,8 +55,8 @@ pub(super) struct Stream {
 
 impl Send {
     #[inline(always)]
-    fn new(header: Header, buffer: Payload, synchronous: bool, completer: Completer) -> Self {
-        let (withdrawing, halted, exposure) = (false, None, None);
+    fn new(header: Header, buffer: Buffer, synchronous: bool, completer: Completer) -> Self {
+        let (buffer, withdrawing, halted, exposure) = (Payload::Lent(buffer), false, None, None);
         Self { header, buffer, synchronous, withdrawing, halted, exposure, completer }
     }
 

@@ -25,28 +25,34 @@ pub(super) enum Payload {
 }
 
 impl Payload {
+    /// Replaces a short lent buffer by a copy. It works in place, since moving bytes that were just
+    /// written would stall the processor.
     #[inline(always)]
-    pub(super) fn new(engine: &Engine, buffer: Buffer, tag: i32) -> Self {
-        match buffer.bytes() {
-            Some(data) if data.len() <= INLINE => {
-                let mut bytes = [0; INLINE];
-                copy_short(&mut bytes[..data.len()], data);
-                Self::Inline { len: data.len() as u8, bytes }
-            }
-            // The engine's own messages have negative tags, and leave their buffers alone.
-            _ if buffer.len() > LONGEST_COPIED || tag < 0 => Self::Lent(buffer),
-            _ => Self::copy_if_allowed(engine, buffer),
+    pub(super) fn copy_if_short(&mut self, engine: &Engine, tag: i32) {
+        let Self::Lent(buffer) = self else { return };
+        if let Some(Region { start, len: len @ ..=INLINE }) = buffer.region() {
+            *self = Self::Inline { len: len as u8, bytes: [0; INLINE] };
+            let Self::Inline { bytes, .. } = self else { unreachable!() };
+            // SAFETY: the buffer is lent until its send completes.
+            copy_short(&mut bytes[..len], unsafe { std::slice::from_raw_parts(start, len) });
+        // The engine's own messages have negative tags, and leave their buffers alone.
+        } else if buffer.len() <= LONGEST_COPIED
+            && tag >= 0
+            && let Some(copy) = Self::copy_of(engine, buffer)
+        {
+            *self = copy;
         }
     }
 
-    fn copy_if_allowed(engine: &Engine, buffer: Buffer) -> Self {
+    #[inline(never)]
+    fn copy_of(engine: &Engine, buffer: &Buffer) -> Option<Self> {
         let is_charged = buffer.len() > ALWAYS_COPIED;
         if is_charged && Arc::strong_count(&engine.send_copies) > MOST_COPIES {
-            return Self::Lent(buffer);
+            return None;
         }
         let mut bytes = vec![0; buffer.len()].into_boxed_slice();
         buffer.read(0, &mut bytes);
-        Self::Copied { bytes, _charge: is_charged.then(|| Arc::clone(&engine.send_copies)) }
+        Some(Self::Copied { bytes, _charge: is_charged.then(|| Arc::clone(&engine.send_copies)) })
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use twill_matching::{ContextId, Envelope};
 use twill_transport::{Link, Sent, cold_path};
 
-use super::{Payload, Send};
+use super::Send;
 use crate::{
     Buffer,
     process::Address,
@@ -75,14 +75,18 @@ impl Engine {
             });
             return request;
         }
-        let payload = Payload::new(self, buffer, envelope.tag);
-        let send = Queued::Send(Send::new(header, payload, synchronous, completer));
-        let cell = &self.processes.peer(peer).channel;
-        match cell.enter(self.sharing()) {
-            Some(mut channel) if !channel.backlog.is_empty() => channel.queue(self, send),
-            Some(mut channel) => channel.submit(self, send),
-            None => self.hand_over(cell, move |engine, channel| channel.submit(engine, send)),
+        if let Some(mut channel) = self.processes.peer(peer).channel.enter(self.sharing())
+            && !channel.backlog.is_empty()
+        {
+            channel.queue(self, Queued::Send(Send::new(header, buffer, synchronous, completer)));
+            if let Some(Queued::Send(send)) = channel.backlog.back_mut() {
+                send.buffer.copy_if_short(self, envelope.tag);
+            }
+            return request;
         }
+        let mut send = Send::new(header, buffer, synchronous, completer);
+        send.buffer.copy_if_short(self, envelope.tag);
+        self.with_channel(peer, move |engine, channel| channel.submit(engine, Queued::Send(send)));
         request
     }
 }
