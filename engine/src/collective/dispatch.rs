@@ -29,9 +29,17 @@ async fn plan<'a>(
     bytes: usize,
     reduction: Option<&Reduction>,
 ) -> Plan<'a> {
-    let first = choose(team, kind, bytes, reduction, true);
-    let is_shared = first == Algorithm::Shared;
-    let algorithm = if is_shared { choose(team, kind, bytes, reduction, false) } else { first };
+    let is_shared = Desk::is_in_reach(team, bytes, true)
+        && choose(team, kind, bytes, reduction, true) == Algorithm::Shared;
+    // Ranks that would send messages come to a whole communicator's board too, so it needs no pattern.
+    if is_shared
+        && team.tier.id == 0
+        && let Some(desk) = Desk::if_seated(team, bytes)
+    {
+        team.note_run(kind, Algorithm::Shared);
+        return Plan::Shared(desk);
+    }
+    let algorithm = choose(team, kind, bytes, reduction, false);
     team.call.fix_pattern(|| pattern(team, kind, bytes, algorithm));
     if Desk::is_in_reach(team, bytes, is_shared)
         && (is_shared || shares_if_short(team, kind, reduction))

@@ -75,7 +75,9 @@ impl Comm {
 
     #[inline(never)]
     fn run_in_steps<C: Collective>(&self, team: Team<'_>, collective: &C) {
-        self.engine().block_on(team.call.await_turn());
+        if !team.call.is_due() {
+            self.engine().block_on(team.call.await_turn());
+        }
         if team.call.may_run() {
             self.drive(team.call, collective.within(team));
         }

@@ -11,7 +11,12 @@ use super::{
     select::{Algorithm, Case, Kind},
     tag::Content,
 };
-use crate::{Buffer, Error, ErrorClass, op::Reduction, request::Request};
+use crate::{
+    Buffer, Error, ErrorClass,
+    op::Reduction,
+    request::{Outcome, Request},
+    runtime::until,
+};
 
 /// The ranks of one tier, in one call of a collective.
 #[derive(Clone, Copy)]
@@ -29,6 +34,26 @@ pub(super) struct Transfer {
     peer: u32,
     /// The fewest bytes that a receive must bring.
     least: usize,
+}
+
+impl Transfer {
+    /// Whether it has ended. If it has, and not well, `call` fails.
+    #[inline(always)]
+    fn has_ended(&self, call: &Call<'_>) -> bool {
+        let Some(outcome) = self.request.outcome() else { return false };
+        if outcome.error.is_some() || outcome.status.bytes < self.least {
+            self.fail(call, outcome);
+        }
+        true
+    }
+
+    #[cold]
+    fn fail(&self, call: &Call<'_>, Outcome { status, error }: &Outcome) {
+        match error {
+            Some(error) => call.fail(error.clone()),
+            None => call.mismatch(self.peer, Some(status.bytes).filter(|&it| it != 0), self.least),
+        }
+    }
 }
 
 impl<'a> Team<'a> {
@@ -138,15 +163,9 @@ impl<'a> Team<'a> {
     }
 
     #[inline]
-    pub(super) async fn finish(self, transfer: Transfer) {
-        match transfer.request.await {
-            Ok(status) if status.bytes >= transfer.least => {}
-            Ok(status) => {
-                let sent = Some(status.bytes).filter(|&bytes| bytes != 0);
-                self.call.mismatch(transfer.peer, sent, transfer.least);
-            }
-            Err(error) => self.call.fail(error),
-        }
+    pub(super) fn finish(self, transfer: Transfer) -> impl Future<Output = ()> {
+        let call = self.call;
+        until(move || transfer.has_ended(call).then_some(()))
     }
 
     #[inline]
@@ -179,10 +198,8 @@ impl<'a> Team<'a> {
         into: Buffer,
     ) -> impl Future<Output = ()> {
         let (send, receive) = (self.start(Way::Out, to, out), self.start(Way::In, from, into));
-        async move {
-            self.finish(send).await;
-            self.finish(receive).await;
-        }
+        let call = self.call;
+        until(move || (send.has_ended(call) && receive.has_ended(call)).then_some(()))
     }
 
     /// Delivers this rank's block to itself, on the terms of [`Self::start_block`].

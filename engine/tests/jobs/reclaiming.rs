@@ -2,7 +2,7 @@
 
 use std::{env, sync::atomic::Ordering::Relaxed};
 
-use twill::{Info, Likeness, Result};
+use twill::{Info, Intercommunicator, Likeness, Result};
 
 use crate::{
     dynamic::{STRANGER, children, stranger, succeeds},
@@ -35,11 +35,17 @@ fn spawning_and_disconnecting_keeps_nothing() {
         let job = job(1).set("TWILL_TRANSPORTS", transports).set("TWILL_FAULT_TOLERANT", tolerant);
         job.run_multiple(|universe| match universe.take_parent() {
             Some(parent) => parent.send(&[7u8], 0, 0).and_then(|()| parent.disconnect()),
-            None => assert_keeps_nothing(|| {
-                let child = universe.world().spawn(&[children(1, || ())], 0)?;
-                child.recv(&mut [0u8], 0, 0)?;
-                child.disconnect()
-            }),
+            None => {
+                let spawn = || universe.world().spawn(&[children(1, || ())], 0);
+                let part = |child: Intercommunicator<_>| {
+                    child.recv(&mut [0u8], 0, 0).and_then(|_| child.disconnect())
+                };
+                // Entries are pooled, and timing decides how many worlds are still ending when the
+                // next is met. So the pool gets its size first.
+                let many: Vec<_> = (0..8).map(|_| spawn()).collect::<Result<_>>()?;
+                many.into_iter().try_for_each(part)?;
+                assert_keeps_nothing(|| part(spawn()?))
+            }
         });
     }
 }

@@ -25,6 +25,7 @@ const MOST_AHEAD: usize = 8 << 10;
 const PATIENCE: u32 = 1 << 16;
 const LENGTH_BITS: u32 = 40;
 
+/// Its futures borrow it, since copying it into each would cost more than a short step does.
 #[derive(Clone, Copy)]
 pub struct Desk<'a> {
     pub team: Team<'a>,
@@ -91,7 +92,7 @@ impl<'a> Desk<'a> {
 
     /// Begins the next step, and gives its number and the place for this rank's `len` bytes.
     #[inline(always)]
-    pub async fn begin(self, len: usize) -> (u64, Span) {
+    pub async fn begin(&self, len: usize) -> (u64, Span) {
         let (step, needed) = self.track.next_step(len);
         if let Some(needed) = needed {
             self.catch_up(needed, step - 1).await;
@@ -115,7 +116,9 @@ impl<'a> Desk<'a> {
         let (comm, len) = (self.team.call.comm, own.len());
         let (step, needed) = self.track.next_step(len);
         if let Some(needed) = needed {
-            comm.drive_seldom(self.team.call, move || self.catch_up(needed, step - 1));
+            comm.drive_seldom(self.team.call, move || async move {
+                self.catch_up(needed, step - 1).await
+            });
             if self.team.call.has_failed() {
                 return step;
             }
@@ -124,7 +127,7 @@ impl<'a> Desk<'a> {
         unsafe { self.data(self.team.rank(), step, len).fill_from(own) };
         let mark = Mark::new(step, len, true, false);
         if self.publish(step, mark) {
-            comm.drive_seldom(self.team.call, move || self.wake_sleepers());
+            comm.drive_seldom(self.team.call, move || async move { self.wake_sleepers().await });
         }
         self.look_ahead(step, len);
         for rank in self.others() {
@@ -132,7 +135,10 @@ impl<'a> Desk<'a> {
             if self.glance(note, step, len) != Some(mark)
                 || note.signature.load(Relaxed) != self.signature
             {
-                comm.drive_seldom(self.team.call, move || self.read_all(step, len));
+                comm.drive_seldom(
+                    self.team.call,
+                    move || async move { self.read_all(step, len).await },
+                );
                 break;
             }
             self.claim(rank, step, len);
@@ -142,7 +148,7 @@ impl<'a> Desk<'a> {
     }
 
     /// Waits until all have posted `needed`. If they are near `latest`, that saves looking again soon.
-    async fn catch_up(self, needed: u64, latest: u64) {
+    async fn catch_up(&self, needed: u64, latest: u64) {
         let hoped = needed.max(latest - 1);
         if self.others().all(|rank| self.look(rank, hoped, 0).is_some()) {
             return self.all_posted(hoped);
@@ -162,7 +168,7 @@ impl<'a> Desk<'a> {
     /// Posts that the first `bytes` of this step's data are there, and whether that is the `whole`.
     /// Says whether it has posted them as good.
     #[inline(always)]
-    pub async fn post(self, step: u64, bytes: usize, whole: bool) -> bool {
+    pub async fn post(&self, step: u64, bytes: usize, whole: bool) -> bool {
         let failed = self.team.call.has_failed();
         if failed && self.team.call.is_abandoned() {
             return false;
@@ -190,7 +196,7 @@ impl<'a> Desk<'a> {
         self.board.sleepers().load(Relaxed) != 0
     }
 
-    async fn wake_sleepers(self) {
+    async fn wake_sleepers(&self) {
         for wake_up in sleeper::wake_all(self.team, self.board) {
             // A rank that is lost is reported by the next wait for it.
             let _ = wake_up.await;
@@ -224,7 +230,7 @@ impl<'a> Desk<'a> {
 
     /// Waits for the first `bytes` of the `len` that `rank` posts in `step`, and gives all `len`.
     #[inline(always)]
-    pub async fn read(self, rank: usize, step: u64, bytes: usize, len: usize) -> Span {
+    pub async fn read(&self, rank: usize, step: u64, bytes: usize, len: usize) -> Span {
         let mark = self.wait(rank, step, bytes).await;
         if self.accepts(rank, step, mark) && mark.whole_len().is_some_and(|posted| posted != len) {
             self.team.call.mismatch(self.team.tier.global(rank), mark.whole_len(), len);
@@ -236,7 +242,7 @@ impl<'a> Desk<'a> {
     /// Whether the note of `rank`, which has `mark`, is good and agrees with this rank's. If not,
     /// the call fails.
     #[inline(always)]
-    fn accepts(self, rank: usize, step: u64, mark: Mark) -> bool {
+    fn accepts(&self, rank: usize, step: u64, mark: Mark) -> bool {
         let theirs = self.track.note(rank, step).signature.load(Relaxed);
         let is_good = !mark.has_failed() && theirs == self.signature;
         if !is_good {
@@ -246,7 +252,7 @@ impl<'a> Desk<'a> {
     }
 
     #[cold]
-    fn reject(self, rank: usize, mark: Mark, theirs: u64) {
+    fn reject(&self, rank: usize, mark: Mark, theirs: u64) {
         let (call, rank) = (self.team.call, self.team.tier.global(rank));
         match i32::try_from(theirs.wrapping_sub(self.signature) as i64) {
             _ if mark.has_failed() => call.mismatch(rank, None, self.bytes),
@@ -262,7 +268,7 @@ impl<'a> Desk<'a> {
     ///
     /// Ranks with different lengths would take different numbers of steps, so all stop there. Those
     /// that have more to do read the same notes, and so decide alike.
-    pub async fn all_agree(self, step: u64, posted: bool) -> bool {
+    pub async fn all_agree(&self, step: u64, posted: bool) -> bool {
         let mut agreed = posted;
         for rank in self.others() {
             agreed &= self.accepts(rank, step, self.wait(rank, step, Mark::ALL).await);
@@ -273,7 +279,7 @@ impl<'a> Desk<'a> {
 
     /// Waits until every other rank has posted `len` bytes in `step`.
     #[inline(always)]
-    pub async fn read_all(self, step: u64, len: usize) {
+    pub async fn read_all(&self, step: u64, len: usize) {
         for rank in self.others() {
             self.read(rank, step, len, len).await;
         }
@@ -307,7 +313,7 @@ impl<'a> Desk<'a> {
 
     /// A rank that is lost counts as having posted a failure.
     #[inline(always)]
-    fn wait(self, rank: usize, step: u64, bytes: usize) -> impl Future<Output = Mark> {
+    fn wait(&self, rank: usize, step: u64, bytes: usize) -> impl Future<Output = Mark> {
         let (mut polls, mut sleeper) = (0u32, None);
         until(move || {
             let look = || self.look(rank, step, bytes);
@@ -329,7 +335,7 @@ impl<'a> Desk<'a> {
     }
 
     #[cold]
-    fn ask_for_wake_up(self, sleeper: &mut Option<Box<Sleeper<'a>>>, rank: usize) -> Result<()> {
+    fn ask_for_wake_up(&self, sleeper: &mut Option<Box<Sleeper<'a>>>, rank: usize) -> Result<()> {
         if let Some(outcome) = sleeper.as_ref().and_then(|sleeper| sleeper.outcome()) {
             outcome?;
             *sleeper = None;
