@@ -103,6 +103,7 @@ fn matched_probes_give_each_message_to_one_thread_in_order() {
                     }
                     let message = world.mprobe(ANY_SOURCE, 0).await?;
                     let room = vec![0; message.status().bytes];
+                    // SAFETY: only the request uses the buffer.
                     let data = unsafe { InFlight::start(room, |it| Ok(message.irecv(it))) }?;
                     let data = data.data().await?;
                     assert!(data == vec![data[0]; 1 << data[0]] && last < Some(data[0]));
@@ -134,6 +135,7 @@ fn a_message_is_received_unless_its_send_was_cancelled() {
                         0 => world.isend(buffer, peer, 0, Mode::Synchronous),
                         _ => world.irecv(buffer, peer, 0),
                     };
+                    // SAFETY: only the request uses the buffer.
                     started.push(unsafe { InFlight::start(vec![number], start) }?);
                 }
                 let mut order: Vec<_> = started.iter().collect();
@@ -161,8 +163,10 @@ fn a_revoke_ends_what_other_threads_wait_for_and_is_forgotten() {
         Simulation::new(seed).ranks(3).with_threads().run(async |rank| {
             let comm = rank.world().dup().await?;
             rank.threads(3, async |thread| {
+                if (thread, comm.rank()) == (0, 0) {
+                    comm.revoke();
+                }
                 let error = match thread {
-                    0 if comm.rank() == 0 => return Ok(comm.revoke()),
                     0 => comm.barrier().await.unwrap_err(),
                     1 => comm.probe(ANY_SOURCE, 0).await.unwrap_err(),
                     _ => receive(&comm, 0, ANY_SOURCE, 0)?.data().await.unwrap_err(),
@@ -179,8 +183,9 @@ fn a_revoke_ends_what_other_threads_wait_for_and_is_forgotten() {
 /// Adds 1 to the word at `target`, and gives what was there.
 async fn increment(window: &Window, target: u32) -> Result<u64> {
     let (one, mut old, datatype) = (1u64, u64::MAX, &Datatype::of::<u64>());
-    let [data, room] =
-        [&raw const one, &raw mut old].map(|at| unsafe { Buffer::contiguous(at.cast(), 8) });
+    // SAFETY: the flush ends the access before either word is touched again.
+    let lend = |at: *const u64| unsafe { Buffer::contiguous(at.cast(), 8) };
+    let (data, room) = (lend(&raw const one), lend(&raw mut old));
     let access = Access::Accumulate { data, op: Predefined::Sum, old: Some(room) };
     window.access(access, Target { rank: target, displacement: 0, count: 1, datatype }).await?;
     window.flush(Some(target)).await?;
@@ -194,6 +199,7 @@ fn threads_lock_update_and_flush_windows() {
         Simulation::new(seed).ranks(RANKS).with_threads().run(async |rank| {
             let mut word = 0u64;
             let source = Source::Lent { base: (&raw mut word).cast(), size: 8 };
+            // SAFETY: the word is read only after the window is freed.
             let window = unsafe { Window::create(rank.world(), source, 8) }.await?;
             rank.threads(RANKS, async |target| {
                 window.lock(target, Lock::Exclusive, false).await?;
