@@ -1,8 +1,8 @@
 //! The processes that are left in a rank's group after it has ended.
 //!
 //! One that reads a pipe, as `gzip` in `exec ./program > >(gzip >log.gz)`, has output to write and
-//! ends when its input does. It is waited for. Any other may be a daemon, so it is killed after a
-//! grace period, which also closes the pipes that it writes to.
+//! ends when its input does. It is waited for while it shows signs of work. Any other may be a
+//! daemon, so it is killed after a grace period, which also closes the pipes that it writes to.
 
 use std::{
     cell::OnceCell,
@@ -20,6 +20,8 @@ use crate::ancestry::Stat;
 const GRACE: Duration = Duration::from_secs(5);
 /// For all of them, after the rank was killed or when the job is being ended.
 const SHORT_GRACE: Duration = Duration::from_secs(1);
+/// For readers that do nothing, such as a remote shell whose host is gone.
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// No event announces that a group is empty. The interval doubles up to the longest.
 const FIRST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
@@ -52,6 +54,33 @@ pub struct Leftovers {
     interval: Duration,
     /// Whether readers have outlasted the grace period, which the user is told once.
     had_readers: bool,
+    idleness: Idleness,
+}
+
+/// For how long some processes have done nothing.
+struct Idleness {
+    work: Option<String>,
+    since: Instant,
+}
+
+impl Idleness {
+    /// `work` changes when they do anything, and is `None` while one runs or waits for a disk.
+    fn is_past_limit(&mut self, work: Option<String>, now: Instant) -> bool {
+        if work.is_none() || work != self.work {
+            *self = Self { work, since: now };
+        }
+        now >= self.since + IDLE_LIMIT
+    }
+}
+
+/// The counters of time and of bytes of `processes`, if all are asleep.
+fn work_of(processes: &[&(u32, Stat)]) -> Option<String> {
+    let of = |(pid, _): &&(u32, Stat)| {
+        let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        let stat = read("stat");
+        stat.rsplit_once(") ")?.1.starts_with(['S', 'T']).then(|| stat.clone() + &read("io"))
+    };
+    processes.iter().map(of).collect()
 }
 
 impl Leftovers {
@@ -62,6 +91,7 @@ impl Leftovers {
             next_check: now + FIRST_INTERVAL,
             interval: FIRST_INTERVAL,
             had_readers: false,
+            idleness: Idleness { work: None, since: now },
         }
     }
 
@@ -131,6 +161,11 @@ impl Leftovers {
             }
             return true;
         }
+        if self.idleness.is_past_limit(work_of(&readers), now) {
+            let (names, seconds) = (names(&readers), IDLE_LIMIT.as_secs());
+            say(format!("left {names}, which has done nothing for {seconds} s, and it was killed"));
+            return true;
+        }
         if !std::mem::replace(&mut self.had_readers, true) {
             say(format!("has ended; waiting for {}, which reads from a pipe", names(&readers)));
         }
@@ -162,4 +197,20 @@ fn reads_pipe(pid: u32, ranks_input: Option<u64>) -> bool {
     };
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten();
     descriptors.flatten().any(|entry| is_read(entry) == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_readers_that_stay_asleep_and_do_nothing_are_given_up() {
+        let start = Instant::now();
+        let mut idleness = Idleness { work: None, since: start };
+        let works = [None, None, Some("1"), Some("2"), None, Some("2"), Some("2")];
+        let verdicts = (1..).zip(works).map(|(step, work)| {
+            idleness.is_past_limit(work.map(String::from), start + IDLE_LIMIT * step)
+        });
+        assert!(verdicts.eq([false, false, false, false, false, false, true]));
+    }
 }
