@@ -301,7 +301,7 @@ impl Registry for VerbsRegistry {
             key.rkeys[rail] = registration.memory_region.remote_key();
             registrations.push(registration);
         }
-        Ok(RegisteredMemory { key, guard: Some(Box::new(registrations)) })
+        Ok(RegisteredMemory { key, guard: Some(Box::new(Held(registrations))) })
     }
 
     unsafe fn cache_registrations(&self, region: Region) -> Option<Box<dyn Send + Sync>> {
@@ -311,6 +311,9 @@ impl Registry for VerbsRegistry {
         Some(Box::new(CacheGuard(self.0.clone(), range_id)))
     }
 }
+
+impl twill_transport::Registration for Held {}
+struct Held(#[allow(dead_code)] Vec<Registration>);
 
 struct CacheGuard(Arc<Registrations>, RangeId);
 

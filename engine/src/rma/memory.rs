@@ -47,7 +47,7 @@ impl Registrar {
             match unsafe { registry.register(region, Access::ReadWrite) } {
                 Ok(registered) => {
                     keys.set(kind, capabilities, registered.key);
-                    guards.extend(registered.guard);
+                    guards.extend(registered.guard.map(|it| it as _));
                 }
                 Err(error) => {
                     tracing::debug!(%kind, region.len, %error, "not registered; using messages");

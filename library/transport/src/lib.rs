@@ -35,10 +35,11 @@ pub use kernel::{boot_id, host_name, kernel_name};
 pub use link::{Activity, Limits, Link, Sent};
 pub use loopback::Loopback;
 pub use memory::{
-    Access, Operation, Region, RegisteredMemory, Registry, RemoteKey, Transfer, TransferId,
+    Access, Operation, Region, RegisteredMemory, Registration, Registry, RemoteKey, Transfer,
+    TransferId,
 };
 pub use name::{Identity, JobKey, Kind, PeerAddress, ProcessName, WorldName};
-pub use receive::{Flow, Sink, Transport, WakeSource};
+pub use receive::{Flow, Handoff, Messages, Sink, Transport, WakeSource};
 pub use segments::{Attaching, Mapping, SegmentKey, SharedSegments};
 
 /// Marks the branch that calls it as unlikely.

@@ -22,6 +22,13 @@ pub trait Link: Send {
     /// if the link is full.
     fn send_with(&mut self, header: &Header, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> Sent;
 
+    /// Sends the first of `messages` with one doorbell, and returns how many, each as if
+    /// [`Sent::Done`]. A link that gains nothing by that takes none.
+    fn send_chain(&mut self, messages: &mut dyn Iterator<Item = (&Header, &[u8])>) -> usize {
+        let _ = messages;
+        0
+    }
+
     /// Starts a get, put or atomic. Any number may be started, and they complete in any order, each
     /// reported once by [`Self::advance`].
     ///

@@ -1,6 +1,13 @@
-//! Prints `tracing` events on standard error when `TWILL_LOG` is set.
+//! Prints warnings on standard error, and `tracing` events when `TWILL_LOG` is set.
 
-use std::{fmt, io, process};
+use std::{
+    fmt, io,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    process,
+};
 
 use tracing::{Event, Subscriber};
 use tracing_subscriber::{
@@ -13,13 +20,28 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use crate::settings::{LOG, Settings};
+use crate::{
+    WorldName,
+    settings::{LOG, Settings},
+};
 
 /// Installs the global subscriber if `TWILL_LOG` is set and the program has not installed one.
 pub fn init(settings: &Settings, rank: u32) {
     if let Some(filter) = settings.get(&LOG) {
         _ = tracing::subscriber::set_global_default(subscriber(filter, rank, io::stderr));
     }
+}
+
+/// Prints a warning, unless a process of `world` that shares this network namespace has printed one
+/// about `topic`.
+pub fn warn_once_a_node(world: WorldName, topic: &str, warning: fmt::Arguments<'_>) {
+    // An abstract name is taken for as long as its socket is open, and leaves no file.
+    let taken = SocketAddr::from_abstract_name(format!("twill-warning-{world}-{topic}"))
+        .and_then(|name| UnixDatagram::bind_addr(&name));
+    if !matches!(&taken, Err(error) if error.kind() == io::ErrorKind::AddrInUse) {
+        eprintln!("twill: warning: {}: {warning}", crate::host_name());
+    }
+    std::mem::forget(taken);
 }
 
 /// The `fmt` layer writes each event with one call, so lines of different ranks do not mix.

@@ -59,8 +59,15 @@ pub enum Access {
 pub struct RegisteredMemory {
     /// What a peer needs to access it.
     pub key: RemoteKey,
-    /// Deregisters the memory when dropped, if the transport needs that.
-    pub guard: Option<Box<dyn Send + Sync>>,
+    /// Keeps it registered, if the transport needs that.
+    pub guard: Option<Box<dyn Registration>>,
+}
+
+/// Keeps memory registered. A key for [`Access::Read`] may stay valid after this is dropped, since
+/// the registration may be cached.
+pub trait Registration: Send + Sync {
+    /// Keeps it out of the cache, because a peer may still use the key when it should not.
+    fn revoke(&self) {}
 }
 
 /// Names a byte of a peer's registered memory.

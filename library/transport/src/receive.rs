@@ -54,6 +54,17 @@ pub trait Transport: Send {
     /// Releases every descriptor and mapping held for `peer`. The engine has dropped its link.
     fn forget(&mut self, peer: ProcessName);
 
+    /// Stops all traffic with `peer` for good, so that another transport can continue it with nothing
+    /// lost or repeated. `None` if it cannot be continued.
+    ///
+    /// One side calls this when its link or [`Sink::lost`] reports [`Error::Unreachable`], and the other
+    /// when it is told so. From then on the link takes nothing, refuses its transfers and reports that
+    /// error. What the receipt covers is delivered by further polls.
+    fn hand_off(&mut self, peer: ProcessName) -> Option<Handoff> {
+        let _ = peer;
+        None
+    }
+
     /// Opens another endpoint on the same fabric, with a name and key of its own, for a few short
     /// messages. Whoever connects to it can reach neither this endpoint nor the process's memory.
     fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
@@ -82,6 +93,17 @@ pub trait Transport: Send {
     fn shared_segments(&self) -> Option<Arc<dyn SharedSegments>> {
         None
     }
+}
+
+/// Messages with their payloads, in the order in which they were sent.
+pub type Messages = Vec<(Header, Vec<u8>)>;
+
+/// How far the traffic with a peer had come at [`Transport::hand_off`].
+pub struct Handoff {
+    /// Tells the peer which of its messages have arrived.
+    pub receipt: u64,
+    /// Given the peer's receipt, returns the messages that the link took and that did not arrive.
+    pub undelivered: Box<dyn FnOnce(u64) -> Messages + Send>,
 }
 
 /// Where a transport puts what it receives.

@@ -62,6 +62,13 @@ impl Link for CountingLink {
         self.count_packet(sent, header, len, &[])
     }
 
+    fn send_chain(&mut self, messages: &mut dyn Iterator<Item = (&Header, &[u8])>) -> usize {
+        let mut offered = Vec::new();
+        let taken = self.link.send_chain(&mut messages.inspect(|it| offered.push(it.1.len())));
+        offered[..taken].iter().for_each(|&len| self.count(Protocol::Eager, len));
+        taken
+    }
+
     unsafe fn start(&mut self, transfer: Transfer, id: TransferId) -> Result<(), Error> {
         // SAFETY: the caller's terms are the same.
         unsafe { self.link.start(transfer, id) }?;

@@ -42,7 +42,7 @@ pub(crate) struct Send {
     is_cancelling: bool,
     /// How it ends, if its context was halted while it waited for a reply.
     halted: Option<Error>,
-    /// Dropped before the send completes, so that no peer can read a buffer that was given back.
+    /// Dropped before the send completes, when the buffer is given back.
     registration: Option<Box<RegisteredMemory>>,
     pub(super) completer: Completer,
 }
@@ -80,6 +80,8 @@ impl Send {
     }
 
     pub(super) fn fail(self, error: &Error) {
+        // The receiver may live, and would read whatever the buffer holds by then.
+        self.registration.iter().flat_map(|it| &it.guard).for_each(|it| it.revoke());
         self.end(error.clone());
     }
 
@@ -141,6 +143,7 @@ impl Endpoint {
     /// returns whether any was sent.
     pub(super) fn flush_eagerly(&mut self, engine: &Engine) -> bool {
         let waiting = self.backlog.len();
+        while self.backlog.len() > 1 && self.send_chain() {}
         while let State::Up(connection) = &mut self.state
             && let Some(Queued::Send(send @ Send { synchronous: false, .. })) = self.backlog.front()
             && let sent @ (Sent::Done | Sent::Buffered) =
@@ -152,6 +155,28 @@ impl Endpoint {
             self.finish_send(engine, sent, completer);
         }
         self.backlog.len() < waiting
+    }
+
+    /// Offers the link the eager messages at the front of the backlog all at once. Returns whether
+    /// it took any.
+    fn send_chain(&mut self) -> bool {
+        let State::Up(Connection { link, limits, credit, .. }) = &mut self.state else {
+            return false;
+        };
+        let mut left = *credit;
+        let taken = link.send_chain(&mut self.backlog.iter().map_while(|item| {
+            let Queued::Send(send @ Send { synchronous: false, .. }) = item else { return None };
+            let bytes = send.buffer.bytes().ok().filter(|it| it.len() <= limits.eager)?;
+            left = left.checked_sub(credit::cost(bytes.len()))?;
+            Some((&send.header, bytes))
+        }));
+        for _ in 0..taken {
+            if let Some(Queued::Send(send)) = self.backlog.pop_front() {
+                *credit -= credit::cost(send.buffer.len());
+                send.end(Outcome::SUCCESS);
+            }
+        }
+        taken > 0
     }
 
     /// Chooses the protocol of `send`, and starts it. Returns `send` if the link is full.

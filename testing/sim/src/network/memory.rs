@@ -15,6 +15,8 @@ pub(super) struct Registration {
 /// Deregisters the region when dropped.
 struct Guard(Shared, u64);
 
+impl twill_transport::Registration for Guard {}
+
 impl Drop for Guard {
     fn drop(&mut self) {
         self.0.lock().registered.remove(&self.1);
