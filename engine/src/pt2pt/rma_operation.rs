@@ -26,8 +26,8 @@ const RMA_TRANSFER: u64 = 1 << 63;
 pub(crate) struct RemoteKeys {
     /// By slot, one more than the [`Kind`] that the key belongs to, or 0.
     transports: [u8; 2],
-    /// Whether the transport between nodes has atomics.
-    has_atomics: u8,
+    /// The [`Atomics`] of the transport between nodes.
+    atomics: u8,
     _padding: [u8; 5],
     keys: [RemoteKey; 2],
 }
@@ -42,7 +42,7 @@ impl RemoteKeys {
         let slot = usize::from(capabilities.crosses_nodes);
         (self.transports[slot], self.keys[slot]) = (kind as u8 + 1, key);
         if capabilities.crosses_nodes {
-            self.has_atomics = u8::from(capabilities.atomics != Atomics::None);
+            self.atomics = capabilities.atomics as u8;
         }
     }
 
@@ -58,10 +58,23 @@ impl RemoteKeys {
         self.transports[1] != 0
     }
 
+    /// What the atomics of the transport between nodes are atomic with.
+    #[inline]
+    pub(crate) fn atomics(&self) -> Atomics {
+        let scopes = [Atomics::Adapter, Atomics::Processor];
+        scopes.into_iter().find(|&it| it as u8 == self.atomics).unwrap_or(Atomics::None)
+    }
+
+    /// Whether the byte begins an aligned word for the transport between nodes.
+    pub(crate) fn is_aligned_for_atomics(&self) -> bool {
+        self.keys[1].address.is_multiple_of(size_of::<u64>() as u64)
+    }
+
     /// The key to use for atomics, if any. There is only one, since the atomics of two transports
     /// need not be atomic with each other.
     pub(crate) fn for_atomics(self) -> Option<Self> {
-        (self.has_atomics != 0).then_some(Self { transports: [0, self.transports[1]], ..self })
+        (self.atomics() != Atomics::None)
+            .then_some(Self { transports: [0, self.transports[1]], ..self })
     }
 
     /// The keys of the byte at `offset` from this one.

@@ -3,15 +3,17 @@
 
 use std::sync::Arc;
 
-use twill_transport::{Operation, Region};
+use twill_transport::{Atomics, Operation, Region};
 
 use super::{
     Flavor, Member, Window,
+    adapter::Claim,
     control::{DIRECTORY, DIRECTORY_ENTRIES, DirectoryEntry},
-    layout,
+    layout::{self, TargetLayout},
     mapped::{self, MAX_SWAP_LEN},
     rdma,
     wire::{Opcode, RequestHeader},
+    words::Words,
 };
 use crate::{
     Buffer, Result,
@@ -19,7 +21,7 @@ use crate::{
     datatype::{Datatype, displaced},
     error::fail,
     op::{Op, Predefined, Reduction},
-    pt2pt::{RdmaAccess, RmaMessage, RmaOperation},
+    pt2pt::{RdmaAccess, RemoteKeys, RmaMessage, RmaOperation},
     worker::{Completer, Request},
 };
 
@@ -37,6 +39,23 @@ pub struct Target<'a> {
     pub count: usize,
     /// The type of each.
     pub datatype: &'a Datatype,
+}
+
+impl Target<'_> {
+    /// # Safety
+    /// Its items at `base` are `memory`, which is in a window.
+    unsafe fn words(&self, base: *mut u8, memory: &Buffer) -> Result<Option<Words>> {
+        let (base, layout) = match memory.region() {
+            Some(region) => (region.start, None),
+            None => {
+                let blocks = layout::describe(self.datatype, self.count)?;
+                let layout = TargetLayout::parse(bytemuck::cast_slice(&blocks))?;
+                (base, Some(Arc::new(layout.expect("a datatype has no empty runs"))))
+            }
+        };
+        // SAFETY: the caller's terms.
+        Ok(unsafe { Words::new(base, layout) })
+    }
 }
 
 /// What to do at a [`Target`]. The buffers are borrowed until the access is locally complete.
@@ -117,13 +136,13 @@ impl Access {
 }
 
 /// An access that has passed its checks.
-struct Checked<'a> {
-    target: Target<'a>,
+pub(super) struct Checked<'a> {
+    pub(super) target: Target<'a>,
     /// The target's displacement in bytes.
     offset: isize,
     /// The target's memory, if it is mapped here. Otherwise only its layout is valid.
-    memory: Buffer,
-    len: usize,
+    pub(super) memory: Buffer,
+    pub(super) len: usize,
     reduction: Option<Reduction>,
     is_passive: bool,
 }
@@ -174,7 +193,16 @@ impl Window {
             self.outstanding.throttle().await;
             let (request, completer) = wanted.then(Request::pending).unzip();
             let checked = Checked { target, offset, memory, len, reduction, is_passive };
-            self.dispatch(member, access, checked, completer)?;
+            if matches!(access, Access::Put(_) | Access::Get(_)) || !self.may_use_adapter(member) {
+                self.dispatch(member, access, checked, None, completer)?;
+            } else {
+                Box::pin(async move {
+                    let mut access = access;
+                    let claim = self.claim(member, &mut access, &checked).await;
+                    self.dispatch(member, access, checked, Some(claim), completer)
+                })
+                .await?;
+            }
             return Ok(request);
         };
         match &access {
@@ -182,7 +210,13 @@ impl Window {
             Access::Get(buffer) => mapped::copy(&memory, buffer, 0, len),
             _ => {
                 let (engine, reduction) = (self.engine(), reduction.as_ref());
-                mapped::atomically(engine, control, &access, reduction, &memory, len).await;
+                let needs_words = member.control_keys.atomics() == Atomics::Processor
+                    && Words::are_needed(reduction, len);
+                // SAFETY: as for `memory`.
+                let words = needs_words.then(|| unsafe { target.words(base, &memory) });
+                let words = words.transpose()?.flatten();
+                let words = words.as_ref();
+                mapped::atomically(engine, control, &access, reduction, &memory, words, len).await;
             }
         }
         Ok(None)
@@ -224,20 +258,32 @@ impl Window {
         member: &Member,
         access: Access,
         checked: Checked<'_>,
+        mut claim: Option<Claim>,
         completer: Option<Completer>,
     ) -> Result<()> {
         let prefers_message =
             !checked.is_passive && member.control.is_some() && checked.len <= MAX_SHORT_MESSAGE;
+        let atomic = claim.as_ref().and_then(|it| it.transfer).map(|(operation, _)| operation);
         let local = match &access {
             Access::Put(data) => data.region().map(|it| (Operation::Put, it.start)),
             Access::Get(buffer) => buffer.region().map(|it| (Operation::Get, it.start)),
-            _ => None,
+            Access::Accumulate { old: Some(old), .. } | Access::CompareSwap { old, .. } => {
+                atomic.zip(old.region().map(|it| it.start))
+            }
+            Access::Accumulate { old: None, .. } => None,
         };
         let (len, peer) = (checked.len, member.address);
         let pair = local.zip(checked.memory.region()).filter(|_| !prefers_message);
         let has_reply = !matches!(access, Access::Put(_) | Access::Accumulate { old: None, .. });
         let message = Some(self.describe(access, &checked)?);
-        let then = self.outstanding.begin(checked.target.rank, pair.is_some(), completer);
+        let mut then = self.outstanding.begin(checked.target.rank, pair.is_some(), completer);
+        // Without a reply, the claim lasts until this returns, and so past `record_posted`.
+        if let Some(claim) = claim.take_if(|_| has_reply) {
+            then = Box::new(move |outcome| {
+                drop(claim);
+                then(outcome)
+            });
+        }
         let mut rma = RmaOperation { direct: None, message, then };
         let Some(((operation, start), there)) = pair else {
             self.engine().start_rma_operation(peer, rma);
@@ -247,11 +293,18 @@ impl Window {
             return Ok(());
         };
         let (local, first) = (Region { start, len }, there.start.addr());
-        // SAFETY: the bytes are the start of the access's buffer, which is valid until it
-        // completes.
-        let direct = move |remote| unsafe { RdmaAccess::new(operation, local, remote) };
+        let scope = member.control_keys.atomics();
+        let direct = move |keys: RemoteKeys| {
+            let remote = match atomic {
+                Some(_) => keys.for_atomics().filter(|it| it.atomics() == scope)?,
+                None => keys,
+            };
+            // SAFETY: the bytes are the start of the access's buffer, which is valid until it
+            // completes.
+            Some(unsafe { RdmaAccess::new(operation, local, remote) })
+        };
         rma.direct = match (self.flavor, member.control) {
-            (Flavor::Dynamic, Some(control)) => control.keys_for(first, len).map(direct),
+            (Flavor::Dynamic, Some(control)) => control.keys_for(first, len).and_then(direct),
             (Flavor::Dynamic, None) if member.control_keys.crosses_nodes() => {
                 // Read the directory each time: a cached key may have been deregistered, and using
                 // it would break the link.
@@ -261,13 +314,13 @@ impl Window {
                     let read = rdma::fetch(&engine, peer, Operation::Get, at, words).await;
                     let words = read.ok().flatten().unwrap_or_default();
                     let mut entries = bytemuck::cast_slice::<_, DirectoryEntry>(&words).iter();
-                    rma.direct = entries.find_map(|it| it.keys_for(first, len)).map(direct);
+                    rma.direct = entries.find_map(|it| it.keys_for(first, len)).and_then(direct);
                     engine.start_rma_operation(peer, rma);
                 });
                 return Ok(());
             }
             (Flavor::Dynamic, None) => None,
-            _ => Some(direct(member.memory_keys.at(first))),
+            _ => direct(member.memory_keys.at(first)),
         };
         self.engine().start_rma_operation(peer, rma);
         Ok(())

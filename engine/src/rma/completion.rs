@@ -144,6 +144,11 @@ impl Outstanding {
         }
     }
 
+    /// Whether `rank` may not have applied a message that was recorded as posted.
+    pub(super) fn has_unconfirmed(&self, rank: u32) -> bool {
+        self.by_rank[rank as usize].unconfirmed().is_some()
+    }
+
     /// Waits until another operation may begin. Other threads may take every slot that is freed, so
     /// the wait also ends when the operations outstanding now have completed.
     pub(super) async fn throttle(&self) {

@@ -236,6 +236,7 @@ impl Window {
                 memory_keys: keys.memory,
                 control_keys: keys.control,
                 epoch: Default::default(),
+                in_flight: Default::default(),
             }
         };
         let members: Box<[_]> = comm.group().addresses().enumerate().map(member).collect();
@@ -300,7 +301,8 @@ unsafe fn init_memory(
     // SAFETY: the caller's terms, and the result holds the mapping.
     let control = unsafe { layout.control(mapped, index) };
     let attached = matches!(source, Source::Dynamic).then(|| Mutex::new(Attached::new()));
-    let own = Memory { _guards: guards, region, control, attached, registrar, mapping };
+    let atomics = control_keys.atomics();
+    let own = Memory { _guards: guards, region, control, atomics, attached, registrar, mapping };
     (Arc::new(own), MemberKeys { memory, control: control_keys, offset })
 }
 

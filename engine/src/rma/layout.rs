@@ -78,13 +78,18 @@ impl TargetLayout {
         self.0.iter().any(|(it, _)| it.count > 1 && it.stride.unsigned_abs() < it.len)
     }
 
+    /// Whether the length of every run is a multiple of `unit`.
+    pub(super) fn has_runs_of(&self, unit: usize) -> bool {
+        self.0.iter().all(|(block, _)| block.len.is_multiple_of(unit))
+    }
+
     pub(super) fn is_within(&self, memory: &Memory, base: isize) -> bool {
         self.0.iter().all(|(block, _)| block.is_within(memory, base))
     }
 
     /// Visits the runs of `len` packed bytes from `skip` on: their offset in memory, their offset
     /// among those bytes, and their length.
-    fn walk(&self, skip: usize, len: usize, mut visit: impl FnMut(isize, usize, usize)) {
+    pub(super) fn walk(&self, skip: usize, len: usize, mut visit: impl FnMut(isize, usize, usize)) {
         let mut blocks = self.0[self.0.partition_point(|(_, end)| *end <= skip)..].iter();
         let mut done = 0;
         while done < len

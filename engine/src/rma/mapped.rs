@@ -3,6 +3,7 @@
 use super::{
     Access,
     control::{Control, poll_until},
+    words::Words,
 };
 use crate::{Buffer, op::Reduction, pt2pt::Engine};
 
@@ -43,7 +44,16 @@ fn with_packed(from: &Buffer, offset: usize, len: usize, mut visit: impl FnMut(u
 }
 
 /// Reads `target` into `old`, and replaces it if it is `expected`.
-pub(super) fn swap(target: &Buffer, desired: &[u8], expected: &[u8], old: &mut [u8]) {
+pub(super) fn swap(
+    target: &Buffer,
+    words: Option<&Words>,
+    desired: &[u8],
+    expected: &[u8],
+    old: &mut [u8],
+) {
+    if let Some(words) = words {
+        return words.swap(desired, expected, old);
+    }
     target.read(0, old);
     if old == expected {
         target.write(0, desired);
@@ -51,12 +61,14 @@ pub(super) fn swap(target: &Buffer, desired: &[u8], expected: &[u8], old: &mut [
 }
 
 /// Performs the first `len` bytes of an accumulate or compare-and-swap, each element atomically.
+/// `words` are the same bytes as `target`, if those need atomic instructions.
 pub(super) async fn atomically(
     engine: &Engine,
     control: Control,
     access: &Access,
     reduction: Option<&Reduction>,
     target: &Buffer,
+    words: Option<&Words>,
     len: usize,
 ) {
     let step = match reduction {
@@ -67,8 +79,18 @@ pub(super) async fn atomically(
     while done < len {
         let part = step.min(len - done);
         let _guard = poll_until(engine, || control.try_lock_accumulate(engine)).await;
-        match (access, reduction) {
-            (Access::Accumulate { data, old, .. }, Some(reduction)) => {
+        match (access, reduction, words) {
+            (Access::Accumulate { data, old, .. }, Some(reduction), Some(words)) => {
+                let fetch = |at, value: &[u8]| old.iter().for_each(|old| old.write(at, value));
+                if data.is_empty() {
+                    words.read(done, part, fetch);
+                } else {
+                    with_packed(data, done, part, |at, data| {
+                        words.accumulate(reduction, data, at, fetch)
+                    });
+                }
+            }
+            (Access::Accumulate { data, old, .. }, Some(reduction), None) => {
                 if let Some(old) = old {
                     copy(target, old, done, part);
                 }
@@ -78,9 +100,9 @@ pub(super) async fn atomically(
                     });
                 }
             }
-            (Access::CompareSwap { desired, expected, old }, _) => {
+            (Access::CompareSwap { desired, expected, old }, ..) => {
                 let (operands, mut found) = (operands(desired, expected), [0; MAX_SWAP_LEN]);
-                swap(target, &operands[..len], &operands[len..2 * len], &mut found[..len]);
+                swap(target, words, &operands[..len], &operands[len..2 * len], &mut found[..len]);
                 old.write(0, &found[..len]);
             }
             _ => unreachable!("only accumulates and swaps are atomic"),

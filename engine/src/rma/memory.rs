@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ptr, sync::Mutex};
 
 use bytemuck::Zeroable;
 use rustix::mm::{self, MapFlags, ProtFlags};
-use twill_transport::{Access, Mapping, Region};
+use twill_transport::{Access, Atomics, Mapping, Region};
 
 use super::{
     Window,
@@ -64,6 +64,8 @@ pub(super) struct Memory {
     /// For a dynamic window it is empty and at null, so that an offset is an address.
     pub(super) region: Region,
     pub(super) control: Control,
+    /// That of the control block's keys, which is what the other members go by.
+    pub(super) atomics: Atomics,
     pub(super) attached: Option<Mutex<Attached>>,
     pub(super) registrar: Registrar,
     /// Holds the control blocks and allocated memory of this process and of those that it maps.

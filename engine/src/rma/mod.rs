@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `create`, `memory` | creating and freeing a window; registering this process's memory |
 //! | `access` | put, get and accumulate at the origin; `mapped` does them by loads and stores |
+//! | `adapter`, `words` | accumulates by an adapter's atomics, and by the CPU's beside those |
 //! | `wire`, `layout`, `target` | the active messages, their datatypes, and their handler |
 //! | `completion` | counting outstanding operations, and flushing them |
 //! | `active`, `passive` | active and passive target synchronization |
@@ -15,6 +16,7 @@
 
 mod access;
 mod active;
+mod adapter;
 mod completion;
 mod control;
 mod create;
@@ -26,9 +28,10 @@ mod passive;
 mod rdma;
 mod target;
 mod wire;
+mod words;
 
 use std::sync::{
-    Arc,
+    Arc, Mutex, OnceLock,
     atomic::{AtomicU8, Ordering::Relaxed},
 };
 
@@ -90,6 +93,8 @@ struct Member {
     memory_keys: RemoteKeys,
     control_keys: RemoteKeys,
     epoch: passive::AtomicEpochState,
+    /// Allocated by the first accumulate that may use its adapter.
+    in_flight: OnceLock<Arc<Mutex<adapter::InFlight>>>,
 }
 
 /// A member's memory, as this process may load and store it.

@@ -67,6 +67,13 @@ impl AtomicEpochState {
         self.0.store(bits, Release);
     }
 
+    /// Whether this process has acquired the exclusive lock. `MPI_MODE_NOCHECK` acquires nothing,
+    /// and programs give it in several processes at once.
+    #[inline]
+    pub(super) fn holds_exclusive_lock(&self) -> bool {
+        matches!(self.get(), EpochState::Locked(it, Lock::Exclusive) if it != LockMethod::Unchecked)
+    }
+
     /// Makes this thread the one that takes the lock, unless another is taking it or has done so.
     fn begin_locking(&self) -> bool {
         self.0.compare_exchange(Self::CLOSED, Self::LOCKING, AcqRel, Acquire).is_ok()

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use twill_matching::ContextId;
-use twill_transport::Header;
+use twill_transport::{Atomics, Header};
 
 use super::{
     control::poll_until,
@@ -13,6 +13,7 @@ use super::{
     mapped,
     memory::Memory,
     wire::{Opcode, RequestHeader, RmaError},
+    words::{WORD, Words},
 };
 use crate::{
     Buffer,
@@ -68,7 +69,8 @@ struct Incoming {
 enum Stage {
     /// The bytes of the layout so far.
     Blocks(Vec<u8>),
-    Data(Buffer),
+    /// The target, also as words if it needs atomic instructions.
+    Data(Buffer, Option<Words>),
     /// The rest of it is discarded.
     Rejected(RmaError),
 }
@@ -180,7 +182,7 @@ impl TargetWindow {
                 memory.control.unlock(lock);
                 Ok(None)
             }
-            (Opcode::Get, Stage::Data(target)) => Ok(Some(target)),
+            (Opcode::Get, Stage::Data(target, _)) => Ok(Some(target)),
             (_, Stage::Rejected(error)) => Err(error),
             _ => Ok(None),
         };
@@ -233,15 +235,16 @@ impl Incoming {
             if bytes.len() < wanted {
                 return Some(false);
             }
-            (self.stage, fragment) = (locate(memory, &self.request, bytes)?, data);
-            if let (Opcode::GetAccumulate, Stage::Data(target)) = (self.opcode, &self.stage)
+            (self.stage, fragment) =
+                (locate(memory, &self.request, self.reduction.as_ref(), bytes)?, data);
+            if let (Opcode::GetAccumulate, Stage::Data(target, _)) = (self.opcode, &self.stage)
                 && self.old.try_reserve_exact(target.len()).is_err()
             {
                 self.stage = Stage::Rejected(RmaError::NoMemory);
             }
         }
         self.missing = self.missing.checked_sub(fragment.len())?;
-        let Stage::Data(target) = &self.stage else { return Some(self.missing == 0) };
+        let Stage::Data(target, words) = &self.stage else { return Some(self.missing == 0) };
         match (self.opcode, &self.reduction) {
             (Opcode::Put, _) => {
                 target.write(self.stored, fragment);
@@ -252,28 +255,43 @@ impl Incoming {
                 if self.missing == 0 {
                     let (desired, expected) = self.partial.split_at(target.len());
                     self.old.resize(target.len(), 0);
-                    mapped::swap(target, desired, expected, &mut self.old);
+                    mapped::swap(target, words.as_ref(), desired, expected, &mut self.old);
                 }
             }
             (Opcode::GetAccumulate, _) if self.request.data_len() == Some(0) => {
                 self.old.resize(target.len(), 0);
-                target.read(0, &mut self.old);
+                match words {
+                    Some(words) => words.read(0, target.len(), |at, value| {
+                        self.old[at..][..WORD].copy_from_slice(value)
+                    }),
+                    None => target.read(0, &mut self.old),
+                }
             }
             (_, Some(reduction)) => {
+                let unit = if words.is_some() { WORD } else { reduction.unit() };
+                let fetches = self.opcode == Opcode::GetAccumulate;
                 let (first, rest) = match self.partial.len() {
                     0 => (&[][..], fragment),
-                    partial => fragment.split_at(fragment.len().min(reduction.unit() - partial)),
+                    partial => fragment.split_at(fragment.len().min(unit - partial)),
                 };
                 self.partial.extend_from_slice(first);
-                let (whole, tail) = rest.split_at(rest.len() - rest.len() % reduction.unit());
-                let joined = (self.partial.len() == reduction.unit())
-                    .then(|| self.partial.drain(..).collect::<Bytes>());
+                let (whole, tail) = rest.split_at(rest.len() - rest.len() % unit);
+                let joined =
+                    (self.partial.len() == unit).then(|| self.partial.drain(..).collect::<Bytes>());
                 for data in joined.as_deref().into_iter().chain([whole]) {
-                    if self.opcode == Opcode::GetAccumulate {
-                        self.old.resize(self.stored + data.len(), 0);
-                        target.read(self.stored, &mut self.old[self.stored..]);
+                    if let Some(words) = words {
+                        words.accumulate(reduction, data, self.stored, |_, value| {
+                            if fetches {
+                                self.old.extend_from_slice(value);
+                            }
+                        });
+                    } else {
+                        if fetches {
+                            self.old.resize(self.stored + data.len(), 0);
+                            target.read(self.stored, &mut self.old[self.stored..]);
+                        }
+                        reduction.accumulate(data, target, self.stored);
                     }
-                    reduction.accumulate(data, target, self.stored);
                     self.stored += data.len();
                 }
                 self.partial.extend_from_slice(tail);
@@ -285,12 +303,20 @@ impl Incoming {
 }
 
 /// The memory that `request` names with the layout in `blocks`, or `None` if that is malformed.
-fn locate(memory: &Memory, request: &RequestHeader, blocks: &[u8]) -> Option<Stage> {
+fn locate(
+    memory: &Memory,
+    request: &RequestHeader,
+    reduction: Option<&Reduction>,
+    blocks: &[u8],
+) -> Option<Stage> {
     let RequestHeader { offset, len, .. } = *request;
     let base = displaced(memory.region.start, offset);
+    let needs_words = memory.atomics == Atomics::Processor && Words::are_needed(reduction, len);
+    // SAFETY: it is called only once the bytes are known to be in the window.
+    let words = |layout| needs_words.then(|| unsafe { Words::new(base, layout) }).flatten();
     let target = if blocks.is_empty() {
         // SAFETY: the bytes are in the window, whose memory is there for members to access.
-        memory.contains(offset, len).then(|| unsafe { Buffer::contiguous(base, len) })
+        memory.contains(offset, len).then(|| (unsafe { Buffer::contiguous(base, len) }, None))
     } else {
         let Ok(layout) = TargetLayout::parse(blocks) else {
             return Some(Stage::Rejected(RmaError::NoMemory));
@@ -301,8 +327,10 @@ fn locate(memory: &Memory, request: &RequestHeader, blocks: &[u8]) -> Option<Sta
             return None;
         }
         let inside = layout.is_within(memory, offset);
+        let layout = Arc::new(layout);
         // SAFETY: as above.
-        inside.then(|| unsafe { Buffer::scattered(base, len, Arc::new(layout)) })
+        inside.then(|| (unsafe { Buffer::scattered(base, len, layout.clone()) }, Some(layout)))
     };
-    Some(target.map_or(Stage::Rejected(RmaError::OutOfRange), Stage::Data))
+    let stage = target.map(|(target, layout)| Stage::Data(target, words(layout)));
+    Some(stage.unwrap_or(Stage::Rejected(RmaError::OutOfRange)))
 }

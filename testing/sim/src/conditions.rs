@@ -1,7 +1,7 @@
 //! How the simulated cluster behaves. Times are in nanoseconds.
 
 use fastrand::Rng;
-use twill_transport::{Header, Kind, Limits};
+use twill_transport::{Atomics, Header, Kind, Limits};
 
 /// The behaviour of the network and the processes in one run.
 #[derive(Clone, Debug)]
@@ -12,8 +12,9 @@ pub struct Conditions {
     pub between_nodes: Fabric,
     /// The kind that the transport between nodes reports. It does not affect its capabilities.
     pub kind_between_nodes: Kind,
-    /// Whether the transport between nodes has atomics.
-    pub atomics_between_nodes: bool,
+    /// The atomics of the transport between nodes. With [`Atomics::Adapter`], one overwrites what
+    /// a CPU stores in its word while it is in flight.
+    pub atomics_between_nodes: Atomics,
     /// The chance that a process cannot share memory with another on its node.
     pub isolation: f32,
     /// The longest pause between two rounds of progress.
@@ -73,7 +74,7 @@ impl Conditions {
             within_nodes: Fabric::ideal(),
             between_nodes: Fabric::ideal(),
             kind_between_nodes: Kind::Verbs,
-            atomics_between_nodes: true,
+            atomics_between_nodes: Atomics::Adapter,
             isolation: 0.0,
             pace: 0,
             stalls: 0.0,

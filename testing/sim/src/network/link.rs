@@ -132,6 +132,9 @@ impl Link for VirtualLink {
         }
         let mut network = self.owner.network.lock();
         network.maybe_refuse(self.owner.locality)?;
+        if is_atomic && self.owner.capabilities().atomics == Atomics::Adapter {
+            network.load_into_adapter(transfer.remote);
+        }
         let end = self.path.transit(&mut network);
         network.schedule(end, Event::Wake(self.owner.pid));
         self.transfers.push((end, transfer, ticket));

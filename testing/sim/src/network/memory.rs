@@ -1,5 +1,7 @@
 //! Remote memory access. Every access is checked against what its target has registered.
 
+use std::collections::BTreeMap;
+
 use twill_transport::{
     Access, Error, Operation, Region, RegisteredMemory, Registry, RemoteKey, Transfer,
 };
@@ -10,6 +12,26 @@ pub(super) struct Registration {
     pub(super) owner: Pid,
     region: Region,
     access: Access,
+    /// By offset, the words as an adapter last loaded or stored them, if its atomics are not atomic
+    /// with a CPU's. They work on these.
+    adapter_words: BTreeMap<usize, u64>,
+}
+
+impl Registration {
+    /// The offset of `len` bytes at `address`, if they are inside.
+    fn offset_of(&self, address: u64, len: usize) -> Option<usize> {
+        let offset = address.checked_sub(first_address(self.region))? as usize;
+        (len <= self.region.len.checked_sub(offset)?).then_some(offset)
+    }
+}
+
+/// An address shows only its alignment, so that no message depends on where the allocator put things.
+fn first_address(region: Region) -> u64 {
+    (region.start.addr() % size_of::<u64>()) as u64
+}
+
+fn id_of(key: RemoteKey) -> u64 {
+    u64::from(key.rkeys[1]) << 32 | u64::from(key.rkeys[0])
 }
 
 /// Deregisters the region when dropped.
@@ -28,9 +50,14 @@ impl Registry for VirtualTransport {
         let mut network = self.network.lock();
         network.maybe_refuse(self.locality)?;
         let id = network.next_serial();
-        network.registered.insert(id, Registration { owner: self.pid, region, access });
-        // Addresses are offsets, so that no message depends on where the allocator put things.
-        let key = RemoteKey { address: 0, rkeys: [id as u32, (id >> 32) as u32, 0, 0] };
+        let adapter_words = BTreeMap::new();
+        network
+            .registered
+            .insert(id, Registration { owner: self.pid, region, access, adapter_words });
+        let key = RemoteKey {
+            address: first_address(region),
+            rkeys: [id as u32, (id >> 32) as u32, 0, 0],
+        };
         Ok(RegisteredMemory { key, guard: Some(Box::new(Guard(self.network.clone(), id))) })
     }
 }
@@ -43,21 +70,35 @@ impl Network {
         }
     }
 
+    /// The first half of an atomic that is not atomic with a CPU's.
+    pub(super) fn load_into_adapter(&mut self, remote: RemoteKey) {
+        if let Some(registered) = self.registered.get_mut(&id_of(remote))
+            && let Some(offset) = registered.offset_of(remote.address, size_of::<u64>())
+        {
+            // SAFETY: the word is inside a live registration.
+            let word =
+                unsafe { registered.region.start.add(offset).cast::<u64>().read_unaligned() };
+            registered.adapter_words.insert(offset, word);
+        }
+    }
+
     /// # Safety
     /// The transfer's local region is valid.
     pub(super) unsafe fn perform(&mut self, wire: usize, transfer: Transfer) -> Result<(), Error> {
         let Transfer { operation, local, remote } = transfer;
-        let id = u64::from(remote.rkeys[1]) << 32 | u64::from(remote.rkeys[0]);
-        let offset = remote.address as usize;
-        let permits = |it: &&Registration| {
+        let is_atomic = !matches!(operation, Operation::Get | Operation::Put);
+        let permits = |it: &&mut Registration| {
             it.owner == self.wires[wire].to
-                && it.region.len.checked_sub(offset).is_some_and(|capacity| local.len <= capacity)
+                && (!is_atomic || remote.address.is_multiple_of(size_of::<u64>() as u64))
                 && (operation == Operation::Get || it.access == Access::ReadWrite)
         };
-        let Some(registered) = self.registered.get(&id).filter(permits) else {
+        let registered = self.registered.get_mut(&id_of(remote)).filter(permits);
+        let found = registered.and_then(|it| Some((it.offset_of(remote.address, local.len)?, it)));
+        let Some((offset, registered)) = found else {
             let len = local.len;
-            let reason =
-                format!("a {operation:?} of {len} bytes reached memory that is not registered");
+            let reason = format!(
+                "a {operation:?} of {len} bytes reached memory that is not registered, or not aligned"
+            );
             assert!(self.conditions.corruption.is_some(), "{reason}");
             let peer = self.hosts[self.wires[wire].to].identity.name;
             return Err(Error::Lost { kind: twill_transport::Kind::Verbs, peer, reason });
@@ -66,9 +107,12 @@ impl Network {
         // one, and the network's lock makes the access atomic.
         unsafe {
             let there = registered.region.start.add(offset);
-            let update = |new: &dyn Fn(u64) -> u64| {
+            let mut update = |new: &dyn Fn(u64) -> u64| {
                 assert_eq!(local.len, size_of::<u64>(), "the length of an atomic");
-                let old = there.cast::<u64>().read_unaligned();
+                let old = match registered.adapter_words.get_mut(&offset) {
+                    Some(word) => std::mem::replace(word, new(*word)),
+                    None => there.cast::<u64>().read_unaligned(),
+                };
                 there.cast::<u64>().write_unaligned(new(old));
                 local.start.cast::<u64>().write_unaligned(old);
             };

@@ -98,11 +98,10 @@ impl Transport for VirtualTransport {
 impl VirtualTransport {
     pub(crate) fn new(network: Shared, pid: Pid, locality: Locality) -> Self {
         let conditions = network.lock().conditions.clone();
-        let (kind, has_atomics) = match locality {
-            Locality::Node => (Kind::Shm, false),
+        let (kind, atomics) = match locality {
+            Locality::Node => (Kind::Shm, Atomics::None),
             Locality::Cluster => (conditions.kind_between_nodes, conditions.atomics_between_nodes),
         };
-        let atomics = if has_atomics { Atomics::Adapter } else { Atomics::None };
         Self { network, pid, locality, vci: 0, kind, atomics }
     }
 

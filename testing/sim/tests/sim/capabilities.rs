@@ -5,9 +5,10 @@ use twill::{
     raw::{Lock, Source, Window},
 };
 use twill_sim::{Count, Layout, Simulation};
+use twill_transport::Atomics;
 
 /// The traffic of locking and unlocking a window on another node.
-fn lock_traffic(kind: TransportKind, atomics: bool) -> Count {
+fn lock_traffic(kind: TransportKind, atomics: Atomics) -> Count {
     let simulation = Simulation::new(1).ranks(2).layout(Layout::Blocks(1)).ideal();
     let simulation = simulation
         .conditions(|it| (it.kind_between_nodes, it.atomics_between_nodes) = (kind, atomics));
@@ -31,7 +32,7 @@ fn lock_traffic(kind: TransportKind, atomics: bool) -> Count {
 fn a_window_lock_uses_atomics_on_any_transport_that_has_them() {
     for kind in [TransportKind::Verbs, TransportKind::Tcp] {
         // A compare-and-swap, a read and an add; or else two requests and their replies.
-        assert_eq!(lock_traffic(kind, true).messages, 3, "{kind}");
-        assert_eq!(lock_traffic(kind, false).messages, 4, "{kind}");
+        assert_eq!(lock_traffic(kind, Atomics::Adapter).messages, 3, "{kind}");
+        assert_eq!(lock_traffic(kind, Atomics::None).messages, 4, "{kind}");
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that run the engine in the simulator.
 
+mod accumulates;
 mod capabilities;
 mod collectives;
 mod credit;
