@@ -37,6 +37,7 @@ const DESTROY_SRQ: u32 = 35;
 
 const ACCESS_ON_DEMAND: u32 = 1 << 6;
 const ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
+const CQ_IGNORE_OVERRUN: u32 = 1 << 1;
 const QP_SCATTER_CQE: u32 = 1 << 1;
 const QP_OWN_REGISTER: u32 = 1 << 3;
 const QP_ALLOW_SCATTER_CQE: u32 = 1 << 8;
@@ -166,7 +167,8 @@ impl Adapter {
         let completions = (channel >= 0).then(|| self.source(channel, command)).transpose()?;
         let events = self.source(command.context, command)?;
         let number = self.new_handle()?;
-        let cq = Cq::new(ring, command.driver_memory(8, 8), entry_size, completions, events);
+        let mut cq = Cq::new(ring, command.driver_memory(8, 8), entry_size, completions, events);
+        cq.ignores_overrun = command.input.at::<u32>(24) & CQ_IGNORE_OVERRUN != 0;
         self.resources.cqs.insert(number, cq);
         self.uars.discover();
         Count::Cqs.add();

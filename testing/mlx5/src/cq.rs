@@ -67,6 +67,8 @@ pub struct Cq {
     /// An arm with the sequence number of the last event is ignored: that event is still unread.
     notified_sequence: Option<u32>,
     overrun: bool,
+    /// Then the program need not say how far it has read, and UCX does not.
+    pub ignores_overrun: bool,
     pub completions: Option<Source>,
     pub events: Source,
 }
@@ -90,6 +92,7 @@ impl Cq {
             armed,
             notified_sequence,
             overrun,
+            ignores_overrun: false,
             completions,
             events,
         }
@@ -97,7 +100,8 @@ impl Cq {
 
     pub fn push(&mut self, cqe: Cqe) {
         let entries = (self.ring.length / self.entry_size) as u32;
-        if !self.overrun && self.since(self.record.counter(CONSUMER_INDEX)) >= entries {
+        let full = self.since(self.record.counter(CONSUMER_INDEX)) >= entries;
+        if full && !self.overrun && !self.ignores_overrun {
             self.overrun = true;
             self.events.raise(Event::CqError);
         }
