@@ -1,6 +1,6 @@
 //! Disconnecting from other worlds, in `MPI_Comm_disconnect` or in finalizing.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{DynamicProcesses, Exchange, ports};
 use crate::{
@@ -63,6 +63,7 @@ impl Comm {
         for ((rank, peer), theirs) in group.addresses().enumerate().zip(&all) {
             let mine = |bit| all.get(me).is_some_and(|mine| mine.has(rank, bit));
             if mine(PeerUse::UNNEEDED) && theirs.has(me, PeerUse::UNNEEDED) {
+                engine.processes.peer(peer).is_disconnecting.store(true, Relaxed);
                 let other = ControlPeer { peer, topic: topic.clone() };
                 let written = mine(PeerUse::LINKED).then(|| other.write(&engine, &Ok(())));
                 closing.push((other, written, theirs.has(me, PeerUse::LINKED)));
@@ -77,6 +78,14 @@ impl Comm {
                 let _ = other.read::<()>(&engine).await;
             }
             let endpoint = &engine.processes.peer(other.peer).endpoint;
+            // A link that has not heard of its last message would take it along, and the peer would
+            // wait for ever. Only advancing it shows that, or has another transport resend it.
+            engine.with(endpoint, |engine, it| {
+                if it.is_linked() {
+                    it.schedule(engine);
+                }
+            });
+            flush(&engine, other.peer).await;
             engine.query(endpoint, |engine, endpoint| engine.close_if_unused(endpoint)).await;
             // The next link starts with the floor of credit.
             engine.processes.peer(other.peer).account.run(|it| *it = Default::default());

@@ -79,9 +79,10 @@ impl Engine {
         threads: Threads,
     ) -> Result<Arc<Self>> {
         let clock = Box::new(SystemClock(Instant::now()));
+        let warn = Box::new(twill_transport::log::warn_once_a_node);
         // SAFETY: the caller's promise.
         let engine =
-            unsafe { Self::new(Parts { bootstrap, transports, clock, settings }, threads)? };
+            unsafe { Self::new(Parts { bootstrap, transports, clock, settings, warn }, threads)? };
         engine.prepare_to_sleep()?;
         Ok(engine)
     }

@@ -73,9 +73,12 @@ impl Sink for Router<'_> {
     }
 
     fn lost(&mut self, peer: ProcessName, error: twill_transport::Error) {
-        if let Some(peer) = self.address_of(peer) {
-            self.engine.peer_ended(peer, Evidence::Unreachable(error.into()));
+        let Some(peer) = self.address_of(peer) else { return };
+        if let twill_transport::Error::Unreachable { kind, .. } = error {
+            return self.engine.fall_back(EndpointId::new(peer, self.routes.vci), kind, error);
         }
+        let error = self.routes.handed_off.explain(peer, error.into());
+        self.engine.peer_ended(peer, Evidence::Unreachable(error));
     }
 }
 
@@ -115,6 +118,7 @@ impl Router<'_> {
             Some((Fragment | Fin | Cts | Credit | CreditRecall | CreditReturn | CancelAck, _)) => {
                 true
             }
+            Some((Handoff, _)) => true,
             Some((Eager | EagerSync | Rts | Cancel | Promote, _)) => {
                 self.routes.contexts.get(ContextId::from_words(header.context)).is_some()
             }
@@ -168,6 +172,7 @@ impl Router<'_> {
                 self.promote(endpoint, header, id)
             }
             Some((CreditReturn, _)) => engine.take_returned(endpoint, header.context[0] as usize),
+            Some((Handoff, id)) => engine.receive_handoff(endpoint, id, header.context, payload),
             Some((reply @ (Fin | Cts | Credit | CreditRecall | CancelAck), id)) => {
                 engine.with_endpoint(endpoint, move |engine, endpoint| {
                     endpoint.receive_reply(engine, reply, id, header.context);

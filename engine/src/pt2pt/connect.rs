@@ -34,14 +34,23 @@ impl Engine {
 
     async fn link_up(&self, peer: Address) -> Result<()> {
         let endpoint_address = self.endpoint_address_of(peer).await?;
-        let mut connection = self
-            .query(&self.poller, move |_, poller| connect(poller, peer.into(), &endpoint_address))
+        let connection = self
+            .query(&self.poller, move |engine, poller| {
+                connect(engine, poller, peer.into(), &endpoint_address)
+            })
             .await?;
-        if let Some(counters) = &self.protocols.counters {
-            connection.link = counters.wrap(connection.kind, connection.link);
-        }
         self.with_endpoint(peer, move |engine, it| it.connected(engine, connection));
         Ok(())
+    }
+
+    /// As [`Self::connect`], on any VCI, given the peer's `address` there.
+    pub(super) fn connect_to(&self, id: EndpointId, address: EndpointAddress) {
+        self.with_vci(id.vci(), move |engine, poller| {
+            match connect(engine, poller, id, &address) {
+                Ok(link) => engine.with_endpoint(id, |engine, it| it.connected(engine, link)),
+                Err(error) => engine.peer_ended(id.peer(), Evidence::Unreachable(error)),
+            }
+        });
     }
 
     /// Sends an idle `peer` a packet that it ignores, so that the link fails if the peer has gone.
@@ -87,36 +96,43 @@ impl Engine {
     }
 }
 
-/// Connects by the first transport that reaches the peer of `id`.
-pub(super) fn connect(
+/// Connects by the first transport that reaches the peer of `id`, after any that has handed it off.
+fn connect(
+    engine: &Engine,
     poller: &mut VciPoller<Pt2pt>,
     id: EndpointId,
     address: &EndpointAddress,
 ) -> Result<Connection> {
     let (name, mut reasons) = (address.identity.name, Vec::new());
-    for open in &mut poller.transports {
+    let (left, cause) = poller.routes.handed_off.get(id.peer()).unzip();
+    reasons.extend(cause);
+    // Why a network between the two nodes was passed over.
+    let mut passed_over = None;
+    for open in poller.transports.iter_mut().filter(|it| Some(it.transport.kind()) > left) {
         let kind = open.transport.kind();
         match address.for_transport(kind).map(|address| open.transport.connect(&address)) {
-            Some(Ok(link)) => {
+            Some(Ok(mut link)) => {
                 open.is_active = true;
                 let (limits, registry) = (link.limits(), open.registry.clone());
                 let credit = credit::floor(id, address.credit_per_peer);
                 tracing::debug!(peer = %name, transport = %kind, ?limits, credit, skipped = ?reasons, "connecting");
-                return Ok(Connection {
-                    link,
-                    limits,
-                    kind,
-                    registry,
-                    credit,
-                    starved: Default::default(),
-                });
+                passed_over.inspect(|cause| engine.warn_of_fallback(cause, kind));
+                if let Some(counters) = &engine.protocols.counters {
+                    link = counters.wrap(kind, link);
+                }
+                return Ok(Connection::new(link, kind, registry, credit));
             }
             // Its error would not help the user.
             Some(Err(_)) if open.capabilities.self_only => {}
             Some(Err(error @ twill_transport::Error::Unreachable { .. })) => {
-                reasons.push(error.to_string())
+                reasons.push(error.to_string());
+                if open.capabilities.crosses_nodes && engine.is_on_another_node(address) {
+                    passed_over = Some(error);
+                }
             }
-            Some(Err(error)) => return Err(error.into()),
+            Some(Err(error)) => {
+                return Err(poller.routes.handed_off.explain(id.peer(), error.into()));
+            }
             None => reasons.push(format!("it does not have {kind}")),
         }
     }

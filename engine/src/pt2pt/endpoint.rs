@@ -11,6 +11,7 @@ use super::{
     control::ControlMessage,
     counters::Queue,
     credit::{self, Account, Starved},
+    handoff::Fallback,
     multi_fragment::Reassembly,
     rendezvous::RendezvousReceive,
     send::{FragmentedSend, Send},
@@ -30,6 +31,17 @@ pub(crate) struct Connection {
     /// The bytes that may still be sent eagerly.
     pub(super) credit: usize,
     pub(super) starved: Starved,
+}
+
+impl Connection {
+    pub(super) fn new(
+        link: Box<dyn Link>,
+        kind: Kind,
+        registry: Option<Arc<dyn Registry>>,
+        credit: usize,
+    ) -> Self {
+        Self { limits: link.limits(), link, kind, registry, credit, starved: Starved::default() }
+    }
 }
 
 pub(super) enum State {
@@ -94,6 +106,8 @@ pub(crate) struct Endpoint {
     pub(super) fenced: Option<u32>,
     /// Dropped first, because the link may be using the buffers of the fields below.
     pub(super) state: State,
+    /// Present while the peer moves to another transport. The endpoint stays scheduled that long.
+    pub(super) fallback: Option<Box<Fallback>>,
     /// Nothing that is sent later overtakes this.
     pub(super) backlog: VecDeque<Queued>,
     /// Counts what has been added to the backlog, wrapping around.
@@ -130,6 +144,7 @@ impl Endpoint {
             fence: 0,
             fenced: None,
             state: State::Unused,
+            fallback: None,
             backlog: VecDeque::new(),
             queued: 0,
             cancelled: 0,
@@ -271,8 +286,14 @@ impl Endpoint {
     pub(crate) fn connected(&mut self, engine: &Engine, connection: Connection) {
         if let State::Connecting = self.state {
             self.state = State::Up(connection);
-            self.flush(engine);
+            // During a handoff it must take nothing yet.
+            if self.fallback.is_none() {
+                self.flush(engine);
+            }
             self.schedule(engine);
+        } else if let Some(fallback) = &mut self.fallback {
+            fallback.next.get_or_insert(connection);
+            engine.wake();
         }
     }
 
@@ -292,7 +313,8 @@ impl Endpoint {
 
     /// Advances all transfers, and returns whether anything moved and whether to call again.
     pub(crate) fn advance(&mut self, engine: &Engine) -> (bool, bool) {
-        let mut moved = self.flush(engine) | self.send_fragments(engine);
+        let mut moved = self.fallback.is_some() && self.advance_fallback(engine);
+        moved |= self.flush(engine) | self.send_fragments(engine);
         let mut link_busy = false;
         if let State::Up(connection) = &mut self.state {
             let mut ended = smallvec::SmallVec::<[_; 4]>::new();
@@ -305,10 +327,12 @@ impl Endpoint {
                 Ok(activity) => {
                     (moved, link_busy) = (moved | activity.moved, link_busy | activity.unfinished)
                 }
+                Err(error @ twill_transport::Error::Unreachable { kind, .. }) => {
+                    engine.fall_back(self.id(), kind, error);
+                    (moved, link_busy) = (true, true);
+                }
                 Err(error) => {
-                    let error = Error::from(error);
-                    self.suspect(&error);
-                    engine.peer_ended(self.peer, Evidence::Unreachable(error));
+                    self.link_failed(engine, error.into());
                     moved = true;
                 }
             }
@@ -321,6 +345,11 @@ impl Endpoint {
         self.is_scheduled = link_busy || !self.backlog.is_empty() || !self.fragmented.is_empty();
         // Becoming idle counts as moving, since a disconnect may be waiting for just that.
         (moved || !self.is_scheduled, self.is_scheduled)
+    }
+
+    pub(super) fn link_failed(&mut self, engine: &Engine, error: Error) {
+        self.suspect(&error);
+        engine.peer_ended(self.peer, Evidence::Unreachable(error));
     }
 
     fn flush(&mut self, engine: &Engine) -> bool {
@@ -378,7 +407,10 @@ impl Endpoint {
 
     /// Whether nothing is in flight, so that all that was sent arrives even if the link is dropped.
     pub(crate) fn is_quiet(&self) -> bool {
-        !self.is_scheduled && self.backlog.is_empty() && !self.carries_messages()
+        !self.is_scheduled
+            && self.fallback.is_none()
+            && self.backlog.is_empty()
+            && !self.carries_messages()
     }
 
     /// Whether something is on its way that needs no receive to be posted.
@@ -433,7 +465,7 @@ impl Endpoint {
         if let State::Failed(_) = self.state {
             return;
         }
-        self.state = State::Failed(error.clone());
+        (self.state, self.fallback) = (State::Failed(error.clone()), None);
         std::mem::take(&mut self.backlog).into_iter().for_each(|item| item.fail(error));
         for send in self.open_sends.drain() {
             if send.is_registered() { self.registered.push(send) } else { send.fail(error) }

@@ -48,6 +48,7 @@ pub struct Pt2pt {
     next_root: AtomicU64,
     world_taken: AtomicBool,
     pub(super) dropped: AtomicU64,
+    pub(super) has_warned_of_fallback: AtomicBool,
     /// Whether `TWILL_CHECK` is on.
     is_checked: bool,
     /// Present if `TWILL_STATS` is on.
@@ -115,6 +116,7 @@ impl Engine {
                 next_root: AtomicU64::new(WORLD_ROOT + 1),
                 world_taken: AtomicBool::new(false),
                 dropped: AtomicU64::new(0),
+                has_warned_of_fallback: AtomicBool::new(false),
                 is_checked,
                 counters: counts.then(Arc::default),
             }

@@ -12,6 +12,7 @@
 //! | `rendezvous` | RTS, then a get and FIN, or else CTS and fragments |
 //! | `credit` | flow control of eager messages |
 //! | `vci` | moving a context's sends to a VCI of its own |
+//! | `handoff` | moving a peer to a later transport when its own falls silent |
 //! | `control` | unmatched messages of any length, with which communicators are made |
 //! | `rma_operation` | accesses to a window, by RDMA or by active message |
 //! | `failure`, `halt` | a peer's death, and a context that may no longer be used |
@@ -31,6 +32,7 @@ mod endpoint;
 mod engine;
 mod failure;
 mod halt;
+mod handoff;
 mod inventory;
 mod message;
 mod multi_fragment;

@@ -10,7 +10,9 @@ use rustc_hash::FxHashMap;
 use twill_matching::{ContextId, ContextState, Directory, Handover, IdAllocation};
 use twill_transport::WorldName;
 
-use super::{Context, ContextCell, Engine, failure::Failures, message::Pending};
+use super::{
+    Context, ContextCell, Engine, failure::Failures, handoff::HandedOff, message::Pending,
+};
 use crate::{
     extensions::OwnedExtensions,
     group::Group,
@@ -27,6 +29,7 @@ pub(crate) struct Routes {
     pub(super) forwarded: u64,
     pub(crate) contexts: Directory<SharedContext, Pending>,
     pub(crate) failures: Failures,
+    pub(super) handed_off: HandedOff,
     /// Each chapter's own state.
     pub(crate) chapters: OwnedExtensions,
     /// Counts the arrivals that were not eager messages for the recent context.

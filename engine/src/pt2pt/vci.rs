@@ -21,7 +21,7 @@ use twill_matching::{barrier, thread};
 use twill_transport::{Kind, settings::VCIS};
 
 use super::{
-    Chapter, ContextCell, Engine, Evidence, Pt2pt, SharedContext, connect, decode,
+    Chapter, ContextCell, Engine, Evidence, Pt2pt, SharedContext, decode,
     endpoint::{Endpoint, Queued, State},
 };
 use crate::{
@@ -224,10 +224,13 @@ impl Endpoint {
     fn end_fence(&mut self, engine: &Engine, number: u32, addresses: Vec<(u8, Vec<u8>)>) {
         let is_first = self.fenced.is_none();
         self.fenced = self.fenced.max(Some(number));
-        if !is_first || !matches!(self.state, State::Connecting) {
+        let reconnects =
+            self.fallback.as_mut().is_some_and(|it| std::mem::take(&mut it.awaits_fence));
+        let connects = is_first && matches!(self.state, State::Connecting);
+        if !connects && !reconnects {
             return engine.wake();
         }
-        if addresses.is_empty() {
+        if connects && addresses.is_empty() {
             tracing::debug!(peer = self.peer.rank, vci = self.vci, "the peer has no such VCI");
             return self.bypass(engine);
         }
@@ -239,12 +242,7 @@ impl Endpoint {
                 Ok(first) => EndpointAddress { addresses, ..*first },
                 Err(error) => return shared.peer_ended(id.peer(), Evidence::Unreachable(error)),
             };
-            shared.with_vci(id.vci(), move |engine, poller| {
-                match connect::connect(poller, id, &address) {
-                    Ok(link) => engine.with_endpoint(id, |engine, it| it.connected(engine, link)),
-                    Err(error) => engine.peer_ended(id.peer(), Evidence::Unreachable(error)),
-                }
-            });
+            shared.connect_to(id, address);
         });
     }
 }

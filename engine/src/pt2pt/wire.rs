@@ -46,6 +46,9 @@ pub(crate) enum PacketType {
     CreditRecall,
     /// The sender gives up `words[0]` bytes of credit.
     CreditReturn,
+    /// The sender has [handed off](super::handoff) the transport whose kind is the low byte of
+    /// `words[1]`, with the receipt `words[0]`. The payload is its address on the later ones.
+    Handoff,
 }
 
 /// The control word of an eager message.
@@ -55,7 +58,7 @@ pub(super) const EAGER: u32 = PacketType::Eager.with(0);
 pub(crate) const MAX_OPEN_SENDS: usize = 1 << 24;
 
 impl PacketType {
-    const ALL: [Self; 17] = [
+    const ALL: [Self; 18] = [
         Self::Eager,
         Self::EagerSync,
         Self::Rts,
@@ -73,6 +76,7 @@ impl PacketType {
         Self::Promote,
         Self::CreditRecall,
         Self::CreditReturn,
+        Self::Handoff,
     ];
 
     /// The type and the id in a header's control word.

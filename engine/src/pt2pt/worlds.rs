@@ -35,6 +35,7 @@ impl Engine {
         let address = self.address_for(sent.identity)?;
         self.clear_failure(address);
         self.processes.peer(address).is_disconnected.store(false, Relaxed);
+        self.processes.peer(address).is_disconnecting.store(false, Relaxed);
         *lock(&self.processes.peer(address).endpoint_address) = Some(Arc::new(sent));
         // A connection may be waiting for it.
         self.wake();
@@ -47,7 +48,10 @@ impl Engine {
         let Pt2pt { world_use, control, .. } = &self.protocols;
         let may_live = peer.world != 0 && !self.processes.is_dead(peer);
         if may_live && !world_use.needs(peer) && control.reset_failure(peer) {
-            self.with_routes(move |_, routes| routes.failures.forget(|it| it == peer));
+            self.with_routes(move |_, routes| {
+                routes.failures.forget(|it| it == peer);
+                routes.handed_off.close(peer);
+            });
             self.with_endpoint(peer, |_, endpoint| endpoint.reset_failure());
         }
     }
@@ -59,6 +63,7 @@ impl Engine {
                 engine.with_endpoint(peer, |_, endpoint| endpoint.close_link());
                 let name = engine.processes.name_of(peer);
                 poller.transports.iter_mut().for_each(|open| open.transport.forget(name));
+                poller.routes.handed_off.forget(peer);
                 engine.processes.peer(peer).is_disconnected.store(true, Relaxed);
                 engine.processes.request_sweep();
             }
@@ -106,6 +111,7 @@ pub(super) fn forget_unused(
         for peer in processes.used_in(world) {
             let name = processes.name_of(peer);
             transports.iter_mut().for_each(|open| open.transport.forget(name));
+            routes.handed_off.forget(peer);
             engine.with_endpoint(peer, move |_, endpoint| *endpoint = Endpoint::new(peer.into()));
         }
         control.forget_world(world);

@@ -10,7 +10,7 @@ use super::{Protocols, Worker, lock, until};
 use crate::{Result, error::fail, group::Address};
 
 /// Raised whenever the endpoint address or the wire format changes, since versions do not interoperate.
-const WIRE_VERSION: u64 = 6;
+const WIRE_VERSION: u64 = 7;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct EndpointAddress {

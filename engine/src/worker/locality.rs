@@ -44,6 +44,11 @@ impl<P: Protocols> Worker<P> {
         self.read_endpoint_address(address, |it| it.kernel)
     }
 
+    /// Whether the process that published `address` runs on another kernel.
+    pub(crate) fn is_on_another_node(&self, address: &EndpointAddress) -> bool {
+        address.kernel != self.kernel
+    }
+
     /// Whether [`Self::node_of`] can place `address` in a group that mixes worlds.
     pub(crate) fn has_endpoint_address(&self, address: Address) -> bool {
         address == self.me() || lock(&self.processes.peer(address).endpoint_address).is_some()

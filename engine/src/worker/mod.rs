@@ -46,6 +46,7 @@ mod wait_reason;
 mod watchdog;
 
 use std::{
+    fmt,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -70,7 +71,7 @@ use twill_bootstrap::{
     locality::{Domains, Survey, faked_kernel},
 };
 use twill_matching::Handover;
-use twill_transport::{Transport, settings::Settings};
+use twill_transport::{Transport, WorldName, settings::Settings};
 pub(crate) use vci::{MOST_VCIS, VciSet};
 pub(crate) use wait_reason::{
     Detail, WaitReason, collect_wait_reasons, is_collecting, report_wait_reason, with_wait_reason,
@@ -102,6 +103,9 @@ pub enum Threads {
     Concurrent,
 }
 
+/// Takes a warning for the user, as [`warn_once_a_node`](twill_transport::log::warn_once_a_node) does.
+type Warn = Box<dyn Fn(WorldName, &str, fmt::Arguments<'_>) + Send + Sync>;
+
 /// The components that an engine is built from.
 pub struct Parts {
     /// Its launcher.
@@ -112,6 +116,8 @@ pub struct Parts {
     pub clock: Box<dyn Clock>,
     /// Its settings.
     pub settings: Settings,
+    /// Where its warnings go, each with its world and a topic.
+    pub warn: Warn,
 }
 
 /// The part of an [`Engine`](crate::raw::Engine) that makes progress, for the protocols `P`.
@@ -135,6 +141,7 @@ pub struct Worker<P: Protocols> {
     fault_tolerant: bool,
     job: Job,
     settings: Settings,
+    warn: Warn,
     world: Group,
     me: Weak<Self>,
 }
@@ -145,7 +152,7 @@ impl<P: Protocols> Worker<P> {
     /// # Safety
     /// As for [`Engine::new`](crate::raw::Engine::new).
     pub(crate) unsafe fn build(
-        Parts { bootstrap, transports, clock, settings }: Parts,
+        Parts { bootstrap, transports, clock, settings, warn }: Parts,
         threads: Threads,
         credit_per_peer: usize,
         protocols: impl FnOnce(&mut P::Routes) -> P,
@@ -178,6 +185,7 @@ impl<P: Protocols> Worker<P> {
             world: Group::strided(Address::own(name.rank()), Address::own(0), 1, job.size),
             job,
             settings,
+            warn,
             me: me.clone(),
         }))
     }
@@ -239,6 +247,10 @@ impl<P: Protocols> Worker<P> {
             }
         }
         std::process::exit(status)
+    }
+
+    pub(crate) fn warn(&self, topic: &str, warning: fmt::Arguments<'_>) {
+        (self.warn)(self.job.identity.name.world(), topic, warning);
     }
 
     /// This process's address.

@@ -57,6 +57,8 @@ pub(crate) struct Peer<P: Protocols> {
     pub(crate) endpoint_address: Mutex<Option<Arc<EndpointAddress>>>,
     /// Whether it is of another world, and both have agreed to send nothing until they reconnect.
     pub(crate) is_disconnected: AtomicBool,
+    /// Whether they have begun to exchange their last messages for that. It stays set until they reconnect.
+    pub(crate) is_disconnecting: AtomicBool,
     /// False from a reset until it is next looked up.
     in_use: AtomicBool,
 }
@@ -191,7 +193,7 @@ impl<P: Protocols> ProcessTable<P> {
         for peer in self.world(Address { world, rank: 0 }).peers.iter() {
             *lock(&peer.endpoint_address) = None;
             peer.account.run(|it| *it = Default::default());
-            [&peer.is_dead, &peer.is_disconnected, &peer.in_use]
+            [&peer.is_dead, &peer.is_disconnected, &peer.is_disconnecting, &peer.in_use]
                 .iter()
                 .for_each(|it| it.store(false, Relaxed));
         }
@@ -230,6 +232,7 @@ impl<P: Protocols> ProcessTable<P> {
                 is_dead: AtomicBool::new(false),
                 endpoint_address: Mutex::new(None),
                 is_disconnected: AtomicBool::new(false),
+                is_disconnecting: AtomicBool::new(false),
                 in_use: AtomicBool::new(true),
             })
         });

@@ -34,6 +34,24 @@ pub struct Conditions {
     pub vci_failures: f32,
     /// The chance that a poll of the first VCI delivers nothing yet, so that the others overtake it.
     pub first_vci_lag: f32,
+    /// A second transport between nodes, of the kind TCP, which only carries messages.
+    pub fallback: Option<Fabric>,
+    /// Makes the first transport between nodes fall silent.
+    pub outages: Option<Outages>,
+    /// The chance that the first transport between nodes finds no route when it connects.
+    pub no_route: f32,
+}
+
+/// How the first transport between nodes falls silent for a pair of processes: in one direction or
+/// both, and from the start or later. It can then hand the peer off.
+#[derive(Clone, Copy, Debug)]
+pub struct Outages {
+    /// The chance that it does for a pair.
+    pub chance: f32,
+    /// The longest that it works after the pair's first message.
+    pub latest: u64,
+    /// The longest that it takes to report a peer as unreachable.
+    pub timeout: u64,
 }
 
 /// Message corruption. With it, an access to unregistered memory fails as it does on an adapter.
@@ -84,6 +102,9 @@ impl Conditions {
             corruption: None,
             vci_failures: 0.0,
             first_vci_lag: 0.0,
+            fallback: None,
+            outages: None,
+            no_route: 0.0,
         }
     }
 
@@ -99,6 +120,22 @@ impl Conditions {
             credit: pick(rng, [None, None, Some(0), Some(600), Some(5000)]),
             ..Self::ideal()
         }
+    }
+
+    pub(crate) fn add_outages(&mut self, rng: &mut Rng) {
+        // A link after a handoff must carry a receipt, and whatever the one before it took.
+        let least = self.between_nodes.limits.max_payload.max(250);
+        let mut fallback = Fabric::random(rng, 1000);
+        for Fabric { limits, .. } in [&mut fallback, &mut self.within_nodes] {
+            limits.max_payload = limits.max_payload.max(least);
+        }
+        self.fallback = Some(fallback);
+        self.outages = Some(Outages {
+            chance: pick(rng, [0.5, 1.0]),
+            latest: pick(rng, [10_000, 100_000, 1_000_000, 10_000_000]),
+            timeout: pick(rng, [0, 10_000, 1_000_000]),
+        });
+        self.no_route = pick(rng, [0.0, 0.0, 0.2]);
     }
 }
 

@@ -36,7 +36,7 @@ mod rank;
 mod scheduler;
 mod simulation;
 
-pub use conditions::{Conditions, Corruption, Fabric};
+pub use conditions::{Conditions, Corruption, Fabric, Outages};
 pub use costs::{Cost, creation_costs};
 pub use failures::{FailureScenario, FailureStats};
 pub use layout::Layout;

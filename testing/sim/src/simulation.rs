@@ -54,6 +54,8 @@ pub struct Run<T> {
     pub elapsed: Duration,
     /// A digest of every delivery and its time, which a replay reproduces.
     pub fingerprint: u64,
+    /// What the engines have warned of.
+    pub warnings: Vec<String>,
 }
 
 /// A failed run.
@@ -111,6 +113,12 @@ impl<'a> Simulation<'a> {
     /// Changes some of the conditions.
     pub fn conditions(mut self, change: impl FnOnce(&mut Conditions)) -> Self {
         change(&mut self.conditions);
+        self
+    }
+
+    /// Adds a second transport between nodes, and [`Outages`](crate::Outages) of the first.
+    pub fn with_outages(mut self) -> Self {
+        self.conditions.add_outages(&mut self.rng);
         self
     }
 
@@ -209,6 +217,7 @@ impl<'a> Simulation<'a> {
             deliveries: network.deliveries,
             elapsed: Duration::from_nanos(network.now),
             fingerprint: network.fingerprint,
+            warnings: std::mem::take(&mut network.warnings),
         })
     }
 }

@@ -59,13 +59,22 @@ struct Config {
 impl FailureScenario {
     /// Runs it.
     pub fn run(self) -> Result<FailureStats, Failure> {
+        self.run_as(|simulation| simulation)
+    }
+
+    /// Runs it [with outages](Simulation::with_outages).
+    pub fn run_with_outages(self) -> Result<FailureStats, Failure> {
+        self.run_as(|simulation| simulation.with_outages())
+    }
+
+    fn run_as(self, adjust: fn(Simulation<'_>) -> Simulation<'_>) -> Result<FailureStats, Failure> {
         let mut rng = Rng::with_seed(!self.seed).fork();
         let most = pick(&mut rng, [4, 6, 6, 9, 14]);
         let (ranks, rounds) = (self.ranks.unwrap_or(rng.u32(3..=most)), rng.u64(1..=3));
         let fault_chance = pick(&mut rng, [0.4, 0.4, 0.8]) / (u64::from(ranks) * rounds) as f32;
         let config =
             Config { rounds, fault_chance, finalizes: rng.bool(), log: RefCell::default() };
-        let run = Simulation::new(self.seed)
+        let run = adjust(Simulation::new(self.seed))
             .ranks(ranks)
             .fault_tolerant()
             .max_turns(2_000_000)

@@ -7,7 +7,7 @@ use twill_transport::{
     TransferId, Transport,
 };
 
-use super::{Event, Network, Packet, Pid, VirtualTransport, Wire};
+use super::{Event, Locality, Network, Packet, Pid, VirtualTransport, Wire};
 use crate::Fabric;
 
 /// The most messages that a link buffers.
@@ -49,6 +49,7 @@ impl VirtualLink {
             locality: owner.locality,
             endpoints,
             vci,
+            sender_vci: owner.vci,
             undelivered: 0,
             awaited: false,
             cut,
@@ -89,6 +90,9 @@ impl Path {
         self.last_arrival = self.last_arrival.max(self.transit(network));
         let (wire, depth) = (self.wire, network.count(self.wire, payload.len()));
         network.wires[wire].undelivered += 1;
+        if network.loses(wire, self.last_arrival) {
+            return;
+        }
         let to = network.wires[wire].to;
         let arrival = network.schedule(self.last_arrival, Event::Wake(to));
         network.hosts[to].inboxes[self.inbox]
@@ -109,6 +113,9 @@ impl Link for VirtualLink {
         let Fabric { limits, buffering, .. } = self.path.fabric;
         assert!(len <= limits.max_payload, "a payload of {len} bytes was sent past {limits:?}");
         let mut network = self.owner.network.lock();
+        if network.sender_of(self.path.wire).is_some_and(|it| it.is_handed_off) {
+            return Sent::Full;
+        }
         let hold = !self.held.is_empty() || network.happens(buffering);
         self.path.was_full =
             if hold { self.held.len() == MAX_BUFFERED } else { !self.path.has_space(&mut network) };
@@ -117,11 +124,13 @@ impl Link for VirtualLink {
         }
         let mut payload = vec![0; len];
         fill(&mut payload);
+        let mut header = *header;
+        network.keep_until_acknowledged(self.path.wire, &mut header, &payload);
         if hold {
-            self.held.push_back((*header, payload));
+            self.held.push_back((header, payload));
             return Sent::Buffered;
         }
-        self.path.launch(&mut network, *header, payload);
+        self.path.launch(&mut network, header, payload);
         Sent::Done
     }
 
@@ -131,6 +140,11 @@ impl Link for VirtualLink {
             return Err(Error::Refused("the transport has no atomics".into()));
         }
         let mut network = self.owner.network.lock();
+        if self.owner.locality == Locality::Fallback
+            || network.sender_of(self.path.wire).is_some_and(|it| it.is_handed_off)
+        {
+            return Err(Error::Refused("the link only carries messages, if anything".into()));
+        }
         network.maybe_refuse(self.owner.locality)?;
         if is_atomic && self.owner.capabilities().atomics == Atomics::Adapter {
             network.load_into_adapter(transfer.remote);
@@ -146,6 +160,16 @@ impl Link for VirtualLink {
         ended: &mut dyn FnMut(TransferId, Result<(), Error>),
     ) -> Result<Activity, Error> {
         let mut network = self.owner.network.lock();
+        if network.has_timed_out(self.path.wire) {
+            let error = self.owner.unreachable(&network, network.wires[self.path.wire].to);
+            let is_handed_off =
+                network.sender_of(self.path.wire).is_some_and(|it| it.is_handed_off);
+            drop(network);
+            for (.., ticket) in self.transfers.extract_if(.., |_| is_handed_off) {
+                ended(ticket, Err(Error::Refused("the peer was handed off".into())));
+            }
+            return Err(error);
+        }
         if let Wire { cut: true, to, .. } = network.wires[self.path.wire]
             && (self.path.was_full || !self.held.is_empty() || !self.transfers.is_empty())
         {
@@ -159,6 +183,15 @@ impl Link for VirtualLink {
         {
             self.path.launch(&mut network, header, payload);
         }
+        for (end, transfer, _) in self.transfers.iter_mut().filter(|it| it.0 <= now) {
+            if let (is_performed, false) = network.fate_of(self.path.wire, transfer.operation) {
+                *end = u64::MAX;
+                if is_performed {
+                    // SAFETY: the caller of `start` keeps the local region valid.
+                    _ = unsafe { network.perform(self.path.wire, *transfer) };
+                }
+            }
+        }
         let due = self.transfers.extract_if(.., |(end, ..)| *end <= now);
         let results: Vec<_> = due
             .map(|(_, transfer, ticket)| {
@@ -170,9 +203,13 @@ impl Link for VirtualLink {
                 )
             })
             .collect();
+        let has_lost_any = network.sender_of(self.path.wire).is_some_and(|it| it.has_lost_any());
         drop(network);
         let moved = self.held.len() < held || !results.is_empty();
         results.into_iter().for_each(|(ticket, result)| ended(ticket, result));
-        Ok(Activity { moved, unfinished: !self.held.is_empty() || !self.transfers.is_empty() })
+        Ok(Activity {
+            moved,
+            unfinished: has_lost_any || !self.held.is_empty() || !self.transfers.is_empty(),
+        })
     }
 }

@@ -1,9 +1,10 @@
-//! The simulated cluster that all processes share: its clock, its events and its two fabrics.
+//! The simulated cluster that all processes share: its clock, its events and its fabrics.
 
 mod extra_endpoint;
 mod faults;
 mod link;
 mod memory;
+mod outages;
 mod segments;
 mod traffic;
 mod transport;
@@ -26,11 +27,13 @@ use crate::{Conditions, Fabric, launcher::Launcher};
 /// A process's number in the simulation, whatever its world.
 pub(crate) type Pid = usize;
 
-/// Which of a process's two transports.
+/// Which of a process's transports.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Locality {
     Node,
     Cluster,
+    /// Between nodes too, after [`Self::Cluster`].
+    Fallback,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,12 +59,14 @@ pub(crate) struct Network {
     pub(crate) fingerprint: u64,
     /// Counts the readings of the clock in this turn, which detects a blocking call.
     pub(crate) clock_readings: u32,
+    pub(crate) warnings: Vec<String>,
     serial: u64,
     events: BinaryHeap<Reverse<(Moment, Event)>>,
     hosts: Vec<Host>,
     wires: Vec<Wire>,
     /// The pairs whose connection was broken.
     broken_links: BTreeSet<BTreeSet<Pid>>,
+    outages: outages::State,
     registered: BTreeMap<u64, memory::Registration>,
     segments: segments::Segments,
     traffic: Traffic,
@@ -72,7 +77,7 @@ struct Host {
     identity: Identity,
     node: u32,
     /// By [`Locality`].
-    inboxes: [BTreeMap<Moment, Packet>; 2],
+    inboxes: [BTreeMap<Moment, Packet>; 3],
     depth: Depth,
     /// The wires that lead here and have not been cut.
     incoming: Vec<usize>,
@@ -94,8 +99,9 @@ struct Wire {
     locality: Locality,
     /// The names of the sender and the receiver, if they are extra endpoints.
     endpoints: Option<[ProcessName; 2]>,
-    /// The receiver's [`VirtualTransport::vci`].
+    /// The receiver's [`VirtualTransport::vci`], and the sender's.
     vci: u64,
+    sender_vci: u64,
     undelivered: usize,
     /// Whether the sender found it full, and so must be woken when it has space.
     awaited: bool,
@@ -137,11 +143,13 @@ impl Shared {
             deliveries: 0,
             fingerprint: 0,
             clock_readings: 0,
+            warnings: Vec::new(),
             serial: 0,
             events: BinaryHeap::new(),
             hosts: Vec::new(),
             wires: Vec::new(),
             broken_links: BTreeSet::new(),
+            outages: outages::State::default(),
             registered: BTreeMap::new(),
             segments: Vec::new(),
             traffic: Traffic::default(),
@@ -180,6 +188,10 @@ impl Network {
     /// Every process, with its name and key.
     pub(crate) fn identities(&self) -> impl Iterator<Item = (Pid, Identity)> {
         self.hosts.iter().map(|host| host.identity).enumerate()
+    }
+
+    fn pid_of(&self, name: ProcessName) -> Option<Pid> {
+        self.hosts.iter().position(|host| host.identity.name == name)
     }
 
     /// Returns the previous value.
@@ -261,6 +273,7 @@ impl Network {
         match locality {
             Locality::Node => &self.conditions.within_nodes,
             Locality::Cluster => &self.conditions.between_nodes,
+            Locality::Fallback => self.conditions.fallback.as_ref().expect("it was opened"),
         }
     }
 

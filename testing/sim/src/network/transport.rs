@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use twill_transport::{
-    Atomics, Capabilities, Error, Flow, Identity, Kind, Link, PeerAddress, ProcessName, Registry,
-    SharedSegments, Sink, Transport, WakeSource,
+    Atomics, Capabilities, Error, Flow, Handoff, Identity, Kind, Link, PeerAddress, ProcessName,
+    Registry, SharedSegments, Sink, Transport, WakeSource,
 };
 
 use super::{
@@ -30,9 +30,9 @@ impl Transport for VirtualTransport {
 
     /// Those of the real transport that it stands in for.
     fn capabilities(&self) -> Capabilities {
-        let crosses_nodes = self.locality == Locality::Cluster;
+        let crosses_nodes = self.locality != Locality::Node;
         Capabilities {
-            remote_access: true,
+            remote_access: self.locality != Locality::Fallback,
             atomics: self.atomics,
             maps_memory: !crosses_nodes,
             crosses_nodes,
@@ -65,9 +65,19 @@ impl Transport for VirtualTransport {
     fn disarm(&mut self) {}
 
     fn forget(&mut self, peer: ProcessName) {
-        self.network.lock().cut(self.pid, |sender, wire| {
-            sender == peer && wire.endpoint().is_none() && wire.vci == self.vci
+        let mut network = self.network.lock();
+        network.cut(self.pid, |sender, wire| {
+            let is_here = wire.locality == self.locality && wire.vci == self.vci;
+            sender == peer && wire.endpoint().is_none() && is_here
         });
+        if let Some(peer) = network.pid_of(peer) {
+            network.forget_outages(self, peer);
+        }
+    }
+
+    fn hand_off(&mut self, peer: ProcessName) -> Option<Handoff> {
+        let peer = self.network.lock().pid_of(peer)?;
+        self.stop_traffic(peer)
     }
 
     fn open_separate(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
@@ -91,7 +101,7 @@ impl Transport for VirtualTransport {
     }
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {
-        Some(Arc::new(self.clone()))
+        self.capabilities().remote_access.then(|| Arc::new(self.clone()) as _)
     }
 }
 
@@ -101,6 +111,7 @@ impl VirtualTransport {
         let (kind, atomics) = match locality {
             Locality::Node => (Kind::Shm, Atomics::None),
             Locality::Cluster => (conditions.kind_between_nodes, conditions.atomics_between_nodes),
+            Locality::Fallback => (Kind::Tcp, Atomics::None),
         };
         Self { network, pid, locality, vci: 0, kind, atomics }
     }
@@ -143,6 +154,14 @@ impl VirtualTransport {
         {
             return Err(unreachable("the two share no memory"));
         }
+        let no_route = network.conditions.no_route;
+        if self.locality == Locality::Cluster
+            && endpoint.is_none()
+            && no_route > 0.0
+            && network.happens(no_route)
+        {
+            return Err(unreachable("there is no route"));
+        }
         Ok(Box::new(VirtualLink::new(
             self.clone(),
             &mut network,
@@ -155,6 +174,15 @@ impl VirtualTransport {
         let batch = self.network.lock().fabric(self.locality).batch;
         for delivered in 0..batch {
             let mut network = self.network.lock();
+            if endpoint.is_none()
+                && let Some(peer) = network.next_unreachable(self)
+            {
+                let (name, error) =
+                    (network.hosts[peer].identity.name, self.unreachable(&network, peer));
+                drop(network);
+                sink.lost(name, error);
+                break;
+            }
             let Some(moment) = network.next_arrival(self, endpoint) else { return delivered > 0 };
             let lag = network.conditions.first_vci_lag;
             if self.vci == 0 && lag > 0.0 && network.happens(lag) {
@@ -198,6 +226,7 @@ impl Network {
         if std::mem::take(&mut wire.awaited) {
             self.schedule(self.now, Event::Wake(from));
         }
+        self.acknowledge(packet.wire, &packet.header);
         self.deliveries += 1;
         let header = &packet.header;
         for word in [self.now, packet.wire as u64, header.context[1], header.control.into()] {

@@ -30,6 +30,11 @@ impl Scenario {
         self.run_as(|simulation| simulation)
     }
 
+    /// Runs it [with outages](Simulation::with_outages).
+    pub fn run_with_outages(self) -> Result<Run<u64>, Failure> {
+        self.run_as(|simulation| simulation.with_outages())
+    }
+
     /// Runs it [with threads](Simulation::with_threads).
     #[cfg(shuttle)]
     pub fn run_with_threads(self) -> Result<Run<u64>, Failure> {

@@ -90,11 +90,14 @@ impl<'a> Scheduler<'a> {
                 (Box::new(crate::clock::SteppingClock::new(network(), pid)), level)
             }
         };
+        let fallback = self.network.lock().conditions.fallback.as_ref().map(|_| Locality::Fallback);
+        let (localities, warned) = ([Locality::Node, Locality::Cluster], network());
         let parts = Parts {
             bootstrap: Box::new(VirtualBootstrap { network: network(), pid, job }),
-            transports: vec![open(Locality::Node), open(Locality::Cluster)],
+            transports: localities.into_iter().chain(fallback).map(open).collect(),
             clock,
             settings,
+            warn: Box::new(move |_, _, warning| warned.lock().warnings.push(warning.to_string())),
         };
         // SAFETY: a program has threads of its own only where its engine is concurrent.
         let new = || unsafe { Engine::new(parts, threads) };

@@ -6,5 +6,6 @@ mod collectives;
 mod credit;
 mod faults;
 mod fuzz;
+mod handoff;
 mod random_programs;
 mod simulator;
