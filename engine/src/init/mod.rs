@@ -14,7 +14,7 @@ use crate::{
     diagnosis::{self, Diagnosis},
     dpm::{self, DynamicProcesses},
     ft::FaultTolerance,
-    pt2pt::{Chapter, CreditReview, Engine, VirtualInterfaces},
+    pt2pt::{Chapter, CreditReview, Engine, IdlePeers, VirtualInterfaces},
     rma::OneSided,
     worker::{Parts, Threads},
 };
@@ -36,6 +36,7 @@ impl Engine {
             Box::new(DynamicProcesses::default()),
             Box::new(Diagnosis::default()),
             Box::new(CreditReview::default()),
+            Box::new(IdlePeers::default()),
         ];
         // SAFETY: the caller's promise.
         unsafe { Self::with_chapters(parts, threads, chapters) }

@@ -33,7 +33,7 @@ impl Engine {
     }
 
     async fn link_up(&self, peer: Address) -> Result<()> {
-        let endpoint_address = self.endpoint_address_of(peer).await?;
+        let endpoint_address = self.look_up_endpoint_address(peer).await?;
         let connection = self
             .query(&self.poller, move |engine, poller| {
                 connect(engine, poller, peer.into(), &endpoint_address)

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use slab::Slab;
 use twill_transport::{Header, Kind, Limits, Link, Registry, Sent};
 
@@ -12,6 +12,7 @@ use super::{
     counters::Queue,
     credit::{self, Account, Starved},
     handoff::Fallback,
+    idle::{LazyInFlight, Usage},
     multi_fragment::Reassembly,
     rendezvous::RendezvousReceive,
     send::{FragmentedSend, Send},
@@ -25,7 +26,9 @@ use crate::{
 /// A link, with what the protocols need to know about it.
 pub(crate) struct Connection {
     pub(crate) link: Box<dyn Link>,
-    pub(crate) limits: Limits,
+    /// Of the link's [`Limits`].
+    pub(super) eager: usize,
+    max_payload: u32,
     pub(crate) kind: Kind,
     pub(crate) registry: Option<Arc<dyn Registry>>,
     /// The bytes that may still be sent eagerly.
@@ -40,7 +43,19 @@ impl Connection {
         registry: Option<Arc<dyn Registry>>,
         credit: usize,
     ) -> Self {
-        Self { limits: link.limits(), link, kind, registry, credit, starved: Starved::default() }
+        let Limits { eager, max_payload, .. } = link.limits();
+        let max_payload = max_payload.try_into().unwrap_or(u32::MAX);
+        Self { link, eager, max_payload, kind, registry, credit, starved: Starved::default() }
+    }
+
+    #[inline(always)]
+    pub(super) fn max_payload(&self) -> usize {
+        self.max_payload as usize
+    }
+
+    /// Goes on with the link of `next`, and with its own credit.
+    pub(super) fn continue_on(&mut self, next: Self) {
+        *self = Self { credit: self.credit, starved: std::mem::take(&mut self.starved), ..next };
     }
 }
 
@@ -106,22 +121,30 @@ pub(crate) struct Endpoint {
     pub(super) fenced: Option<u32>,
     /// Dropped first, because the link may be using the buffers of the fields below.
     pub(super) state: State,
-    /// Present while the peer moves to another transport. The endpoint stays scheduled that long.
-    pub(super) fallback: Option<Box<Fallback>>,
     /// Nothing that is sent later overtakes this.
     pub(super) backlog: VecDeque<Queued>,
     /// Counts what has been added to the backlog, wrapping around.
     pub(super) queued: u32,
     /// No more of the backlog than this is [`Queued::Cancelled`].
     pub(super) cancelled: u32,
+    /// The number of multi-fragment eager messages that were sent to the peer.
+    pub(super) multi_fragment_sends: u64,
+    pub(super) in_flight: LazyInFlight,
+    pub(super) usage: Usage,
+    /// Whether progress calls [`Self::advance`].
+    is_scheduled: bool,
+}
+
+/// The part of an endpoint that is empty while its peer is [idle](super::idle).
+pub(super) struct InFlight {
+    /// Present while the peer moves to another transport. The endpoint stays scheduled that long.
+    pub(super) fallback: Option<Box<Fallback>>,
     /// Sends that wait for the receiver's reply, by id.
     pub(super) open_sends: Slab<Send>,
     /// Rendezvous and multi-fragment eager sends that are going in fragments, one after the other.
     pub(super) fragmented: VecDeque<FragmentedSend>,
     /// Receives that have matched an RTS from the peer and wait for its data, by id.
     pub(super) rendezvous: Slab<RendezvousReceive>,
-    /// The number of multi-fragment eager messages that were sent to the peer.
-    pub(super) multi_fragment_sends: u64,
     /// Multi-fragment eager messages from the peer, by number.
     pub(super) reassemblies: FxHashMap<u64, Reassembly>,
     /// RMA operations whose transfer or reply has yet to end, by id.
@@ -132,8 +155,45 @@ pub(crate) struct Endpoint {
     pending_fins: Vec<PendingFin>,
     /// Failed sends whose buffers the peer can still read, if it lives.
     registered: Vec<Send>,
-    /// Whether progress calls [`Self::advance`].
-    is_scheduled: bool,
+}
+
+impl InFlight {
+    pub(super) const fn new() -> Self {
+        Self {
+            fallback: None,
+            open_sends: Slab::new(),
+            fragmented: VecDeque::new(),
+            rendezvous: Slab::new(),
+            reassemblies: FxHashMap::with_hasher(FxBuildHasher),
+            rma_operations: Slab::new(),
+            unflushed: Vec::new(),
+            pending_fins: Vec::new(),
+            registered: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let Self {
+            fallback,
+            open_sends,
+            fragmented,
+            rendezvous,
+            reassemblies,
+            rma_operations,
+            unflushed,
+            pending_fins,
+            registered,
+        } = self;
+        fallback.is_none()
+            && open_sends.is_empty()
+            && fragmented.is_empty()
+            && rendezvous.is_empty()
+            && reassemblies.is_empty()
+            && rma_operations.is_empty()
+            && unflushed.is_empty()
+            && pending_fins.is_empty()
+            && registered.is_empty()
+    }
 }
 
 impl Endpoint {
@@ -144,19 +204,12 @@ impl Endpoint {
             fence: 0,
             fenced: None,
             state: State::Unused,
-            fallback: None,
             backlog: VecDeque::new(),
             queued: 0,
             cancelled: 0,
-            open_sends: Slab::new(),
-            fragmented: VecDeque::new(),
-            rendezvous: Slab::new(),
             multi_fragment_sends: 0,
-            reassemblies: FxHashMap::default(),
-            rma_operations: Slab::new(),
-            unflushed: Vec::new(),
-            pending_fins: Vec::new(),
-            registered: Vec::new(),
+            in_flight: LazyInFlight::default(),
+            usage: Usage::Unlisted,
             is_scheduled: false,
         }
     }
@@ -180,6 +233,7 @@ impl Endpoint {
         if let Queued::Send(send) = &item {
             send.completer.set_position(self.queued);
         }
+        self.mark_used(engine);
         self.queued = self.queued.wrapping_add(1);
         self.backlog.push_back(item);
         engine.record_length(Queue::Backlog, || self.backlog.len());
@@ -191,7 +245,7 @@ impl Endpoint {
             (_, Queued::Cancelled) => None,
             (State::Unused | State::Connecting, item) => Some(item),
             (State::Failed(error), Queued::Rendezvous(id)) => {
-                self.rendezvous.remove(id).fail(error);
+                self.in_flight.rendezvous.remove(id).fail(error);
                 None
             }
             (State::Failed(error), item) => {
@@ -243,7 +297,10 @@ impl Endpoint {
         self.after_send(engine, sent);
         match sent {
             Sent::Done => pending.end(),
-            Sent::Buffered => self.pending_fins.push(pending),
+            Sent::Buffered => {
+                self.mark_used(engine);
+                self.in_flight.pending_fins.push(pending);
+            }
             Sent::Full => return Some(pending),
         }
         None
@@ -263,7 +320,8 @@ impl Endpoint {
         if sent == Sent::Done {
             return completer.complete(Outcome::SUCCESS);
         }
-        self.unflushed.push(completer);
+        self.mark_used(engine);
+        self.in_flight.unflushed.push(completer);
         self.schedule(engine);
     }
 
@@ -287,11 +345,12 @@ impl Endpoint {
         if let State::Connecting = self.state {
             self.state = State::Up(connection);
             // During a handoff it must take nothing yet.
-            if self.fallback.is_none() {
+            if self.in_flight.fallback.is_none() {
                 self.flush(engine);
+                self.shrink_if_among_many(engine);
             }
             self.schedule(engine);
-        } else if let Some(fallback) = &mut self.fallback {
+        } else if let Some(fallback) = self.fallback() {
             fallback.next.get_or_insert(connection);
             engine.wake();
         }
@@ -313,7 +372,7 @@ impl Endpoint {
 
     /// Advances all transfers, and returns whether anything moved and whether to call again.
     pub(crate) fn advance(&mut self, engine: &Engine) -> (bool, bool) {
-        let mut moved = self.fallback.is_some() && self.advance_fallback(engine);
+        let mut moved = self.in_flight.fallback.is_some() && self.advance_fallback(engine);
         moved |= self.flush(engine) | self.send_fragments(engine);
         let mut link_busy = false;
         if let State::Up(connection) = &mut self.state {
@@ -337,14 +396,21 @@ impl Endpoint {
                 }
             }
         }
-        if !link_busy {
-            moved |= !self.unflushed.is_empty() || !self.pending_fins.is_empty();
-            self.pending_fins.drain(..).for_each(PendingFin::end);
-            self.unflushed.drain(..).for_each(|send| send.complete(Outcome::SUCCESS));
+        if !link_busy
+            && let Some(InFlight { unflushed, pending_fins, .. }) = self.in_flight.existing()
+        {
+            moved |= !unflushed.is_empty() || !pending_fins.is_empty();
+            pending_fins.drain(..).for_each(PendingFin::end);
+            unflushed.drain(..).for_each(|send| send.complete(Outcome::SUCCESS));
         }
-        self.is_scheduled = link_busy || !self.backlog.is_empty() || !self.fragmented.is_empty();
+        self.is_scheduled =
+            link_busy || !self.backlog.is_empty() || !self.in_flight.fragmented.is_empty();
         // Becoming idle counts as moving, since a disconnect may be waiting for just that.
         (moved || !self.is_scheduled, self.is_scheduled)
+    }
+
+    pub(super) fn fallback(&mut self) -> Option<&mut Fallback> {
+        self.in_flight.existing()?.fallback.as_deref_mut()
     }
 
     pub(super) fn link_failed(&mut self, engine: &Engine, error: Error) {
@@ -368,13 +434,13 @@ impl Endpoint {
     /// Adds this endpoint to `inventory`, given its peer's `account`.
     pub(crate) fn count(&self, engine: &Engine, account: &Account, inventory: &mut Inventory) {
         inventory.sends += self.backlog.len()
-            + self.open_sends.len()
-            + self.fragmented.len()
-            + self.unflushed.len();
+            + self.in_flight.open_sends.len()
+            + self.in_flight.fragmented.len()
+            + self.in_flight.unflushed.len();
         let reassemblies =
-            self.reassemblies.values().filter(|it| !matches!(it, Reassembly::Abandoned));
-        inventory.rendezvous += self.rendezvous.len() + reassemblies.count();
-        for reassembly in self.reassemblies.values() {
+            self.in_flight.reassemblies.values().filter(|it| !matches!(it, Reassembly::Abandoned));
+        inventory.rendezvous += self.in_flight.rendezvous.len() + reassemblies.count();
+        for reassembly in self.in_flight.reassemblies.values() {
             if let Reassembly::Unmatched(early) = reassembly {
                 inventory.unexpected_bytes += early.len();
             }
@@ -408,7 +474,7 @@ impl Endpoint {
     /// Whether nothing is in flight, so that all that was sent arrives even if the link is dropped.
     pub(crate) fn is_quiet(&self) -> bool {
         !self.is_scheduled
-            && self.fallback.is_none()
+            && self.in_flight.fallback.is_none()
             && self.backlog.is_empty()
             && !self.carries_messages()
     }
@@ -418,20 +484,21 @@ impl Endpoint {
         matches!(self.state, State::Connecting)
             || self.is_scheduled
             || !self.backlog.is_empty()
-            || !self.rendezvous.is_empty()
-            || !self.rma_operations.is_empty()
+            || !self.in_flight.rendezvous.is_empty()
+            || !self.in_flight.rma_operations.is_empty()
     }
 
     fn carries_messages(&self) -> bool {
-        !self.open_sends.is_empty()
-            || !self.fragmented.is_empty()
-            || !self.rendezvous.is_empty()
+        !self.in_flight.open_sends.is_empty()
+            || !self.in_flight.fragmented.is_empty()
+            || !self.in_flight.rendezvous.is_empty()
             || self
+                .in_flight
                 .reassemblies
                 .values()
                 .any(|reassembly| matches!(reassembly, Reassembly::Matched { .. }))
-            || !self.rma_operations.is_empty()
-            || !self.pending_fins.is_empty()
+            || !self.in_flight.rma_operations.is_empty()
+            || !self.in_flight.pending_fins.is_empty()
             || self.backlog.iter().any(|item| {
                 matches!(item, Queued::Send(_) | Queued::PendingFin(_) | Queued::RmaOperation(_))
             })
@@ -456,7 +523,9 @@ impl Endpoint {
     /// Drops the link, and ends everything in flight with `error`.
     pub(crate) fn fail(&mut self, error: &Error) {
         self.suspect(error);
-        self.registered.drain(..).for_each(|send| send.fail(error));
+        if let Some(in_flight) = self.in_flight.existing() {
+            in_flight.registered.drain(..).for_each(|send| send.fail(error));
+        }
     }
 
     /// As [`Self::fail`], which must follow, except for registered sends: if the peer is alive it
@@ -465,17 +534,22 @@ impl Endpoint {
         if let State::Failed(_) = self.state {
             return;
         }
-        (self.state, self.fallback) = (State::Failed(error.clone()), None);
+        self.state = State::Failed(error.clone());
+        // Its link may be using buffers too.
+        self.in_flight.existing().into_iter().for_each(|it| it.fallback = None);
         std::mem::take(&mut self.backlog).into_iter().for_each(|item| item.fail(error));
-        for send in self.open_sends.drain() {
-            if send.is_registered() { self.registered.push(send) } else { send.fail(error) }
+        let Some(in_flight) = self.in_flight.existing() else { return };
+        for send in in_flight.open_sends.drain() {
+            if send.is_registered() { in_flight.registered.push(send) } else { send.fail(error) }
         }
-        self.rendezvous.drain().for_each(|receive| receive.fail(error));
-        self.pending_fins.drain(..).for_each(PendingFin::end);
-        self.fail_reassemblies(error);
-        self.rma_operations.drain().for_each(|operation| operation.fail(error));
-        let fragmented = self.fragmented.drain(..).map(|send| send.completer);
-        fragmented.chain(self.unflushed.drain(..)).for_each(|send| send.complete(error.clone()));
+        in_flight.rendezvous.drain().for_each(|receive| receive.fail(error));
+        in_flight.pending_fins.drain(..).for_each(PendingFin::end);
+        in_flight.fail_reassemblies(error);
+        in_flight.rma_operations.drain().for_each(|operation| operation.fail(error));
+        let fragmented = in_flight.fragmented.drain(..).map(|send| send.completer);
+        fragmented
+            .chain(in_flight.unflushed.drain(..))
+            .for_each(|send| send.complete(error.clone()));
     }
 }
 

@@ -218,7 +218,7 @@ impl Engine {
     }
 
     /// Lets the endpoint send its receipt, once the old transport has nothing more to deliver.
-    fn drain(&self, poller: &mut VciPoller<Pt2pt>, id: EndpointId, kind: Kind) {
+    fn drain_handed_off(&self, poller: &mut VciPoller<Pt2pt>, id: EndpointId, kind: Kind) {
         let VciPoller { routes, transports } = poller;
         let Some(old) = transports.iter_mut().find(|it| it.transport.kind() == kind) else {
             return;
@@ -226,7 +226,7 @@ impl Engine {
         let mut sink = Router { engine: self, routes };
         if (0..MOST_POLLS).any(|_| !old.transport.poll(&mut sink)) {
             self.with_endpoint(id, |_, it| {
-                it.fallback.iter_mut().for_each(|it| it.is_drained = true)
+                it.fallback().into_iter().for_each(|it| it.is_drained = true)
             });
             return self.wake();
         }
@@ -234,7 +234,7 @@ impl Engine {
         self.spawn_detached(async move {
             yield_now().await;
             engine.with_vci(id.vci(), move |engine, poller| {
-                engine.drain(poller, id, kind);
+                engine.drain_handed_off(poller, id, kind);
                 drop(world_ref);
             });
         });
@@ -242,7 +242,7 @@ impl Engine {
 
     /// Tells a peer that waits for a receipt that none will come. The endpoint has no link by now, so
     /// this makes one of its own.
-    fn refuse(&self, id: EndpointId, kind: Kind, address: EndpointAddress) {
+    fn refuse_handoff(&self, id: EndpointId, kind: Kind, address: EndpointAddress) {
         self.with_vci(id.vci(), move |engine, poller| {
             let payload = own_address(engine, poller, kind).encode();
             let later = poller.transports.iter_mut().filter(|it| it.transport.kind() > kind);
@@ -315,7 +315,7 @@ fn begin(
         probe_due: Duration::ZERO,
     });
     engine.with_endpoint(id, move |engine, it| it.begin_fallback(engine, fallback, address));
-    engine.drain(poller, id, kind);
+    engine.drain_handed_off(poller, id, kind);
     Ok(())
 }
 
@@ -348,15 +348,17 @@ fn take_receipt(
             if let Err(error) = begin(engine, poller, id, kind, None, Some(address.clone())) {
                 return engine.with_routes(move |engine, routes| {
                     routes.peer_ended(engine, peer, Evidence::Unreachable(error));
-                    engine.with_endpoint(id, move |engine, _| engine.refuse(id, kind, address));
+                    engine.with_endpoint(id, move |engine, _| {
+                        engine.refuse_handoff(id, kind, address)
+                    });
                 });
             }
         }
     }
     poller.routes.handed_off.close(peer);
-    engine.with_endpoint(id, move |engine, endpoint| match &mut endpoint.fallback {
+    engine.with_endpoint(id, move |engine, endpoint| match endpoint.fallback() {
         Some(fallback) => fallback.peer_receipt = Some(receipt),
-        None if step == REQUEST => engine.refuse(id, kind, address),
+        None if step == REQUEST => engine.refuse_handoff(id, kind, address),
         None => {}
     });
     engine.wake();
@@ -396,7 +398,7 @@ impl Fallback {
         }
         let mut moved = false;
         while let Some((header, payload)) = self.outgoing.front() {
-            let (len, kind, most) = (payload.len(), next.kind, next.limits.max_payload);
+            let (len, kind, most) = (payload.len(), next.kind, next.max_payload());
             if len > most {
                 fail!(ProcFailed, "a packet of {len} bytes exceeds the {most} that {kind} carries");
             }
@@ -422,22 +424,25 @@ impl Endpoint {
         if let State::Failed(_) | State::Bypassed = self.state {
             return;
         }
+        self.mark_used(engine);
         fallback.was_unused = matches!(self.state, State::Unused);
         if let (true, Some(address)) = (fallback.was_unused, address) {
-            (self.state, self.fallback) = (State::Connecting, Some(fallback));
+            (self.state, self.in_flight.fallback) = (State::Connecting, Some(fallback));
             return engine.connect_to(self.id(), address);
         }
-        self.fallback = Some(fallback);
+        self.in_flight.fallback = Some(fallback);
         self.schedule(engine);
     }
 
     /// Takes the link from the protocols, and keeps it if it is not of the old transport.
     fn suspend(&mut self, engine: &Engine) {
-        let (State::Up(connection), Some(fallback)) = (&mut self.state, &mut self.fallback) else {
+        let (State::Up(connection), Some(fallback)) =
+            (&mut self.state, &mut self.in_flight.fallback)
+        else {
             return;
         };
         fallback.is_suspended = true;
-        let Connection { limits, kind, .. } = *connection;
+        let (limits, kind) = (connection.link.limits(), connection.kind);
         let mut link = mem::replace(&mut connection.link, Box::new(Suspended(limits)));
         let (registry, mut ended) = (connection.registry.take(), Vec::new());
         if kind != fallback.kind {
@@ -456,11 +461,11 @@ impl Endpoint {
     #[cold]
     pub(super) fn advance_fallback(&mut self, engine: &Engine) -> bool {
         let State::Up(_) = self.state else { return false };
-        let suspends = self.fallback.as_ref().is_some_and(|it| !it.is_suspended);
+        let suspends = self.in_flight.fallback.as_ref().is_some_and(|it| !it.is_suspended);
         if suspends {
             self.suspend(engine);
         }
-        let Some(fallback) = &mut self.fallback else { return false };
+        let Some(fallback) = &mut self.in_flight.fallback else { return false };
         let mut ended = Vec::new();
         let activity = fallback.advance(engine, self.peer, &mut ended);
         let activity =
@@ -477,13 +482,13 @@ impl Endpoint {
 
     /// Gives the new link to the protocols.
     fn resume(&mut self, engine: &Engine) {
-        let (State::Up(connection), Some(fallback)) = (&mut self.state, self.fallback.take())
+        let (State::Up(connection), Some(fallback)) =
+            (&mut self.state, self.in_flight.fallback.take())
         else {
             return;
         };
-        let Some(Connection { link, limits, kind, registry, .. }) = fallback.next else { return };
-        (connection.link, connection.limits) = (link, limits);
-        (connection.kind, connection.registry) = (kind, registry);
+        let Some(next @ Connection { kind, .. }) = fallback.next else { return };
+        connection.continue_on(next);
         tracing::debug!(peer = ?self.peer, vci = self.vci, transport = %kind, "handed off");
         // Not earlier, since the peer might have turned out to be dead.
         fallback.cause.inspect(|cause| engine.warn_of_fallback(cause, kind));

@@ -13,6 +13,7 @@
 //! | `credit` | flow control of eager messages |
 //! | `vci` | moving a context's sends to a VCI of its own |
 //! | `handoff` | moving a peer to a later transport when its own falls silent |
+//! | `idle` | freeing what an endpoint needs only while it is busy |
 //! | `control` | unmatched messages of any length, with which communicators are made |
 //! | `rma_operation` | accesses to a window, by RDMA or by active message |
 //! | `failure`, `halt` | a peer's death, and a context that may no longer be used |
@@ -33,6 +34,7 @@ mod engine;
 mod failure;
 mod halt;
 mod handoff;
+mod idle;
 mod inventory;
 mod message;
 mod multi_fragment;
@@ -57,6 +59,7 @@ pub(crate) use credit::CreditReview;
 pub use engine::{Engine, Pt2pt};
 pub(crate) use failure::{Evidence, Failures, Gone};
 pub(crate) use halt::{ContextCell, Halt};
+pub(crate) use idle::IdlePeers;
 pub use inventory::{Inventory, PeerCredit};
 pub(crate) use message::{Receive, Unexpected};
 pub(crate) use rma_operation::{RdmaAccess, RemoteKeys, RmaMessage, RmaOperation, RmaOutcome};

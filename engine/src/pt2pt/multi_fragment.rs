@@ -8,7 +8,11 @@ use std::collections::hash_map::Entry;
 
 use twill_transport::Flow;
 
-use super::{Engine, endpoint::Endpoint, message::Receive};
+use super::{
+    Engine,
+    endpoint::{Endpoint, InFlight},
+    message::Receive,
+};
 use crate::{
     Error, ErrorClass,
     worker::{EndpointId, Outcome},
@@ -66,11 +70,12 @@ impl Target {
 impl Endpoint {
     /// Gives the multi-fragment message `number` to its `target`.
     pub(super) fn claim(&mut self, engine: &Engine, number: u64, target: Target) {
-        let early = match self.reassemblies.remove(&number) {
+        self.mark_used(engine);
+        let early = match self.in_flight.reassemblies.remove(&number) {
             None => Vec::new(),
             Some(Reassembly::Unmatched(early)) if early.len() <= target.len => early,
             Some(other) => {
-                self.reassemblies.insert(number, other);
+                self.in_flight.reassemblies.insert(number, other);
                 engine.reject(self.peer, format_args!("fragments that do not fit their envelope"));
                 return target.fail(&Error::new(ErrorClass::Intern, "the message was damaged"));
             }
@@ -79,10 +84,12 @@ impl Endpoint {
         if early.len() == target.len {
             target.finish(engine, self.id());
         } else if let Some(Err(error)) = self.transport() {
-            self.reassemblies.insert(number, Reassembly::Abandoned);
+            self.in_flight.reassemblies.insert(number, Reassembly::Abandoned);
             target.fail(&error);
         } else {
-            self.reassemblies.insert(number, Reassembly::Matched { target, received: early.len() });
+            self.in_flight
+                .reassemblies
+                .insert(number, Reassembly::Matched { target, received: early.len() });
         }
     }
 
@@ -93,7 +100,8 @@ impl Endpoint {
         offset: usize,
         fragment: &[u8],
     ) -> Flow {
-        let mut reassembly = match self.reassemblies.entry(number) {
+        self.mark_used(engine);
+        let mut reassembly = match self.in_flight.reassemblies.entry(number) {
             Entry::Occupied(reassembly) => reassembly,
             Entry::Vacant(vacant) => vacant.insert_entry(Reassembly::Unmatched(Vec::new())),
         };
@@ -123,7 +131,9 @@ impl Endpoint {
         }
         Flow::Continue
     }
+}
 
+impl InFlight {
     /// Fails the receives whose fragments will never come. What came whole can still be received.
     pub(super) fn fail_reassemblies(&mut self, error: &Error) {
         for reassembly in

@@ -54,14 +54,15 @@ impl Endpoint {
         if receive.wanted() == 0 {
             return self.finish_get(engine, receive);
         }
-        let id = self.rendezvous.insert(receive);
+        self.mark_used(engine);
+        let id = self.in_flight.rendezvous.insert(receive);
         self.submit(engine, Queued::Rendezvous(id));
     }
 
     /// Starts a get, or else sends a CTS. Returns what is left to send.
     pub(super) fn begin_rendezvous(&mut self, engine: &Engine, id: usize) -> Option<Queued> {
         let State::Up(connection) = &mut self.state else { return Some(Queued::Rendezvous(id)) };
-        let receive = &mut self.rendezvous[id];
+        let receive = &mut self.in_flight.rendezvous[id];
         if let Some(remote) = receive.rts.key_for(connection.kind)
             && let Some(buffer) = receive.receive.buffer.region()
         {
@@ -88,14 +89,14 @@ impl Endpoint {
         let id = transfer.0 as usize;
         match result {
             Ok(()) => {
-                let receive = self.rendezvous.remove(id);
+                let receive = self.in_flight.rendezvous.remove(id);
                 self.finish_get(engine, receive);
             }
             Err(twill_transport::Error::Refused(_)) => {
-                let cts = self.rendezvous[id].clear_to_send(id);
+                let cts = self.in_flight.rendezvous[id].clear_to_send(id);
                 self.submit(engine, Queued::Control(cts));
             }
-            Err(error) => self.rendezvous.remove(id).fail(&error.into()),
+            Err(error) => self.in_flight.rendezvous.remove(id).fail(&error.into()),
         }
     }
 
@@ -122,14 +123,14 @@ impl Endpoint {
         let expected = |it: &&mut RendezvousReceive| {
             it.received == Some(offset) && fragment.len() <= it.wanted() - offset
         };
-        let Some(receive) = self.rendezvous.get_mut(id).filter(expected) else {
+        let Some(receive) = self.in_flight.rendezvous.get_mut(id).filter(expected) else {
             engine.reject(self.peer, format_args!("a fragment that no receive expects"));
             return Flow::Continue;
         };
         receive.receive.buffer.write(offset, fragment);
         receive.received = Some(offset + fragment.len());
         if receive.received == Some(receive.wanted()) {
-            self.rendezvous.remove(id).finish();
+            self.in_flight.rendezvous.remove(id).finish();
             return Flow::Pause;
         }
         Flow::Continue

@@ -205,12 +205,13 @@ impl Endpoint {
             && let Some(remote) = remote.get(connection.kind)
         {
             let transfer = Transfer { operation: access, local, remote };
-            let id = TransferId(RMA_TRANSFER | self.rma_operations.vacant_key() as u64);
+            let id = TransferId(RMA_TRANSFER | self.in_flight.rma_operations.vacant_key() as u64);
             // SAFETY: the region is valid until the operation completes, which it does only after
             // the transfer has ended or the link was dropped.
             match unsafe { connection.link.start(transfer, id) } {
                 Ok(()) => {
-                    self.rma_operations.insert(operation);
+                    self.mark_used(engine);
+                    self.in_flight.rma_operations.insert(operation);
                     self.schedule(engine);
                     return None;
                 }
@@ -233,8 +234,9 @@ impl Endpoint {
         };
         let len = message.head.len() + message.data.len();
         while let State::Up(connection) = &mut self.state {
-            let header = Header { tag: self.rma_operations.vacant_key() as i32, ..message.header };
-            let part = connection.limits.max_payload.min(len - message.sent);
+            let header =
+                Header { tag: self.in_flight.rma_operations.vacant_key() as i32, ..message.header };
+            let part = connection.max_payload().min(len - message.sent);
             let sent = connection.link.send_with(&header, part, &mut |out| message.fill(out));
             if !self.after_send(engine, sent) {
                 break;
@@ -245,7 +247,8 @@ impl Endpoint {
             }
             if let Some(reply) = &mut message.reply {
                 reply.received = Some(0);
-                self.rma_operations.insert(operation);
+                self.mark_used(engine);
+                self.in_flight.rma_operations.insert(operation);
             } else {
                 (operation.then)(Ok(RmaOutcome::Posted));
             }
@@ -264,7 +267,7 @@ impl Endpoint {
         if id.0 & RMA_TRANSFER == 0 {
             return self.end_get(engine, id, result);
         }
-        let operation = self.rma_operations.remove((id.0 ^ RMA_TRANSFER) as usize);
+        let operation = self.in_flight.rma_operations.remove((id.0 ^ RMA_TRANSFER) as usize);
         match result {
             Ok(()) => (operation.then)(Ok(RmaOutcome::Done)),
             Err(twill_transport::Error::Refused(reason)) => {
@@ -276,8 +279,11 @@ impl Endpoint {
     }
 
     fn take_reply(&mut self, engine: &Engine, id: usize, status: usize, part: &[u8]) {
-        let reply =
-            self.rma_operations.get_mut(id).and_then(|it| it.message.as_mut()?.reply.as_mut());
+        let reply = self
+            .in_flight
+            .rma_operations
+            .get_mut(id)
+            .and_then(|it| it.message.as_mut()?.reply.as_mut());
         let fits = |it: &&mut ExpectedReply| {
             it.received.is_some_and(|received| part.len() <= it.buffer.len() - received)
         };
@@ -289,9 +295,9 @@ impl Endpoint {
         *received += part.len();
         if status != 0 {
             let error = to_error(status, engine.processes.name_of(self.peer));
-            self.rma_operations.remove(id).fail(&error);
+            self.in_flight.rma_operations.remove(id).fail(&error);
         } else if *received == buffer.len() {
-            (self.rma_operations.remove(id).then)(Ok(RmaOutcome::Done));
+            (self.in_flight.rma_operations.remove(id).then)(Ok(RmaOutcome::Done));
         }
     }
 }

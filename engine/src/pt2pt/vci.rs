@@ -224,8 +224,7 @@ impl Endpoint {
     fn end_fence(&mut self, engine: &Engine, number: u32, addresses: Vec<(u8, Vec<u8>)>) {
         let is_first = self.fenced.is_none();
         self.fenced = self.fenced.max(Some(number));
-        let reconnects =
-            self.fallback.as_mut().is_some_and(|it| std::mem::take(&mut it.awaits_fence));
+        let reconnects = self.fallback().is_some_and(|it| std::mem::take(&mut it.awaits_fence));
         let connects = is_first && matches!(self.state, State::Connecting);
         if !connects && !reconnects {
             return engine.wake();

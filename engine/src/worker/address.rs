@@ -99,6 +99,18 @@ impl EndpointAddress {
 impl<P: Protocols> Worker<P> {
     /// The endpoint address of `peer`. One of another world comes with the wireup that connects to it.
     pub(crate) async fn endpoint_address_of(&self, peer: Address) -> Result<Arc<EndpointAddress>> {
+        let address = self.look_up_endpoint_address(peer).await?;
+        if peer.world == 0 && peer != self.me() {
+            lock(&self.processes.peer(peer).endpoint_address).get_or_insert(Arc::clone(&address));
+        }
+        Ok(address)
+    }
+
+    /// The same, but it is not kept: it is as large as all else that is kept for a peer.
+    pub(crate) async fn look_up_endpoint_address(
+        &self,
+        peer: Address,
+    ) -> Result<Arc<EndpointAddress>> {
         if peer == self.me() {
             return Ok(Arc::new(self.query(&self.poller, |_, it| it.endpoint_address()).await));
         }
@@ -111,7 +123,7 @@ impl<P: Protocols> Worker<P> {
                 }
                 other => fail!(Intern, "the launcher answered {other:?} when asked for an address"),
             };
-            lock(known).get_or_insert(Arc::new(endpoint_address));
+            return Ok(Arc::new(endpoint_address));
         }
         Ok(until(|| lock(known).clone()).await)
     }

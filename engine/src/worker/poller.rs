@@ -205,6 +205,10 @@ impl<P: Protocols> Poller<P> {
         received || self.notices.len() > known
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.questions.shrink_to_fit();
+    }
+
     pub(crate) fn open_questions(&self) -> usize {
         self.questions.len()
     }

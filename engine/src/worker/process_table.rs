@@ -53,7 +53,7 @@ pub(crate) struct Peer<P: Protocols> {
     pub(crate) account: Handover<P::Account>,
     /// Whether it is known for certain to have died.
     pub(crate) is_dead: AtomicBool,
-    /// How to reach the peer, once known. Only connecting reads it.
+    /// How to reach the peer, once known. Connecting to one of this world does not keep it.
     pub(crate) endpoint_address: Mutex<Option<Arc<EndpointAddress>>>,
     /// Whether it is of another world, and both have agreed to send nothing until they reconnect.
     pub(crate) is_disconnected: AtomicBool,
@@ -240,6 +240,14 @@ impl<P: Protocols> ProcessTable<P> {
             peer.in_use.store(true, Relaxed);
         }
         peer
+    }
+
+    /// As [`Self::peer`], but `None` for one of another world whose entry has been reset.
+    pub(crate) fn existing_peer(&self, id: EndpointId) -> Option<&Peer<P>> {
+        match id.peer() {
+            Address { world: 0, .. } => Some(self.peer(id)),
+            peer => self.world(peer).peers.get(peer.rank).filter(|it| it.in_use.load(Relaxed)),
+        }
     }
 
     pub(crate) fn is_dead(&self, address: Address) -> bool {

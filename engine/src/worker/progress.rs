@@ -100,6 +100,14 @@ impl<P: Protocols> Worker<P> {
         self.wake();
     }
 
+    /// Frees the spare capacity of the tables that can have an entry for each peer, unless they are in use.
+    pub(crate) fn shrink_idle_tables(&self) {
+        self.shrink_tasks();
+        self.poller.enter().into_iter().for_each(|mut it| it.shrink());
+        let lists = self.vcis.all().filter_map(|vci| self.vcis.schedule(vci).busy.enter());
+        lists.for_each(|mut it| it.shrink_to_fit());
+    }
+
     pub(crate) fn has_busy_endpoints(&self) -> bool {
         self.vcis.all().any(|vci| self.vcis.schedule(vci).has_busy.load(Relaxed))
     }

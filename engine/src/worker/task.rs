@@ -290,6 +290,13 @@ impl<P: Protocols> Worker<P> {
         (table.tasks.len(), table.polled.len())
     }
 
+    /// Frees the capacity that a burst of tasks has left, if none is left of them.
+    pub(super) fn shrink_tasks(&self) {
+        if let Some(mut table) = self.tasks.table.enter().filter(|it| it.tasks.is_empty()) {
+            *table = Table::default();
+        }
+    }
+
     /// Drops every task. Nothing may still use the buffers that they own.
     pub(crate) fn clear_tasks(&self) {
         self.with(&self.tasks.table, |_, table| *table = Table::default());

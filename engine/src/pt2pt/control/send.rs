@@ -46,7 +46,7 @@ impl Endpoint {
     ) -> Option<Queued> {
         while let State::Up(connection) = &mut self.state {
             let rest = &message.bytes[message.offset..];
-            let fragment = &rest[..rest.len().min(connection.limits.max_payload)];
+            let fragment = &rest[..rest.len().min(connection.max_payload())];
             let more = fragment.len() < rest.len();
             let header = PacketType::Control.control(more.into(), ContextId::CONTROL.to_words());
             let sent = connection.link.send(&header, fragment);

@@ -22,26 +22,25 @@ pub(crate) struct Account {
     owed: usize,
     /// Past this, `owed` is settled.
     threshold: usize,
-    /// Set by the first call of [`Self::open`].
-    sender: Option<EndpointId>,
     floor: usize,
     loan: Loan,
     /// The part of the loan that was recalled, which refunds pay first.
     debt: usize,
-    /// All that has been settled, and all that has been sent.
-    settled: u64,
+    /// What has been settled since the last review, less what was `owed` then.
+    newly_settled: i64,
+    /// All that has been sent.
     sent: u64,
     /// What promoting all the sender's starved sends would cost.
     wanted: usize,
     /// What has been sent that the sender will spend on those.
     covered: usize,
-    /// What the last review found to be freed.
-    reviewed_freed: u64,
     /// The most that reviews found to be wanted, and the least since. Sends that come and go
     /// between the two bring the older ones no nearer to their receives.
     reviewed_wanted: (usize, usize),
+    /// Set by the first call of [`Self::open`].
+    sender: Option<EndpointId>,
     /// The reviews in a row that found nothing new.
-    pub(super) quiet_reviews: usize,
+    pub(super) quiet_reviews: u16,
     /// Whether the pool has left it starved since the last review, if only until a receive matched.
     pub(super) was_refused: bool,
 }
@@ -76,7 +75,7 @@ impl Account {
     fn pay_debt(&mut self) {
         let paid = self.debt.min(self.owed);
         (self.debt, self.owed) = (self.debt - paid, self.owed - paid);
-        self.settled += paid as u64;
+        self.newly_settled += paid as i64;
         self.loan.repay(paid);
     }
 
@@ -89,7 +88,7 @@ impl Account {
         let owed = self.owed - held_back;
         self.owed = held_back;
         if let (Some(sender), amount @ 1..) = (self.sender, owed + lent) {
-            self.settled += owed as u64;
+            self.newly_settled += owed as i64;
             self.sent += amount as u64;
             self.covered = (self.covered + amount).min(self.share());
             engine.send_packet(sender, PacketType::Credit.control(0, [amount as u64, 0]));
@@ -145,15 +144,14 @@ impl Account {
     /// Begins a review.
     pub(super) fn record_activity(&mut self) {
         self.pay_debt();
-        let (freed, (most, least)) = (self.settled + self.owed as u64, self.reviewed_wanted);
-        let wanted = self.wanted;
-        let is_active = std::mem::replace(&mut self.reviewed_freed, freed) < freed
+        let (owed, wanted, (most, least)) = (self.owed as i64, self.wanted, self.reviewed_wanted);
+        let is_active = std::mem::replace(&mut self.newly_settled, -owed) + owed > 0
             || !(least..=most).contains(&wanted);
         self.reviewed_wanted = match wanted > most || !self.is_starved() {
             true => (wanted, wanted),
             false => (most, least.min(wanted)),
         };
-        self.quiet_reviews = if is_active { 0 } else { self.quiet_reviews + 1 };
+        self.quiet_reviews = if is_active { 0 } else { self.quiet_reviews.saturating_add(1) };
     }
 
     /// Sends a starved sender all that can be had.

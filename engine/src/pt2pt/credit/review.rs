@@ -81,7 +81,8 @@ fn review(engine: &Engine, quiet_reviews: &mut usize) -> bool {
         let is_active = account.quiet_reviews == 0;
         is_quiet &= !is_active;
         if account.is_starved() {
-            is_overdue |= account.quiet_reviews >= PATIENCE_BESIDE_TRAFFIC * budget.rise();
+            is_overdue |=
+                usize::from(account.quiet_reviews) >= PATIENCE_BESIDE_TRAFFIC * budget.rise();
             starved.push((account.borrowed(), cell));
         } else {
             // A sender that has long been idle is not overdue as soon as it starves.
@@ -109,7 +110,7 @@ fn review(engine: &Engine, quiet_reviews: &mut usize) -> bool {
         // A sender with few starved sends is likely to be blocked in one.
         let is_stalled = has_stalled
             || is_quiet && !account.is_flooding()
-            || account.quiet_reviews >= PATIENCE_BESIDE_TRAFFIC;
+            || usize::from(account.quiet_reviews) >= PATIENCE_BESIDE_TRAFFIC;
         account.supply(engine, is_stalled);
         least_loan = least_loan.or(account.is_starved().then(|| account.borrowed()));
     }

@@ -89,7 +89,7 @@ impl Endpoint {
             self.cancel_queued(at, chosen, error);
         }
         self.close_gaps();
-        for id in self.open_sends.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self.in_flight.open_sends.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.cancel_open(engine, id, chosen, error);
         }
     }
@@ -120,7 +120,8 @@ impl Endpoint {
         chosen: impl Fn(&Send) -> bool,
         error: Option<&Error>,
     ) -> bool {
-        let Some(send) = self.open_sends.get_mut(id).filter(|send| chosen(send)) else {
+        let send = self.in_flight.existing().and_then(|it| it.open_sends.get_mut(id));
+        let Some(send) = send.filter(|send| chosen(send)) else {
             return false;
         };
         if !std::mem::replace(&mut send.is_cancelling, true) {
@@ -137,7 +138,7 @@ impl Endpoint {
         id: usize,
     ) -> Option<Queued> {
         // The id may have passed to another send while the request waited.
-        let send = self.open_sends.get(id).filter(|send| send.is_cancelling)?;
+        let send = self.in_flight.open_sends.get(id).filter(|send| send.is_cancelling)?;
         let State::Up(connection) = &mut self.state else { return None };
         let sent = connection
             .link

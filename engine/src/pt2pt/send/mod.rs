@@ -110,7 +110,7 @@ impl Send {
 impl Connection {
     #[inline(always)]
     fn admits_eager(&self, len: usize) -> bool {
-        len <= self.limits.eager && credit::cost(len) <= self.credit
+        len <= self.eager && credit::cost(len) <= self.credit
     }
 
     /// The eager protocol's whole sending half. [`Sent::Full`] also stands for a message that is too
@@ -160,13 +160,13 @@ impl Endpoint {
     /// Offers the link the eager messages at the front of the backlog all at once. Returns whether
     /// it took any.
     fn send_chain(&mut self) -> bool {
-        let State::Up(Connection { link, limits, credit, .. }) = &mut self.state else {
+        let State::Up(Connection { link, eager, credit, .. }) = &mut self.state else {
             return false;
         };
         let mut left = *credit;
         let taken = link.send_chain(&mut self.backlog.iter().map_while(|item| {
             let Queued::Send(send @ Send { synchronous: false, .. }) = item else { return None };
-            let bytes = send.buffer.bytes().ok().filter(|it| it.len() <= limits.eager)?;
+            let bytes = send.buffer.bytes().ok().filter(|it| it.len() <= *eager)?;
             left = left.checked_sub(credit::cost(bytes.len()))?;
             Some((&send.header, bytes))
         }));
@@ -182,12 +182,12 @@ impl Endpoint {
     /// Chooses the protocol of `send`, and starts it. Returns `send` if the link is full.
     pub(super) fn transmit_send(&mut self, engine: &Engine, mut send: Send) -> Option<Send> {
         let State::Up(connection) = &mut self.state else { return Some(send) };
-        let (len, id) = (send.buffer.len(), self.open_sends.vacant_key());
+        let (len, id) = (send.buffer.len(), self.in_flight.open_sends.vacant_key());
         let (has_credit, eager) =
             (credit::cost(len) <= connection.credit, connection.admits_eager(len));
         let needs_no_rendezvous = !eager
             && !send.synchronous
-            && (len <= connection.limits.eager
+            && (len <= connection.eager
                 || len <= multi_fragment::LONGEST
                     && !send.buffer.region().is_some_and(|it| connection.link.favours_get(it)));
         if needs_no_rendezvous && has_credit {
@@ -226,8 +226,9 @@ impl Endpoint {
         }
         if stays_open {
             send.completer.set_position(id as u32);
-            self.open_sends.insert(send);
-            engine.record_length(Queue::OpenSends, || self.open_sends.len());
+            self.mark_used(engine);
+            self.in_flight.open_sends.insert(send);
+            engine.record_length(Queue::OpenSends, || self.in_flight.open_sends.len());
         } else {
             drop(send.registration);
             self.finish_send(engine, sent, send.completer);
@@ -252,9 +253,16 @@ impl Endpoint {
         self.multi_fragment_sends += 1;
         let Send { buffer, completer, registration, .. } = send;
         drop(registration);
-        self.fragmented.push_back(FragmentedSend { buffer, receive, offset: 0, end, completer });
+        self.mark_used(engine);
+        self.in_flight.fragmented.push_back(FragmentedSend {
+            buffer,
+            receive,
+            offset: 0,
+            end,
+            completer,
+        });
         self.send_fragments(engine);
-        if !self.fragmented.is_empty() {
+        if !self.in_flight.fragmented.is_empty() {
             self.schedule(engine);
             engine.wake();
         }
@@ -274,7 +282,7 @@ impl Endpoint {
             PacketType::CreditRecall => return self.return_credit(engine, words[0] as usize),
             _ => {}
         }
-        let Some(send) = self.open_sends.try_remove(id) else {
+        let Some(send) = self.in_flight.open_sends.try_remove(id) else {
             return engine.reject(self.peer, format_args!("{packet_type:?} for no send"));
         };
         if let State::Up(connection) = &mut self.state
@@ -288,7 +296,7 @@ impl Endpoint {
             PacketType::Cts => {
                 let Send { buffer, completer, .. } = send;
                 let end = buffer.len().min(words[1] as usize);
-                self.fragmented.push_back(FragmentedSend {
+                self.in_flight.fragmented.push_back(FragmentedSend {
                     buffer,
                     receive: words[0],
                     offset: 0,
@@ -310,12 +318,13 @@ impl Endpoint {
     pub(super) fn send_fragments(&mut self, engine: &Engine) -> bool {
         const BURST: usize = 8;
         for fragments in 0..BURST {
-            let (State::Up(connection), Some(send)) =
-                (&mut self.state, self.fragmented.front_mut())
-            else {
+            let (State::Up(connection), Some(send)) = (
+                &mut self.state,
+                self.in_flight.existing().and_then(|it| it.fragmented.front_mut()),
+            ) else {
                 return fragments > 0;
             };
-            let len = connection.limits.max_payload.min(send.end - send.offset);
+            let len = connection.max_payload().min(send.end - send.offset);
             let header = PacketType::Fragment.control(0, [send.receive, send.offset as u64]);
             let sent = connection.send_range(&header, send.buffer.bytes(), send.offset, len);
             if sent == Sent::Full {
@@ -323,7 +332,7 @@ impl Endpoint {
             }
             send.offset += len;
             if send.offset == send.end
-                && let Some(send) = self.fragmented.pop_front()
+                && let Some(send) = self.in_flight.fragmented.pop_front()
             {
                 self.finish_send(engine, sent, send.completer);
             }
@@ -333,7 +342,7 @@ impl Endpoint {
 
     /// The sends that wait for the receiver or for the link.
     pub(crate) fn blocked_sends(&self) -> impl Iterator<Item = BlockedSend> {
-        let open = self.open_sends.iter().map(|(id, send)| match &self.state {
+        let open = self.in_flight.open_sends.iter().map(|(id, send)| match &self.state {
             State::Up(it) if it.starved.contains(id) => (send, SendBlocker::Credit),
             _ => (send, SendBlocker::Receive),
         });

@@ -7,5 +7,7 @@ mod credit;
 mod faults;
 mod fuzz;
 mod handoff;
+#[cfg(target_env = "gnu")]
+mod idle_peers;
 mod random_programs;
 mod simulator;
