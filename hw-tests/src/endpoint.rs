@@ -56,18 +56,21 @@ impl<'r> Fixture<'r> {
         let Fixture { test_port, domain, .. } = self;
         let channel =
             CompletionChannel::new(&test_port.device).during("making a completion channel")?;
+        let completions = CompletionQueue::new(&channel, 2 * self.depth())
+            .during(test_port.with_memlock_hint("making a completion queue"))?;
         let mut config = QueuePairConfig {
             service: QueuePairType::Reliable(AccessFlags::all(&test_port.device)),
             port: test_port.port.number,
-            completions: CompletionQueue::new(&channel, 2 * self.depth())
-                .during(test_port.with_memlock_hint("making a completion queue"))?,
+            partition: test_port.setup.partition_index,
+            send_completions: completions.clone(),
+            receive_completions: completions,
             sends: self.depth(),
             receives: ReceiveQueue::Own(self.depth()),
             segments: 1,
             inline: 0,
         };
         adjust(&mut config);
-        let completions = config.completions.clone();
+        let completions = config.send_completions.clone();
         let pair = QueuePair::new(domain, config)
             .during(test_port.with_memlock_hint("making a queue pair"))?;
         Ok(Endpoint { pair, completions, channel, fixture: self })

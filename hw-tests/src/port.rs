@@ -5,18 +5,18 @@ use std::{fmt, time::Duration};
 use bytemuck::{Pod, Zeroable};
 use twill_transport_verbs::{
     Options,
-    device::{Device, Gid, GidEntry, GlobalRoute, LinkLayer, Mtu, Path, Port, Route},
-    select::Candidate,
+    device::{Device, Gid, GlobalRoute, LinkLayer, Mtu, Path, Port, Route},
+    select::{Chosen, Setup},
 };
 
-/// An active port, with the GID, service level and traffic class that a job would use on it.
+/// An active port, with the GID, partition, service level and traffic class that a job would use on it.
 #[derive(Clone)]
 pub struct TestPort {
     pub(crate) device: Device,
     pub(crate) port: Port,
     /// The timeout of every wait.
     pub(crate) timeout: Duration,
-    gid: GidEntry,
+    pub(crate) setup: Setup,
     options: Options,
 }
 
@@ -35,14 +35,14 @@ pub(crate) struct Address {
 impl TestPort {
     /// Takes a port of a library that is protected from `fork`. No single wait lasts longer than
     /// `timeout`.
-    pub fn new(found: &Candidate, gid: GidEntry, options: &Options, timeout: Duration) -> Self {
-        let (device, options) = (found.device.clone(), options.clone());
-        Self { device, port: found.port, timeout, gid, options }
+    pub fn new(chosen: &Chosen<'_>, options: &Options, timeout: Duration) -> Self {
+        let (device, options) = (chosen.candidate.device.clone(), options.clone());
+        Self { device, port: chosen.candidate.port, timeout, setup: chosen.setup, options }
     }
 
     pub(crate) fn address(&self) -> Address {
         Address {
-            gid: self.gid.gid,
+            gid: self.setup.entry.gid,
             max_message: self.port.max_message,
             lid: self.port.lid,
             mtu: self.port.mtu,
@@ -55,9 +55,14 @@ impl TestPort {
         let is_local = self.port.link_layer == LinkLayer::InfiniBand
             && !self.port.needs_global_route
             && other.needs_global_route == 0;
-        let Options { service_level, traffic_class, .. } = self.options;
-        let global =
-            GlobalRoute { destination: other.gid, source_index: self.gid.index, traffic_class };
+        let (service_level, Setup { entry, traffic_class, .. }) =
+            (self.options.service_level, self.setup);
+        let global = GlobalRoute {
+            destination: other.gid,
+            source_index: entry.index,
+            traffic_class,
+            flow_label: 0,
+        };
         let global = (!is_local).then_some(global);
         Route { port: self.port.number, lid: other.lid, service_level, global }
     }

@@ -24,8 +24,7 @@ fn test_port(host: &Host, timeout: Duration) -> TestPort {
     let (library, options) = (host.library(), Options::new(&Settings::default()));
     library.protect_from_fork().unwrap();
     let survey = Survey::take(&library, &options).unwrap();
-    let (port, gid) = survey.choose().unwrap()[0];
-    TestPort::new(port, gid, &options, timeout)
+    TestPort::new(&survey.choose().unwrap()[0], &options, timeout)
 }
 
 fn add(fabric: &Fabric, adapter: fn(u16) -> Adapter) -> Host {

@@ -1,14 +1,17 @@
 //! A safe layer over libibverbs, with no policy of its own.
 //!
 //! Start from [`Library::load`]. Each object keeps alive what it was made from, so they may be
-//! dropped in any order. Handles are cheap to clone, and any thread may use them. Only giving
-//! memory to the adapter is `unsafe`: registering it, and posting requests that name it.
+//! dropped in any order. Handles are cheap to clone, and any thread may use them. Giving memory to
+//! the adapter is `unsafe`, and so is making an object that has no lock.
+//!
+//! Each extended interface is used where the provider has it, and the plain call elsewhere.
 
 mod completion;
 mod context;
 mod event;
 mod library;
 mod memory;
+mod mlx5;
 mod port;
 mod queue_pair;
 mod request;
@@ -20,14 +23,16 @@ use std::{
     ptr::NonNull,
 };
 
-pub use completion::{Completion, CompletionChannel, CompletionError, CompletionQueue, Received};
+pub use completion::{
+    Completion, CompletionChannel, CompletionError, CompletionQueue, Received, WorkCompletion,
+};
 pub use context::{Device, DeviceAttributes};
 pub use event::Event;
-pub use library::Library;
 #[cfg(feature = "strict")]
 pub(crate) use library::Provider;
+pub use library::{ForkSupport, Library};
 pub use memory::{AccessFlags, Buffers, MemoryRegion, ProtectionDomain};
-pub use port::{Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
+pub use port::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PartitionKey, Port, PortState};
 pub use queue_pair::{
     AddressHandle, GlobalRoute, Path, QueuePair, QueuePairConfig, QueuePairState, QueuePairType,
     ReceiveQueue, Route,
@@ -36,6 +41,12 @@ pub use request::{Opcode, RemoteAddress, SendRequest, Sge, SharedReceiveQueue};
 
 /// An object of the library, which its holder keeps alive.
 struct Raw<T>(NonNull<T>);
+
+impl<T> Clone for Raw<T> {
+    fn clone(&self) -> Self {
+        Self(self.0)
+    }
+}
 
 // SAFETY: libibverbs lets any thread use any object, and locks inside where it must.
 unsafe impl<T> Send for Raw<T> {}

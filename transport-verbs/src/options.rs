@@ -6,12 +6,17 @@ use rustix::{
     process::{Resource, getrlimit},
     thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity},
 };
-use twill_transport::settings::{self, Settings};
+use twill_transport::{
+    Kind,
+    settings::{self, Settings},
+};
+
+use crate::Costs;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Everything that the choice of ports and the sizing of queues depend on, besides the devices.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     /// The devices or ports to use, in order. With none they are chosen.
     pub ports: Vec<(String, Option<u8>)>,
@@ -19,8 +24,24 @@ pub struct Options {
     pub gid_index: Option<u8>,
     /// The service level.
     pub service_level: u8,
-    /// The traffic class.
-    pub traffic_class: u8,
+    /// The traffic class. With none it is chosen.
+    pub traffic_class: Option<u8>,
+    /// The partition. With none it is the first of which the port is a full member.
+    pub partition: Option<u16>,
+    /// The most reliable queue pairs, if not the default.
+    pub connections: Option<usize>,
+    /// Whether memory is watched, so that its registrations can be cached.
+    pub registration_cache: bool,
+    /// Whether bulk data is registered with relaxed ordering.
+    pub relaxed_ordering: bool,
+    /// What registering and copying cost. With none that is measured.
+    pub costs: Option<Costs>,
+    /// Whether TCP may take over a peer that does not answer.
+    pub has_fallback: bool,
+    /// This process's index among the ranks of its node.
+    pub local_rank: u32,
+    /// The number of those, which share the adapters.
+    pub local_ranks: u32,
     /// The time within which a dead peer or link is reported.
     pub timeout: Duration,
     /// The silence that a peer must be allowed, even if that is longer than `timeout`.
@@ -34,7 +55,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Reads the settings, and this process's limits and binding.
+    /// Reads the settings, and this process's limits and binding. It is taken to be alone on its node.
     pub fn new(settings: &Settings) -> Self {
         let exempt =
             capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
@@ -47,7 +68,17 @@ impl Options {
             ports: settings.get(&settings::VERBS_PORTS).unwrap_or_default(),
             gid_index: settings.get(&settings::VERBS_GID_INDEX),
             service_level: settings.get(&settings::VERBS_SERVICE_LEVEL).unwrap_or(0),
-            traffic_class: settings.get(&settings::VERBS_TRAFFIC_CLASS).unwrap_or(0),
+            traffic_class: settings.get(&settings::VERBS_TRAFFIC_CLASS),
+            partition: settings.get(&settings::VERBS_PARTITION),
+            connections: settings.get(&settings::VERBS_CONNECTIONS).map(|it| it as usize),
+            registration_cache: settings.get(&settings::VERBS_REGISTRATION_CACHE).unwrap_or(true),
+            relaxed_ordering: settings.get(&settings::VERBS_RELAXED_ORDERING).unwrap_or(true),
+            costs: None,
+            has_fallback: settings
+                .get(&settings::TRANSPORTS)
+                .is_none_or(|it| it.contains(&Kind::Tcp)),
+            local_rank: 0,
+            local_ranks: 1,
             timeout: verbs_timeout
                 .or(peer_timeout.map(|it| it.min(DEFAULT_TIMEOUT)))
                 .unwrap_or(DEFAULT_TIMEOUT),
@@ -63,9 +94,10 @@ impl Options {
         self.timeout / 16
     }
 
-    /// How long to wait for a peer's response.
-    pub(crate) fn response_timeout(&self) -> Duration {
-        self.timeout.max(self.tolerated_silence)
+    /// How long a datagram may go unacknowledged. The five probe intervals before a quiet peer is
+    /// sent one still fit in `timeout`.
+    pub(crate) fn silence_timeout(&self) -> Duration {
+        (self.timeout * 5 / 8).max(self.tolerated_silence)
     }
 
     /// The exponent of the acknowledgement timeout, in units of 4,096 ns.
@@ -93,7 +125,7 @@ mod tests {
             let set = options(&[("TWILL_PEER_TIMEOUT", &seconds.to_string())]);
             let last_attempt = 6 * Duration::from_nanos(4096 << set.ack_timeout());
             assert!((seconds..2 * seconds).contains(&last_attempt.as_secs()), "{last_attempt:?}");
-            assert_eq!(set.response_timeout().as_secs(), seconds);
+            assert_eq!(set.silence_timeout().as_secs(), seconds);
         }
         let own = ("TWILL_VERBS_TIMEOUT", "5");
         assert_eq!(options(&[own, ("TWILL_PEER_TIMEOUT", "300")]), options(&[own]));

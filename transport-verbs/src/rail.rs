@@ -1,121 +1,126 @@
 //! A port in use.
 
-use std::{io, sync::OnceLock};
+use std::{fmt::Display, io, sync::OnceLock};
 
 use crate::{
     Options,
     device::{
-        CompletionChannel, GidEntry, GidKind, GlobalRoute, LinkLayer, Path, Port, PortState,
-        ProtectionDomain, QueuePair, Route,
+        GidKind, GlobalRoute, LinkLayer, Path, Port, PortState, ProtectionDomain, QueuePair,
+        QueuePairConfig, Route,
     },
-    select::Candidate,
-    wire::{PortAddress, QueuePairAddress},
+    select::Chosen,
+    sizes::{BUFFER, MAX_INLINE},
+    wire::{Lane, PortAddress, QueuePairAddress},
 };
 
-/// One of a process's ports. The nth rails of two processes connect to each other.
+/// One of a process's ports.
 pub struct Rail {
     /// Such as `mlx5_0:1`.
     pub name: String,
     pub domain: ProtectionDomain,
-    /// Wakes the engine.
-    pub channel: CompletionChannel,
     pub port: Port,
     pub address: PortAddress,
+    /// The slot of its partition key.
+    pub partition: u16,
     /// The port's first asynchronous event since it was opened, to explain a failure.
     pub first_event: OnceLock<&'static str>,
-    gid: GidEntry,
+    gid_index: u8,
     service_level: u8,
     traffic_class: u8,
     ack_timeout: u8,
 }
 
 impl Rail {
-    pub fn open(chosen: &Candidate, gid: GidEntry, options: &Options) -> io::Result<Self> {
-        let (port, attributes) = (chosen.port, chosen.device.attributes());
+    pub fn open(chosen: &Chosen<'_>, allows_atomics: bool, options: &Options) -> io::Result<Self> {
+        let Chosen { candidate, setup, is_standby } = chosen;
+        let (port, attributes) = (candidate.port, candidate.device.attributes());
+        let has_connections = attributes.reads_in_flight > 0
+            && port.max_message as usize >= BUFFER
+            && options.connections != Some(0);
+        let flags = [
+            // An adapter with no subnet manager, such as EFA, has no LID.
+            (PortAddress::NEEDS_GLOBAL_ROUTE, port.needs_global_route || port.lid == 0),
+            (PortAddress::STANDBY, *is_standby),
+            (PortAddress::HAS_CONNECTIONS, has_connections),
+            (PortAddress::HAS_ATOMICS, has_connections && attributes.atomics && allows_atomics),
+        ];
+        let flags = flags.into_iter().filter(|flag| flag.1).fold(0, |all, flag| all | flag.0);
         Ok(Self {
-            name: chosen.to_string(),
-            domain: ProtectionDomain::new(&chosen.device)?,
-            channel: CompletionChannel::new(&chosen.device)?,
+            name: candidate.to_string(),
+            domain: ProtectionDomain::new(&candidate.device)?,
             port,
             address: PortAddress {
-                gid: gid.gid,
-                max_message: port.max_message,
+                gid: setup.entry.gid,
                 lid: port.lid,
+                rate: (candidate.megabits() / 100).min(u16::MAX.into()) as u16,
+                partition: setup.partition,
                 mtu: port.mtu,
-                kind: gid.kind as u8,
-                needs_global_route: port.needs_global_route.into(),
-                reads_in_flight: attributes.reads_in_flight.min(16),
-                atomics: attributes.atomics.into(),
-                unused: 0,
+                flags: flags | setup.entry.kind as u8 | (setup.bond_members - 1) << 6,
             },
+            partition: setup.partition_index,
             first_event: OnceLock::new(),
-            gid,
+            gid_index: setup.entry.index,
             service_level: options.service_level,
-            traffic_class: options.traffic_class,
+            traffic_class: setup.traffic_class,
             ack_timeout: options.ack_timeout(),
         })
     }
 
-    /// The same port and protection domain, for one more VCI.
-    pub fn for_vci(&self) -> io::Result<Self> {
-        Ok(Self {
-            name: self.name.clone(),
-            domain: self.domain.clone(),
-            channel: CompletionChannel::new(self.domain.device())?,
-            first_event: self.first_event.clone(),
-            ..*self
-        })
+    /// Makes a queue pair in `domain` with as much inline data as is useful and allowed.
+    pub fn queue_pair_with_inline(
+        &self,
+        domain: &ProtectionDomain,
+        config: QueuePairConfig,
+    ) -> io::Result<QueuePair> {
+        let make = |inline: usize| {
+            QueuePair::new(domain, QueuePairConfig { inline: inline as u32, ..config.clone() })
+        };
+        // ibv_query_device(3) has no limit for inline data, so try smaller sizes in turn.
+        make(MAX_INLINE).or_else(|_| make(96)).or_else(|_| make(0))
     }
 
-    pub fn qp_address(&self, pair: &QueuePair) -> QueuePairAddress {
-        QueuePairAddress { port: self.address, number: pair.number() }
-    }
-
-    /// Rules out a port that cannot be on the same fabric.
-    pub fn reaches(&self, other: &PortAddress) -> Result<(), String> {
-        let is_ipv4 = |port: &PortAddress| port.gid.ip().to_ipv4_mapped().is_some();
-        let alike = other.kind == self.address.kind
-            && match self.gid.kind {
-                GidKind::InfiniBand => other.gid.0[..8] == self.address.gid.0[..8],
-                GidKind::RoceV2 => is_ipv4(other) == is_ipv4(&self.address),
-                GidKind::RoceV1 => true,
-            };
-        if alike {
-            return Ok(());
+    /// This rail's end of a lane.
+    pub fn lane(&self, pair: &QueuePair, rail: usize, other_rail: usize) -> Lane {
+        Lane {
+            address: QueuePairAddress { port: self.address, number: pair.number() },
+            max_message: self.port.max_message,
+            reads_in_flight: self.reads_in_flight().into(),
+            rail: rail as u8,
+            other_rail: other_rail as u8,
         }
-        Err(format!(
-            "{} is at {} and the peer at {}; set TWILL_VERBS_PORTS and TWILL_VERBS_GID_INDEX so that \
-             both are on one fabric",
-            self.name,
-            describe(&self.address),
-            describe(other)
-        ))
     }
 
-    pub fn route(&self, other: &PortAddress) -> Route {
+    fn reads_in_flight(&self) -> u8 {
+        self.domain.device().attributes().reads_in_flight.min(16)
+    }
+
+    pub fn route(&self, other: &PortAddress, flow_label: u32) -> Route {
         let global = self.port.link_layer == LinkLayer::Ethernet
-            || self.port.needs_global_route
-            || other.needs_global_route != 0;
+            || [&self.address, other].iter().any(|port| port.has(PortAddress::NEEDS_GLOBAL_ROUTE));
         Route {
             port: self.port.number,
             lid: other.lid,
             service_level: self.service_level,
             global: global.then_some(GlobalRoute {
                 destination: other.gid,
-                source_index: self.gid.index,
+                source_index: self.gid_index,
                 traffic_class: self.traffic_class,
+                flow_label,
             }),
         }
     }
 
-    /// The path of this rail's queue pair for the link with this number.
-    pub fn path(&self, other: &QueuePairAddress, link: u64) -> Path {
+    /// The path of a connection's queue pair with this `index`.
+    pub fn path(&self, other: &Lane, connection: u64, index: usize) -> Path {
+        // A bond picks its member by a hash of the UDP ports, in which consecutive labels differ.
+        let label = ((connection as u32 & 0x7ff | 0x800) << 2) + index as u32;
+        let label = if self.address.kind() == GidKind::RoceV2 { label } else { 0 };
         Path {
-            route: self.route(&other.port),
-            mtu: self.port.mtu.min(other.port.mtu),
-            remote: other.number,
-            initial_psn: link as u32 & 0xff_ffff,
-            reads_in_flight: self.address.reads_in_flight.min(other.port.reads_in_flight),
+            route: self.route(&other.address.port, label),
+            mtu: self.port.mtu.min(other.address.port.mtu),
+            remote: other.address.number,
+            initial_psn: connection as u32 & 0xff_ffff,
+            reads_in_flight: other.reads_in_flight.min(self.reads_in_flight().into()) as u8,
             ack_timeout: self.ack_timeout,
             retries: 6,
             // Credits prevent receiver-not-ready NAKs. If one occurs the receive is only late, so
@@ -124,8 +129,15 @@ impl Rail {
         }
     }
 
+    pub fn is_active(&self) -> bool {
+        self.domain
+            .device()
+            .port(self.port.number)
+            .is_ok_and(|port| port.state == PortState::Active)
+    }
+
     /// Adds both ports to the `cause` of a failure, and what is known about this one.
-    pub fn describe_failure(&self, other: &PortAddress, cause: impl std::fmt::Display) -> String {
+    pub fn describe_failure(&self, other: &PortAddress, cause: impl Display) -> String {
         let state = self.domain.device().port(self.port.number).map(|port| port.state);
         let note = match (state, self.first_event.get()) {
             (Ok(PortState::Active), None) => String::new(),
@@ -135,14 +147,6 @@ impl Rail {
             (Ok(state), _) => format!(" (now {state})"),
             (Err(error), _) => format!(" (which cannot be queried: {error})"),
         };
-        format!("from port {}{note} to {}: {cause}", self.name, describe(other))
-    }
-}
-
-fn describe(port: &PortAddress) -> String {
-    match port.kind {
-        kind if kind == GidKind::RoceV2 as u8 => format!("{} ({})", port.gid, GidKind::RoceV2),
-        kind if kind == GidKind::RoceV1 as u8 => format!("{} ({})", port.gid, GidKind::RoceV1),
-        _ => format!("LID {} (InfiniBand, GID {})", port.lid, port.gid),
+        format!("from port {}{note} to {other}: {cause}", self.name)
     }
 }

@@ -1,226 +1,245 @@
-//! Registration of the program's memory: bounded, and never kept longer than its pages are.
+//! Registration of the program's memory: bounded, cached, and never used after its pages have gone.
 //!
-//! An rkey covers one registered region, and is invalidated when that is dropped. A registration
-//! for local use lasts for one fragment of a transfer, unless its memory is in a range that was
-//! given to [`Registry::cache_registrations`].
-//!
-//! The VCIs of a process share one cache, and each link remembers what it has found there. So a
-//! fragment whose registration is cached takes no lock, and one that has to ask the cache does not
-//! wait for it. Only making room in a budget that is used up does.
+//! A registration is cached if its pages are promised to stay ([`Registry::cache_registrations`]), or
+//! else if they can be [watched](watch). Peers can read what is cached, but never write it: a window
+//! has a registration of its own.
+
+mod cache;
+mod watch;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    io,
     ops::Range,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, TryLockError, Weak,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed},
     },
 };
 
+use cache::{Cache, Promise};
+use smallvec::SmallVec;
 use twill_transport::{Access, Error, Region, RegisteredMemory, Registry, RemoteKey, valgrind};
+use watch::{Watch, Watcher};
 
 use crate::{
-    device::{AccessFlags, MemoryRegion, ProtectionDomain},
+    Options,
+    budget::{Budget, Share},
+    device::{AccessFlags, ForkSupport, MemoryRegion, ProtectionDomain},
     rail::Rail,
+    resources::Eventfd,
+    select::MAX_PORTS,
+    sizes::Sizes,
+    thresholds::{Costs, Thresholds},
 };
 
+/// In a [`RemoteKey`], for a rail on which the memory is not registered.
+pub const NO_KEY: u32 = u32::MAX;
+
 const MAX_REGISTRATIONS: usize = 1 << 14;
-const MAX_CACHED: usize = 256;
+/// Overlapping registrations are merged up to this length, or twice that of the new one. Without a
+/// limit, a sweep over an array would pin its start again at every step.
+const MAX_MERGED: usize = 2 << 20;
 
 pub struct Registrations {
     /// One for each rail.
     domains: Vec<ProtectionDomain>,
+    /// The rails on which peers may read a message's buffer, as bits.
+    read_on: AtomicU8,
     count: Arc<Budget>,
     bytes: Arc<Budget>,
-    /// Whether a `fork` leaves pinned pages with this process. If not, nothing is pinned.
-    fork_safe: bool,
-    cache: Mutex<Cache>,
-    /// Counts the changes of the cacheable ranges. Written under the lock of `cache`.
-    serial: AtomicU64,
-}
-
-#[derive(Default)]
-struct Cache {
-    /// The end of each cacheable range, by its start and a serial number.
-    cacheable: BTreeMap<RangeId, usize>,
-    /// Evicted from the back, by the clock algorithm.
-    entries: VecDeque<CacheEntry>,
-}
-
-type RangeId = (usize, u64);
-
-struct CacheEntry {
-    range_id: RangeId,
-    place: Place,
-    registration: Arc<Registration>,
-}
-
-#[derive(Clone)]
-struct Place {
-    rail: usize,
-    range: Range<usize>,
-}
-
-impl Place {
-    fn covers(&self, rail: usize, range: &Range<usize>) -> bool {
-        self.rail == rail && self.range.start <= range.start && range.end <= self.range.end
-    }
-}
-
-impl Cache {
-    /// The cacheable range that starts last before `address`, and its end. If that does not hold the
-    /// address, the gap that does.
-    fn range_at(&self, address: usize) -> Result<(RangeId, usize), Range<usize>> {
-        let key = (address, u64::MAX);
-        match self.cacheable.range(..=key).next_back() {
-            Some((&range_id, &end)) if address < end => Ok((range_id, end)),
-            before => {
-                let after = self.cacheable.range(key..).next();
-                Err(before.map_or(0, |(_, &end)| end)..after.map_or(usize::MAX, |(id, _)| id.0))
-            }
-        }
-    }
-
-    fn evict(&mut self) -> Option<CacheEntry> {
-        let was_used = |entry: &&CacheEntry| entry.registration.was_used.swap(false, Relaxed);
-        let used = self.entries.iter().rev().take_while(was_used).count();
-        self.entries.rotate_right(used);
-        // It is dropped after the lock, when its range may have been freed without finding it.
-        self.entries.pop_back().inspect(|it| it.registration.is_cached.store(false, Relaxed))
-    }
-}
-
-impl Drop for CacheEntry {
-    fn drop(&mut self) {
-        self.registration.is_cached.store(false, Relaxed);
-    }
-}
-
-/// What one link has learnt from the cache. It keeps nothing registered.
-#[derive(Default)]
-pub struct KnownRegistrations {
-    cached: Vec<(Place, Weak<Registration>)>,
-    /// Addresses that were in no cacheable range at this [`Registrations::serial`].
-    uncacheable: (u64, Range<usize>),
-}
-
-impl KnownRegistrations {
-    fn find(&self, rail: usize, range: &Range<usize>) -> Option<Arc<Registration>> {
-        let covering = self.cached.iter().filter(|(place, _)| place.covers(rail, range));
-        let found =
-            covering.filter_map(|(_, it)| it.upgrade()).find(|it| it.is_cached.load(Relaxed))?;
-        found.was_used.store(true, Relaxed);
-        Some(found)
-    }
-
-    fn add(&mut self, entry: &CacheEntry) -> Arc<Registration> {
-        self.cached.retain(|(_, it)| it.strong_count() > 0);
-        self.cached.push((entry.place.clone(), Arc::downgrade(&entry.registration)));
-        entry.registration.clone()
-    }
+    cached_bytes: usize,
+    /// With none, a `fork` could take pinned pages from this process, and nothing is pinned.
+    fork_support: Option<ForkSupport>,
+    /// What bulk data is registered with, besides its permissions.
+    bulk: AccessFlags,
+    cache: RwLock<Cache>,
+    /// Started by the first large message.
+    watcher: OnceLock<Result<Arc<Watcher>, String>>,
+    /// What [`Watcher::apply_events`] returned when stale entries were last released.
+    released_at: AtomicU64,
+    /// Wakes the control thread.
+    on_change: Eventfd,
+    thresholds: OnceLock<Thresholds>,
+    megabits: u32,
 }
 
 /// A registration that counts against the budgets.
-#[repr(align(64))]
 pub struct Registration {
     pub memory_region: MemoryRegion,
-    /// A fragment in flight may keep it alive when other pages of it have gone. This is cleared before
-    /// they do, and so before any transfer starts on their successors.
-    is_cached: AtomicBool,
+    rail: usize,
+    range: Range<usize>,
+    /// A cached one has either of these.
+    promise: Option<Promise>,
+    watch: Option<Watch>,
     /// Since eviction last passed it over.
     was_used: AtomicBool,
     _shares: [Share; 2],
 }
 
-pub struct Budget(AtomicUsize);
-
-pub struct Share(Arc<Budget>, usize);
-
-impl Budget {
-    pub fn new(amount: usize) -> Arc<Self> {
-        Arc::new(Self(amount.into()))
-    }
-
-    pub fn take(self: &Arc<Self>, amount: usize) -> Option<Share> {
-        self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(amount)).ok()?;
-        Some(Share(self.clone(), amount))
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.0.fetch_add(self.1, Relaxed);
+impl Registration {
+    fn is_stale(&self) -> bool {
+        self.watch.as_ref().is_some_and(Watch::is_stale)
     }
 }
 
 impl Registrations {
-    pub fn new(rails: &[Rail], bytes: usize, fork_safe: bool) -> Arc<Self> {
+    pub fn new(
+        rails: &[Rail],
+        sizes: &Sizes,
+        options: &Options,
+        fork_support: Option<ForkSupport>,
+        on_change: Eventfd,
+    ) -> Arc<Self> {
         let domains: Vec<_> = rails.iter().map(|rail| rail.domain.clone()).collect();
         // Other processes share the device.
         let limits = domains.iter().map(|domain| domain.device().attributes().registrations / 2);
         let count = limits.fold(MAX_REGISTRATIONS, |count, limit| count.min(limit as usize));
-        let (count, bytes) = (Budget::new(count), Budget::new(bytes));
+        let preferred = || rails.iter().enumerate().filter(|(_, rail)| !rail.address.is_standby());
+        let megabits = preferred().map(|(_, rail)| rail.address.megabits()).sum();
+        let unwatched = match (options.registration_cache, fork_support) {
+            (false, _) => Some("TWILL_VERBS_REGISTRATION_CACHE is off"),
+            // A child would lack pages that the program has long used for something else.
+            (_, Some(ForkSupport::Hidden)) => {
+                Some("registered pages are hidden from a forked child")
+            }
+            _ => None,
+        };
         Arc::new(Self {
             domains,
-            count,
-            bytes,
-            fork_safe,
-            cache: Mutex::default(),
-            serial: 0.into(),
+            read_on: preferred().fold(0, |rails, (index, _)| rails | 1 << index).into(),
+            count: Budget::new(count),
+            bytes: Budget::new(sizes.pinned_bytes),
+            cached_bytes: sizes.cached_bytes,
+            fork_support,
+            bulk: match options.relaxed_ordering {
+                true => AccessFlags::RELAXED_ORDERING,
+                false => AccessFlags::LOCAL_READ,
+            },
+            cache: RwLock::default(),
+            watcher: unwatched.map_or_else(OnceLock::new, |why| Err(why.into()).into()),
+            released_at: 0.into(),
+            on_change,
+            thresholds: options
+                .costs
+                .map_or_else(OnceLock::new, |it| Thresholds::new(it, megabits).into()),
+            megabits,
         })
     }
 
-    /// Registers `region` for this process's own requests on `rail`, or finds it registered.
+    /// The first call measures, for about a millisecond.
+    pub fn thresholds(&self) -> &Thresholds {
+        self.thresholds.get_or_init(|| {
+            let measured = self.fork_support.and_then(|_| Costs::measure(&self.domains[0]).ok());
+            let thresholds = Thresholds::new(measured.unwrap_or(Costs::MODEL), self.megabits);
+            tracing::debug!(?thresholds, "thresholds derived");
+            thresholds
+        })
+    }
+
+    /// The watcher, or why there is none.
+    pub fn watcher(&self) -> Result<&Arc<Watcher>, &str> {
+        let start = || {
+            let started = Watcher::get(&self.on_change).map_err(|it| format!("userfaultfd: {it}"));
+            started.inspect_err(|reason| tracing::debug!(reason, "memory cannot be watched"))
+        };
+        self.watcher.get_or_init(start).as_ref().map_err(String::as_str)
+    }
+
+    /// Notes that a connection uses `rail`, so that buffers are registered there from now on.
+    pub fn use_rail(&self, rail: usize) {
+        self.read_on.fetch_or(1 << rail, Relaxed);
+    }
+
+    /// Whether a registration of `region` is cached, or probably would be.
+    pub fn is_cacheable(&self, region: Region) -> bool {
+        let range = addresses(region);
+        let is_known = {
+            let cache = self.read();
+            cache.find(0, &range).is_some_and(|it| !it.is_stale())
+                || cache.promise_for(&range).is_some()
+        };
+        is_known
+            || range.len() <= self.cached_bytes
+                && self.watcher().is_ok_and(|it| it.can_watch(&range))
+    }
+
+    /// Finds or makes a cached registration that holds `region`. It allows every local use, and
+    /// reads by peers.
     ///
     /// # Safety
     /// The region keeps its pages until the result is dropped.
-    pub unsafe fn local(
+    pub unsafe fn cached(&self, rail: usize, region: Region) -> Option<Arc<Registration>> {
+        let mut range = addresses(region);
+        loop {
+            let Some(found) = self.read().find(rail, &range).cloned() else { break };
+            if found.watch.as_ref().is_none_or(Watch::is_current) {
+                found.was_used.store(true, Relaxed);
+                return Some(found);
+            }
+            // If it is not stale, another thread is changing a mapping right now.
+            found.is_stale().then_some(())?;
+            drop(self.remove_if(Registration::is_stale));
+        }
+        (range.len() <= self.cached_bytes).then_some(())?;
+        let (promise, merged) = self.merge(rail, &range);
+        let span = merged.iter().fold(range.clone(), |span, it| {
+            span.start.min(it.range.start)..span.end.max(it.range.end)
+        });
+        let watch = |range: &_| match promise {
+            Some(_) => Some(None),
+            None => self.watcher().ok()?.watch(range).map(Some),
+        };
+        // The neighbours' pages are not the caller's. If their own watches are intact once the new one
+        // is in place, no change to them has gone unseen.
+        let widened = (span != range).then(|| watch(&span)).flatten();
+        let watch = match widened.filter(|_| !merged.iter().any(|it| it.is_stale())) {
+            Some(watch) => {
+                range = span;
+                watch
+            }
+            None => watch(&range)?,
+        };
+        drop(merged);
+        // It is pinned for writing, or a later store could replace a page through copy-on-write.
+        let permissions = AccessFlags::LOCAL_WRITE | AccessFlags::REMOTE_READ | self.bulk;
+        let region = Region { start: region.start.with_addr(range.start), len: range.len() };
+        // SAFETY: it is handed out only while its pages are there, and peers only read.
+        let made = unsafe { self.register(rail, region, permissions) }.ok()?;
+        let made = Arc::new(Registration { promise, watch, ..made });
+        let removed = self.write().insert(made.clone(), self.cached_bytes);
+        drop(removed);
+        Some(made)
+    }
+
+    /// The promise that holds `range`, and the entries to register again with it as one.
+    fn merge(
         &self,
-        known: &mut KnownRegistrations,
+        rail: usize,
+        range: &Range<usize>,
+    ) -> (Option<Promise>, Vec<Arc<Registration>>) {
+        let (cache, most) = (self.read(), MAX_MERGED.max(2 * range.len()).min(self.cached_bytes));
+        let (promise, mut span) = (cache.promise_for(range), range.clone());
+        let merged = cache.overlapping(rail, range).filter(|entry| {
+            let wider = span.start.min(entry.range.start)..span.end.max(entry.range.end);
+            let fits = entry.promise == promise && !entry.is_stale() && wider.len() <= most;
+            span = if fits { wider } else { span.clone() };
+            fits
+        });
+        (promise, merged.cloned().collect())
+    }
+
+    /// Registers `region` for one transfer.
+    ///
+    /// # Safety
+    /// As for [`ProtectionDomain::register`].
+    pub unsafe fn uncached(
+        &self,
         rail: usize,
         region: Region,
         permissions: AccessFlags,
-    ) -> Option<Arc<Registration>> {
-        let range = addresses(region);
-        if let Some(registration) = known.find(rail, &range) {
-            return Some(registration);
-        }
-        // SAFETY: the caller's promise, and after it that made to `cache_registrations`.
-        let register =
-            |permissions| unsafe { self.register(rail, region, permissions) }.ok().map(Arc::new);
-        let (serial, uncacheable) = &known.uncacheable;
-        if *serial == self.serial.load(Relaxed) && uncacheable.contains(&range.start) {
-            return register(permissions);
-        }
-        let Some(cache) = self.try_cache() else { return register(permissions) };
-        if let Some(entry) = cache.entries.iter().find(|entry| entry.place.covers(rail, &range)) {
-            return Some(known.add(entry));
-        }
-        let range_id = match cache.range_at(range.start) {
-            Ok((range_id, end)) => (range.end <= end).then_some(range_id),
-            Err(gap) => {
-                known.uncacheable = (self.serial.load(Relaxed), gap);
-                None
-            }
-        };
-        drop(cache);
-        // A cached registration is pinned for writing, or a later store could replace the page
-        // through copy-on-write.
-        let Some(registration) = range_id.and_then(|_| register(AccessFlags::LOCAL_WRITE)) else {
-            return register(permissions);
-        };
-        if let Some(mut cache) = self.try_cache()
-            && let Some(range_id) = range_id.filter(|it| cache.cacheable.contains_key(it))
-        {
-            let evicted = (cache.entries.len() == MAX_CACHED).then(|| cache.evict());
-            let entry = CacheEntry { range_id, place: Place { rail, range }, registration };
-            entry.registration.is_cached.store(true, Relaxed);
-            let registration = known.add(&entry);
-            cache.entries.push_front(entry);
-            drop((cache, evicted));
-            return Some(registration);
-        }
-        Some(registration)
+    ) -> Result<Arc<Registration>, String> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register(rail, region, permissions | self.bulk) }.map(Arc::new)
     }
 
     /// Registers `region`, evicting cached registrations until it fits.
@@ -231,41 +250,58 @@ impl Registrations {
         &self,
         rail: usize,
         region: Region,
-        allow: AccessFlags,
+        permissions: AccessFlags,
     ) -> Result<Registration, String> {
-        if !self.fork_safe {
+        if self.fork_support.is_none() {
             return Err("another library registered memory before fork support was on".into());
         }
+        let register = || {
+            let shares = self.count.take(1).zip(self.bytes.take(region.len));
+            let _shares = shares.ok_or(io::Error::from_raw_os_error(libc::ENOMEM))?.into();
+            // SAFETY: the caller's promise.
+            let memory_region = unsafe { self.domains[rail].register(region, permissions) }?;
+            let (range, promise, watch, was_used) = (addresses(region), None, None, false.into());
+            Ok(Registration { memory_region, rail, range, promise, watch, was_used, _shares })
+        };
+        let made = match region.len <= self.bytes.total() {
+            true => self.making_room(register).map_err(|error| error.to_string()),
+            false => Err("that is over a quarter of the locked-memory limit".into()),
+        };
+        made.map_err(|why| format!("{} bytes cannot be registered: {why}", region.len))
+    }
+
+    /// Runs `make`, again after each eviction while it runs out of locked memory or registrations.
+    pub fn making_room<T>(&self, mut make: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         loop {
-            let why = match self.count.take(1).zip(self.bytes.take(region.len)) {
-                // SAFETY: the caller's promise.
-                Some(shares) => match unsafe { self.domains[rail].register(region, allow) } {
-                    Ok(memory_region) => {
-                        let (is_cached, was_used, _shares) =
-                            (false.into(), false.into(), shares.into());
-                        return Ok(Registration { memory_region, is_cached, was_used, _shares });
-                    }
-                    Err(error) => error.to_string(),
-                },
-                None => "the share of registrations or of locked memory is used up".into(),
-            };
-            let evicted = self.cache().evict();
-            if evicted.is_none() {
-                return Err(format!("{} bytes cannot be registered: {why}", region.len));
+            match make() {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EAGAIN)) => {
+                    let evicted = self.write().evict();
+                    evicted.ok_or(error)?;
+                }
+                made => return made,
             }
         }
     }
 
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Unpins what the program has unmapped, so that its memory is really freed.
+    pub fn release_stale(&self) {
+        let Some(Ok(watcher)) = self.watcher.get() else { return };
+        let events = watcher.apply_events();
+        if self.released_at.swap(events, Relaxed) != events {
+            drop(self.remove_if(Registration::is_stale));
+        }
     }
 
-    fn try_cache(&self) -> Option<MutexGuard<'_, Cache>> {
-        match self.cache.try_lock() {
-            Ok(cache) => Some(cache),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+    fn remove_if(&self, is_due: impl Fn(&Registration) -> bool) -> cache::Removed {
+        self.write().remove_if(is_due)
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Cache> {
+        self.cache.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Cache> {
+        self.cache.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -278,50 +314,64 @@ pub struct VerbsRegistry(pub Arc<Registrations>);
 
 impl Registry for VerbsRegistry {
     unsafe fn register(&self, region: Region, access: Access) -> Result<RegisteredMemory, Error> {
-        let mut key = RemoteKey { address: region.start as u64, ..RemoteKey::default() };
+        let mut key = RemoteKey { address: region.start as u64, rkeys: [NO_KEY; MAX_PORTS] };
         if region.len == 0 {
             return Ok(RegisteredMemory { key, guard: None });
         }
         if access == Access::ReadWrite {
             valgrind::mark_defined(region);
         }
-        let mut registrations = Vec::with_capacity(self.0.domains.len());
-        for (rail, domain) in self.0.domains.iter().enumerate() {
-            let permissions = match (access, rail) {
-                (Access::ReadWrite, 0) => AccessFlags::all(domain.device()),
-                // Without local write, pinning would take a page that was never written to be the
-                // shared zero page, and miss the program's later stores.
-                (Access::ReadWrite, _) => AccessFlags::REMOTE_READ | AccessFlags::LOCAL_WRITE,
-                (Access::Read, _) => AccessFlags::REMOTE_READ,
-            };
+        let (registrations, mut held) = (&self.0, SmallVec::new());
+        for (rail, domain) in registrations.domains.iter().enumerate() {
+            let is_needed = registrations.read_on.load(Relaxed) & 1 << rail != 0;
             // SAFETY: the caller's promise.
-            let registration = unsafe { self.0.register(rail, region, permissions) }
-                .inspect_err(|reason| tracing::debug!(rail, reason, "registration refused"))
-                .map_err(Error::Refused)?;
-            key.rkeys[rail] = registration.memory_region.remote_key();
-            registrations.push(registration);
+            let registration = unsafe {
+                match access {
+                    Access::Read if !is_needed => continue,
+                    Access::Read => registrations.cached(rail, region).map_or_else(
+                        || registrations.uncached(rail, region, AccessFlags::REMOTE_READ),
+                        Ok,
+                    ),
+                    // Not relaxed: a window's program may poll on what was put last.
+                    Access::ReadWrite => registrations
+                        .register(rail, region, AccessFlags::all(domain.device()))
+                        .map(Arc::new),
+                }
+            };
+            match registration {
+                Ok(registration) => {
+                    key.rkeys[rail] = registration.memory_region.remote_key();
+                    held.push(registration);
+                }
+                Err(_) if !is_needed => {}
+                Err(reason) => {
+                    tracing::debug!(rail, reason, "registration refused");
+                    return Err(Error::Refused(reason));
+                }
+            }
         }
-        Ok(RegisteredMemory { key, guard: Some(Box::new(Held(registrations))) })
+        Ok(RegisteredMemory { key, guard: Some(Box::new(Held(self.0.clone(), held))) })
     }
 
     unsafe fn cache_registrations(&self, region: Region) -> Option<Box<dyn Send + Sync>> {
-        let (mut cache, range) = (self.0.cache(), addresses(region));
-        let range_id = (range.start, self.0.serial.fetch_add(1, Relaxed));
-        cache.cacheable.insert(range_id, range.end);
-        Some(Box::new(CacheGuard(self.0.clone(), range_id)))
+        let promise = self.0.write().add_promise(addresses(region));
+        Some(Box::new(Promised(self.0.clone(), promise)))
     }
 }
 
-impl twill_transport::Registration for Held {}
-struct Held(#[allow(dead_code)] Vec<Registration>);
+struct Held(Arc<Registrations>, SmallVec<[Arc<Registration>; MAX_PORTS]>);
 
-struct CacheGuard(Arc<Registrations>, RangeId);
+impl twill_transport::Registration for Held {
+    fn revoke(&self) {
+        drop(self.0.remove_if(|entry| self.1.iter().any(|held| std::ptr::eq(&**held, entry))));
+    }
+}
 
-impl Drop for CacheGuard {
+struct Promised(Arc<Registrations>, Promise);
+
+impl Drop for Promised {
     fn drop(&mut self) {
-        let mut cache = self.0.cache();
-        self.0.serial.fetch_add(1, Relaxed);
-        cache.cacheable.remove(&self.1);
-        cache.entries.retain(|entry| entry.range_id != self.1);
+        let removed = self.0.write().end_promise(self.1);
+        drop(removed);
     }
 }

@@ -1,4 +1,4 @@
-//! The choice of ports and GIDs, with its reasons.
+//! The choice of ports, GIDs, partition keys and traffic classes, with its reasons.
 
 use std::{cmp::Reverse, fmt, fs};
 
@@ -7,13 +7,16 @@ use twill_transport::{Error, Kind};
 
 use crate::{
     Options,
-    device::{Device, GidEntry, GidKind, Library, LinkLayer, Port, PortState},
+    device::{Device, GidEntry, GidKind, Library, LinkLayer, PartitionKey, Port, PortState},
     unusable,
 };
 
 /// The most ports that one process uses. A [`RemoteKey`](twill_transport::RemoteKey) has a key for
 /// each.
 pub const MAX_PORTS: usize = 4;
+
+/// DSCP 26 with ECN, the only class that most sites make lossless.
+const LOSSLESS_CLASS: u8 = 106;
 
 /// Every port of a node, and whether it is usable.
 #[derive(Clone)]
@@ -23,6 +26,7 @@ pub struct Survey {
     /// What is wrong with the devices and ports that could not be queried.
     pub problems: Vec<String>,
     wanted: Vec<(String, Option<u8>)>,
+    local_rank: usize,
 }
 
 /// One port. It displays as `mlx5_0:1`.
@@ -36,17 +40,36 @@ pub struct Candidate {
     pub gids: Vec<GidEntry>,
     /// Whether this process runs on the device's NUMA node, if that is known.
     pub near: Option<bool>,
-    /// The GID to send from. Or else what was found, what is needed and the remedy.
-    pub verdict: Result<GidChoice, String>,
+    /// How to use it. Or else what was found, what is needed and the remedy.
+    pub verdict: Result<Setup, String>,
 }
 
-/// A GID, and why it was chosen.
+/// How a port is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GidChoice {
-    /// The slot.
+pub struct Setup {
+    /// The GID to send from.
     pub entry: GidEntry,
-    /// Why.
+    /// Why that one.
     pub reason: Preference,
+    /// The partition key.
+    pub partition: PartitionKey,
+    /// Its slot.
+    pub partition_index: u16,
+    /// The traffic class of packets that have a global route header.
+    pub traffic_class: u8,
+    /// The links that carry its traffic at once, which is 1 unless it is a bond.
+    pub bond_members: u8,
+}
+
+/// A port that a process opens.
+#[derive(Clone, Copy)]
+pub struct Chosen<'a> {
+    /// The port.
+    pub candidate: &'a Candidate,
+    /// How it is used.
+    pub setup: Setup,
+    /// It is slower or further away than the best, and serves only where those do not reach.
+    pub is_standby: bool,
 }
 
 /// The reasons for choosing a GID, the strongest first.
@@ -137,17 +160,23 @@ impl Survey {
                 }
             }
         }
-        Ok(Self { ports, problems, wanted: options.ports.clone() })
+        Ok(Self {
+            ports,
+            problems,
+            wanted: options.ports.clone(),
+            local_rank: options.local_rank as usize,
+        })
     }
 
-    /// The ports to use. The first carries messages, and large transfers stripe over all.
+    /// The ports to open, the preferred one first. Each pair of processes finds out which reach each other.
     ///
-    /// Unless they are set, these are the usable ports that tie for the best: a routable address
-    /// comes first, then InfiniBand, then nearness to this process, then the rate.
-    pub fn choose(&self) -> Result<Vec<(&Candidate, GidEntry)>, Error> {
+    /// Unless they are set, the faster come first, then InfiniBand and routable addresses, then those
+    /// near this process. The ranks of a node take turns among those that tie for the best.
+    pub fn choose(&self) -> Result<Vec<Chosen<'_>>, Error> {
         let pool = if self.wanted.is_empty() { self.ports.iter().collect() } else { self.named()? };
-        let usable =
-            pool.iter().filter_map(|port| Some((*port, port.verdict.as_ref().ok()?.entry)));
+        let usable = pool.iter().filter_map(|&candidate| {
+            Some(Chosen { candidate, setup: *candidate.verdict.as_ref().ok()?, is_standby: false })
+        });
         let mut chosen: Vec<_> = usable.collect();
         if chosen.is_empty() {
             let faults = pool.iter().filter_map(|port| port.verdict.clone().err());
@@ -156,11 +185,22 @@ impl Survey {
             ));
         }
         if self.wanted.is_empty() {
-            let rank = |(port, gid): &(&Candidate, GidEntry)| {
-                (Preference::of(gid), port.near == Some(false), Reverse(port.port.megabits))
+            let quality = |it: &Chosen<'_>| {
+                (Reverse(it.candidate.megabits()), Preference::of(&it.setup.entry))
             };
-            let best = chosen.iter().map(rank).min();
-            chosen.retain(|port| Some(rank(port)) == best);
+            let rank = |it: &Chosen<'_>| (quality(it), it.candidate.near == Some(false));
+            chosen.sort_by_key(quality);
+            let common = chosen[0].candidate;
+            chosen.sort_by_key(rank);
+            let ties = chosen.partition_point(|it| rank(it) == rank(&chosen[0]));
+            chosen[..ties].rotate_left(turn(self.local_rank, ties));
+            chosen[ties..].iter_mut().for_each(|it| it.is_standby = true);
+            // Every rank keeps its node's first port, so that any two have a plane in common.
+            if let Some(place @ MAX_PORTS..) =
+                chosen.iter().position(|it| std::ptr::eq(it.candidate, common))
+            {
+                chosen.swap(MAX_PORTS - 1, place);
+            }
             chosen.truncate(MAX_PORTS);
         } else if chosen.len() > MAX_PORTS {
             let count = chosen.len();
@@ -172,21 +212,22 @@ impl Survey {
     }
 
     /// Logs each port as chosen or passed over, with the reason.
-    pub(crate) fn log_choice(&self, chosen: &[(&Candidate, GidEntry)]) {
+    pub(crate) fn log_choice(&self, chosen: &[Chosen<'_>]) {
         self.problems.iter().for_each(|problem| debug!("{problem}"));
         for port in &self.ports {
-            let (near, megabits) = (port.near, port.port.megabits);
+            let (near, megabits) = (port.near, port.megabits());
             match &port.verdict {
                 Err(reason) => debug!(%port, reason, "port unusable"),
-                Ok(GidChoice { entry, reason }) => {
-                    let outcome = match chosen.iter().any(|(it, _)| std::ptr::eq(*it, port)) {
-                        true => "port chosen",
-                        false if self.wanted.is_empty() => {
+                Ok(Setup { entry, reason, partition, traffic_class, .. }) => {
+                    let outcome = match chosen.iter().find(|it| std::ptr::eq(it.candidate, port)) {
+                        Some(Chosen { is_standby: false, .. }) => "port chosen",
+                        Some(_) => "port chosen as a standby",
+                        None if self.wanted.is_empty() => {
                             "port passed over: others rank higher or come first"
                         }
-                        false => "port passed over: not in TWILL_VERBS_PORTS",
+                        None => "port passed over: not in TWILL_VERBS_PORTS",
                     };
-                    debug!(%port, near, megabits, gid = %entry.gid, gid_index = entry.index, gid_reason = %reason, "{outcome}");
+                    debug!(%port, near, megabits, gid = %entry.gid, gid_index = entry.index, gid_reason = %reason, %partition, traffic_class, "{outcome}");
                 }
             }
         }
@@ -227,10 +268,24 @@ impl Survey {
 impl Candidate {
     fn new(device: Device, port: Port, options: &Options) -> Self {
         let (gids, near) = (device.gids(&port), device.is_near(&options.cpus));
-        let verdict =
-            check_port(&device, &port).and_then(|()| choose_gid(&gids, options.gid_index));
+        let set_up = || {
+            check_port(&device, &port)?;
+            let (entry, reason) = choose_gid(&gids, options.gid_index)?;
+            let (partition_index, partition) = choose_partition(&device, &port, options.partition)?;
+            let usual = (entry.kind == GidKind::RoceV2)
+                .then(|| device.configured_traffic_class(&port).unwrap_or(LOSSLESS_CLASS));
+            let traffic_class = options.traffic_class.or(usual).unwrap_or(0);
+            let bond_members = device.bond_members(&port, &entry);
+            Ok(Setup { entry, reason, partition, partition_index, traffic_class, bond_members })
+        };
+        let verdict: Result<_, String> = set_up();
         let verdict = verdict.map_err(|why| format!("{}:{} {why}", device.name(), port.number));
         Self { device, port, gids, near, verdict }
+    }
+
+    /// Its rate in megabits a second, with all members of a bond.
+    pub fn megabits(&self) -> u32 {
+        self.port.megabits * self.verdict.as_ref().map_or(1, |setup| setup.bond_members.into())
     }
 }
 
@@ -241,12 +296,8 @@ impl fmt::Display for Candidate {
 }
 
 fn check_port(device: &Device, port: &Port) -> Result<(), String> {
-    let attributes = device.attributes();
-    if !attributes.infiniband_transport
-        || attributes.shared_receives == 0
-        || attributes.reads_in_flight == 0
-    {
-        return Err("is not InfiniBand or RoCE with shared receive queues and RDMA read; \
+    if !device.attributes().datagrams {
+        return Err("is not InfiniBand or RoCE, and has no datagrams; \
                     use another device, or TWILL_TRANSPORTS=shm,tcp"
             .into());
     }
@@ -259,14 +310,46 @@ fn check_port(device: &Device, port: &Port) -> Result<(), String> {
     Err(format!("is {} and must be ACTIVE; {remedy}", port.state))
 }
 
-fn choose_gid(gids: &[GidEntry], index: Option<u8>) -> Result<GidChoice, String> {
+/// Which of `count` equal ports the rank with this index on its node prefers. The sum of its digits is
+/// even for consecutive ranks, and also for those that round-robin placement puts on one socket.
+fn turn(local_rank: usize, count: usize) -> usize {
+    let prefixes =
+        std::iter::successors(Some(local_rank), |it| (count > 1 && *it > 0).then(|| it / count));
+    prefixes.sum::<usize>() % count
+}
+
+/// Two limited members cannot talk, and slot 0 often holds such a key.
+fn choose_partition(
+    device: &Device,
+    port: &Port,
+    wanted: Option<u16>,
+) -> Result<(u16, PartitionKey), String> {
+    let keys = || {
+        device.partition_keys(port).filter(|(_, key)| wanted.is_none_or(|it| it == key.partition()))
+    };
+    match (keys().find(|(_, key)| key.is_full()).or_else(|| keys().next()), wanted) {
+        (Some(found), _) => Ok(found),
+        // An adapter with no partitions has no table either.
+        (None, None) => Ok((0, PartitionKey(0xffff))),
+        (None, Some(wanted)) => {
+            let held: Vec<_> =
+                device.partition_keys(port).map(|(_, key)| key.to_string()).collect();
+            Err(format!(
+                "is not in partition {wanted:#06x}, which TWILL_VERBS_PARTITION names; unset it, or set one of {}",
+                held.join(", ")
+            ))
+        }
+    }
+}
+
+fn choose_gid(gids: &[GidEntry], index: Option<u8>) -> Result<(GidEntry, Preference), String> {
     let Some(best) = gids.iter().min_by_key(|entry| (Preference::of(entry), entry.index)) else {
         return Err(
             "has 0 GIDs and needs 1; give its interface an IP address (`ip address add`)".into()
         );
     };
     let Some(index) = index else {
-        return Ok(GidChoice { entry: *best, reason: Preference::of(best) });
+        return Ok((*best, Preference::of(best)));
     };
     let entry = gids.iter().find(|entry| entry.index == index).ok_or_else(|| {
         let filled =
@@ -274,5 +357,5 @@ fn choose_gid(gids: &[GidEntry], index: Option<u8>) -> Result<GidChoice, String>
         let filled = filled.collect::<Vec<_>>().join(", ");
         format!("has no GID at TWILL_VERBS_GID_INDEX={index}; unset it, or set one of {filled}")
     })?;
-    Ok(GidChoice { entry: *entry, reason: Preference::Set })
+    Ok((*entry, Preference::Set))
 }

@@ -14,38 +14,46 @@ pub const HEADER: usize = size_of::<Header>();
 pub const MAX_PAYLOAD: usize = 8 << 10;
 /// A buffer for one message, in whole cache lines.
 pub const BUFFER: usize = (HEADER + MAX_PAYLOAD).next_multiple_of(64);
-/// Below this, registering on both sides costs more than copying.
-pub const MIN_GET: usize = 64 << 10;
 /// The longest inline message, which fills a 256-byte request of common adapters.
 pub const MAX_INLINE: usize = 220;
+/// The depth of a connection's own receive queue, where there is no shared one.
+pub const OWN_RECEIVES: u32 = 32;
 
-/// About what the kernel pins for a peer's queues on one port.
-const LINK_BYTES: u64 = 100 << 10;
+/// About what a datagram's buffer takes, and what the kernel pins for a queue pair.
+const DATAGRAM_BYTES: u64 = 4 << 10;
+const QUEUE_PAIR_BYTES: u64 = 64 << 10;
+/// Beyond this an adapter's cache of queue-pair contexts thrashes, and datagrams are faster.
+const MAX_CONNECTIONS: usize = 256;
 
 /// How to raise the locked-memory limit.
 pub const LIMIT_REMEDY: &str = "raise it with `ulimit -l unlimited` (memlock in \
     /etc/security/limits.conf, LimitMEMLOCK=infinity for slurmd or sshd, or --ulimit memlock=-1 for a \
     container)";
 
-/// The sizes of one VCI's queues and pools.
+/// The sizes of one VCI's queues and pools on each rail, and the limits of its process.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
+    pub datagram_buffers: u32,
+    /// What datagrams may bring while the program does not receive.
+    pub inbox_bytes: usize,
+    /// For the messages of all connections.
     pub receive_buffers: u32,
-    /// The grants and probes that the receiving side may have in flight.
-    pub replies: u32,
-    /// The buffers that all links share, for what does not go inline.
+    /// The buffers that all connections share, for what does not go inline.
     pub send_buffers: usize,
-    /// The bytes of the program's memory that may be pinned at once.
+    /// The reliable queue pairs of all VCIs together.
+    pub queue_pairs: usize,
+    /// The bytes of the program's memory that may be pinned at once, and those that may stay so.
     pub pinned_bytes: usize,
+    pub cached_bytes: usize,
     /// The bytes of buffers that all further VCIs may have together.
     pub vci_bytes: usize,
 }
 
 impl Sizes {
-    /// Under a limit, receives get a quarter of it and the program's memory another. Further VCIs
-    /// get an eighth. The rest is for queue pairs, which the kernel counts too.
-    pub fn new(options: &Options, device: &DeviceAttributes) -> Result<Self, Error> {
-        let limit = options.locked_memory.unwrap_or(u64::MAX);
+    /// Under a limit, a quarter each goes to the connections' receives, their queue pairs and the
+    /// program's memory. Further VCIs get an eighth, and datagrams a sixteenth.
+    pub fn new(options: &Options, devices: &[&DeviceAttributes]) -> Result<Self, Error> {
+        let (limit, rails) = (options.locked_memory.unwrap_or(u64::MAX), devices.len() as u64);
         if limit < MIN_LOCKED_MEMORY {
             let (found, needed) = (limit >> 10, MIN_LOCKED_MEMORY >> 10);
             return Err(unusable(format!(
@@ -53,48 +61,59 @@ impl Sizes {
                  {LIMIT_REMEDY}"
             )));
         }
-        let wanted = (options.receive_memory.min(limit / 4) / MAX_PAYLOAD as u64) as u32;
-        let receive_buffers = wanted.min(device.shared_receives).min(device.completions / 2);
+        let receive_buffers =
+            (options.receive_memory.min(limit / 4 / rails) / MAX_PAYLOAD as u64) as u32;
+        let ranks = options.local_ranks.max(1) as usize;
+        // Half of an adapter's queue pairs are left for datagrams, the kernel and other jobs.
+        let share = devices.iter().map(|it| it.queue_pairs as usize / 2 / ranks).min().unwrap_or(0);
+        let share = share.min((limit / 4 / QUEUE_PAIR_BYTES) as usize);
+        let machine = rustix::system::sysinfo();
+        let memory = machine.totalram as usize * machine.mem_unit as usize;
         Ok(Self {
+            datagram_buffers: ((options.receive_memory / 4).min(limit / 16 / rails)
+                / DATAGRAM_BYTES)
+                .max(8) as u32,
+            inbox_bytes: options.receive_memory as usize,
             receive_buffers,
-            replies: (receive_buffers / 4).max(1),
             send_buffers: (receive_buffers as usize / 8).clamp(8, 256),
+            queue_pairs: options.connections.unwrap_or(MAX_CONNECTIONS).min(share),
             pinned_bytes: (limit / 4) as usize,
+            cached_bytes: (memory / 2 / ranks).min((limit / 4) as usize),
             vci_bytes: (limit / 8) as usize,
         })
     }
 
     /// Those of a further VCI, given the first's. It serves few threads, and there may be 63.
     pub fn for_vci(self) -> Self {
-        let receive_buffers = (self.receive_buffers / 16).max(16).min(self.receive_buffers);
-        let quarter = (receive_buffers / 4).max(1);
-        let send_buffers = (quarter as usize).clamp(8, self.send_buffers);
-        Self { receive_buffers, replies: quarter, send_buffers, ..self }
+        let fewer = |first: u32| (first / 16).max(16).min(first);
+        let receive_buffers = fewer(self.receive_buffers);
+        let send_buffers = (receive_buffers as usize / 4).clamp(8, self.send_buffers);
+        Self {
+            datagram_buffers: fewer(self.datagram_buffers),
+            receive_buffers,
+            send_buffers,
+            ..self
+        }
     }
 
+    /// About what a VCI pins on a rail that has connections.
     pub fn buffer_bytes(&self) -> usize {
         (self.receive_buffers as usize + self.send_buffers) * BUFFER
+            + self.datagram_buffers as usize * DATAGRAM_BYTES as usize * 5 / 4
     }
 }
 
-/// How many peers' queue pairs fit in the locked memory that [`Sizes::new`] leaves.
-pub fn most_links(options: &Options, rails: usize) -> u64 {
-    options.locked_memory.map_or(u64::MAX, |limit| limit / 8 * 3 / (LINK_BYTES * rails as u64))
-}
-
-/// The depth of a link's send queue.
+/// The depth of a connection's send queue, which is a power of two.
 pub fn send_queue_depth(device: &DeviceAttributes) -> u32 {
-    device.queue_depth.min(device.completions / 2).min(128)
+    1 << device.queue_depth.min(device.completions).clamp(1, 128).ilog2()
 }
 
 /// Explains a failure to make something on the device, where a bare `ENOMEM` would not.
 pub fn shortage(error: &io::Error, options: &Options) -> String {
     match (error.raw_os_error(), options.locked_memory) {
-        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => format!(
-            "{error}; the locked-memory limit is {} KiB, and each peer needs about 100 KiB more; \
-             {LIMIT_REMEDY}",
-            limit >> 10
-        ),
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => {
+            format!("{error}; the locked-memory limit is {} KiB; {LIMIT_REMEDY}", limit >> 10)
+        }
         _ => error.to_string(),
     }
 }

@@ -103,8 +103,30 @@ impl Fabric {
         Host(Arc::new(Devices { fabric: self.0.clone(), index, list }))
     }
 
-    /// Loses this many in a hundred datagrams, and repeats as many.
-    pub fn drop_and_duplicate_datagrams(&self, percent: u64) {
+    /// From now on a write completes before memory has it. It gets there with the next read or
+    /// receive of its queue pair.
+    pub fn delay_writes(&self) {
+        self.0.lock().delays_writes = true;
+    }
+
+    /// While this is on, reliable requests are carried out and never complete.
+    pub fn withhold_acknowledgements(&self, withholds: bool) {
+        self.0.lock().withholds_acknowledgements = withholds;
+    }
+
+    /// While this is on, making an address handle for an unreachable address blocks, as it does for a
+    /// second on RoCE. It then fails.
+    pub fn stall_unreachable_addresses(&self, stalls: bool) {
+        self.0.lock().stalls_addresses = stalls;
+    }
+
+    /// The calls that have blocked so.
+    pub fn stalled_addresses(&self) -> usize {
+        self.0.lock().stalled_addresses
+    }
+
+    /// Loses this many in a hundred datagrams, repeats as many, and lets as many be overtaken.
+    pub fn disturb_datagrams(&self, percent: u64) {
         self.0.lock().faulty_datagram_percent = percent;
     }
 
@@ -148,7 +170,9 @@ impl Drop for Fabric {
 impl Host {
     /// The library that finds this host's adapters.
     pub fn library(&self) -> Library {
-        Library::provided(&calls::API, self.0.clone())
+        let is_old =
+            self.0.fabric.lock().hosts[self.0.index].adapters.iter().any(|it| it.needs_fork_init);
+        Library::provided(if is_old { &calls::OLD_API } else { &calls::API }, self.0.clone())
     }
 
     /// What this host holds and has done.
@@ -164,6 +188,13 @@ impl Host {
     /// Cuts the host off silently, as if it had lost power.
     pub fn crash(&self) {
         self.0.fabric.lock().hosts[self.0.index].crashed = true;
+    }
+
+    /// Moves a port to another network, with no event, as a switch that fails or is repaired would.
+    pub fn recable(&self, adapter: usize, port: u8, network: u8) {
+        let mut state = self.0.fabric.lock();
+        state.hosts[self.0.index].adapters[adapter].ports[usize::from(port) - 1].network = network;
+        state.run_all();
     }
 
     /// Takes a port down, with its asynchronous event.

@@ -19,7 +19,7 @@ macro_rules! api {
         optional { $($newer:ident: $newer_type:ty;)* }
     ) => {
         /// The library's exported functions. Posting, polling and notification are not among them:
-        /// those go through each device's own table, [`ibv_context_ops`].
+        /// those go through each device's own tables, [`ibv_context_ops`] and [`verbs_context`].
         pub(crate) struct Api {
             $(pub $name: $type,)*
             $(pub $newer: Option<$newer_type>,)*
@@ -62,6 +62,7 @@ api! {
         ibv_query_port:
             unsafe extern "C" fn(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
         ibv_query_gid: unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        ibv_query_pkey: unsafe extern "C" fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         ibv_get_async_event: unsafe extern "C" fn(*mut ibv_context, *mut ibv_async_event) -> c_int;
         ibv_ack_async_event: unsafe extern "C" fn(*mut ibv_async_event);
         ibv_fork_init: unsafe extern "C" fn() -> c_int;
@@ -93,6 +94,9 @@ api! {
         _ibv_query_gid_table:
             unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
         ibv_is_fork_initialized: unsafe extern "C" fn() -> ibv_fork_status;
+        ibv_reg_mr_iova2:
+            unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        ibv_qp_to_qp_ex: unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex;
     }
 }
 
@@ -135,4 +139,6 @@ blank! {
     ibv_ah ibv_ah_attr ibv_async_event ibv_comp_channel ibv_context ibv_cq ibv_device
     ibv_device_attr ibv_gid ibv_gid_entry ibv_mr ibv_pd ibv_port_attr ibv_qp ibv_qp_attr
     ibv_qp_init_attr ibv_recv_wr ibv_send_wr ibv_srq ibv_srq_init_attr ibv_wc
+    ibv_cq_ex ibv_cq_init_attr_ex ibv_parent_domain_init_attr ibv_qp_ex ibv_qp_init_attr_ex
+    verbs_context
 }

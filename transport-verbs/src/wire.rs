@@ -1,38 +1,89 @@
-//! What processes exchange besides messages: addresses and control datagrams.
+//! What processes exchange: addresses, datagrams, and the frames that those carry.
 
-use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
-use siphasher::sip128::SipHasher24;
-use subtle::ConstantTimeEq;
-use twill_transport::{Identity, JobKey};
+use std::{fmt, hash::Hasher};
+
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use siphasher::sip::SipHasher13;
+use smallvec::SmallVec;
+use twill_transport::{Header, Identity, JobKey};
 
 use crate::{
-    device::{Gid, Mtu},
+    device::{Gid, GidKind, Mtu, PartitionKey},
     select::MAX_PORTS,
 };
 
-/// In [`Header::frame`](twill_transport::Header::frame): the sender requests more credit.
-pub const CREDIT_REQUEST: u32 = 1;
-
-/// The queue key of control datagrams. Its top bit is clear, as an unprivileged one's must be.
+/// The queue key of datagrams. Its top bit is clear, as an unprivileged one's must be.
 pub const QUEUE_KEY: u32 = u32::from_be_bytes(*b"Twil");
 
 /// Changes whenever anything in this file does.
-const VERSION: u32 = u32::from_be_bytes(*b"vrb1");
+const VERSION: u32 = u32::from_be_bytes(*b"vrb2");
 
 /// What a peer needs to know of a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct PortAddress {
     pub gid: Gid,
-    pub max_message: u32,
     pub lid: u16,
+    /// In units of 100 Mb/s, for all members of a bond together.
+    pub rate: u16,
+    pub partition: PartitionKey,
     pub mtu: Mtu,
-    /// A [`GidKind`](crate::device::GidKind).
-    pub kind: u8,
-    pub needs_global_route: u8,
-    pub reads_in_flight: u8,
-    pub atomics: u8,
-    pub unused: u8,
+    /// A [`GidKind`] in the lowest two bits, the further members of a bond in the highest two, and
+    /// the constants below.
+    pub flags: u8,
+}
+
+impl PortAddress {
+    pub const NEEDS_GLOBAL_ROUTE: u8 = 1 << 2;
+    /// It is slower or further away than the process's best, and serves where those do not.
+    pub const STANDBY: u8 = 1 << 3;
+    pub const HAS_CONNECTIONS: u8 = 1 << 4;
+    pub const HAS_ATOMICS: u8 = 1 << 5;
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.has(Self::STANDBY)
+    }
+
+    pub fn megabits(&self) -> u32 {
+        u32::from(self.rate) * 100
+    }
+
+    pub fn bond_members(&self) -> usize {
+        usize::from(self.flags >> 6) + 1
+    }
+
+    pub fn kind(&self) -> GidKind {
+        [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2][usize::from(self.flags & 3).min(2)]
+    }
+
+    /// Rules out a port that cannot be on the same fabric. Only an answer shows that one is.
+    pub fn may_reach(&self, other: &Self) -> bool {
+        let is_ipv4 = |port: &Self| port.gid.ip().to_ipv4_mapped().is_some();
+        self.kind() == other.kind()
+            && self.partition.matches(other.partition)
+            && match self.kind() {
+                GidKind::InfiniBand => self.gid.0[..8] == other.gid.0[..8],
+                GidKind::RoceV2 => is_ipv4(self) == is_ipv4(other),
+                GidKind::RoceV1 => true,
+            }
+    }
+}
+
+impl fmt::Display for PortAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind() {
+            GidKind::InfiniBand => write!(f, "LID {} (InfiniBand, GID {}", self.lid, self.gid),
+            kind => write!(f, "{} ({kind}", self.gid),
+        }?;
+        match self.partition {
+            PartitionKey(0xffff) => write!(f, ")"),
+            other => write!(f, ", partition key {other})"),
+        }
+    }
 }
 
 /// A queue pair on a port.
@@ -43,162 +94,234 @@ pub struct QueuePairAddress {
     pub number: u32,
 }
 
-/// What a process publishes.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Address {
-    /// Its datagram queue pair.
-    pub control: QueuePairAddress,
-    /// Random, so that datagrams for an earlier process are invalid for this one.
-    pub instance: u64,
-    /// Lets a connecting process detect a wrong name or key at once. It is no authentication.
-    check: u32,
-    version: u32,
+/// A process's datagram queue pairs, one for each of its rails.
+pub type Ports = SmallVec<[QueuePairAddress; MAX_PORTS]>;
+
+/// Reads one to [`MAX_PORTS`] of anything.
+pub fn read_list<T: Pod>(bytes: &[u8]) -> Option<SmallVec<[T; MAX_PORTS]>> {
+    let items = bytes.chunks_exact(size_of::<T>());
+    let is_whole = items.remainder().is_empty() && (1..=MAX_PORTS).contains(&items.len());
+    is_whole.then(|| items.map(pod_read_unaligned).collect())
 }
 
+/// What a process publishes for one VCI.
+#[derive(Clone, Debug)]
+pub struct Address {
+    /// Random, so that datagrams for an earlier process are invalid for this one.
+    pub instance: u64,
+    pub ports: Ports,
+}
+
+const _: () = assert!(16 + MAX_PORTS * size_of::<QueuePairAddress>() <= 128);
+
 impl Address {
-    pub fn new(owner: &Identity, instance: u64, control: QueuePairAddress) -> Self {
-        let check = keyed_hash(&owner.key, bytes_of(&[instance, owner.name.bits()])) as u32;
-        Self { control, instance, check, version: VERSION }
+    /// Besides the version, it has a check that shows a wrong name or key at once. That is no
+    /// authentication.
+    pub fn encode(&self, owner: &Identity) -> Vec<u8> {
+        let check = keyed_hash(&owner.key, &[bytes_of(&[self.instance, owner.name.bits()])]) as u32;
+        [bytes_of(&self.instance), bytes_of(&[check, VERSION]), bytemuck::cast_slice(&self.ports)]
+            .concat()
     }
 
     pub fn read(owner: &Identity, bytes: &[u8]) -> Result<Self, &'static str> {
-        let address = try_pod_read_unaligned::<Self>(bytes).ok().filter(|it| it.version == VERSION);
+        let parts =
+            bytes.split_at_checked(16).filter(|(front, _)| front.ends_with(bytes_of(&VERSION)));
+        let address = parts.and_then(|(front, ports)| {
+            Some(Self { instance: pod_read_unaligned(&front[..8]), ports: read_list(ports)? })
+        });
         let address = address.ok_or("its address is damaged, or from another version of Twill")?;
-        let genuine = Self::new(owner, address.instance, address.control).check == address.check;
-        genuine.then_some(address).ok_or("its address does not go with its name and job key")
+        let is_genuine = address.encode(owner) == bytes;
+        is_genuine.then_some(address).ok_or("its address does not go with its name and job key")
     }
 }
 
-/// The type of a control datagram. The active side is the one that holds the link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DatagramType {
-    /// Active: connect request, with its queue pairs.
-    Connect,
-    /// Passive: accepted, with its queue pairs and `value` credits.
-    Accept,
-    /// Passive: rejected, with the error number in `value`.
-    Reject,
-    /// Active: the `value`th credit request from a link that has no credit to send one in a
-    /// message.
-    CreditRequest,
-    /// Passive: acknowledges the `value`th credit request.
-    CreditRequestAck,
-    /// Passive: return unused credit, which other peers need.
-    RecallCredit,
-    /// Active: `value` credits have been returned in all.
-    CreditReturned,
-    /// Active: closed after `value` messages.
-    Close,
-    /// Passive: acknowledges the close.
-    CloseAck,
-    /// Passive: orderly shutdown.
-    Shutdown,
-    /// Active: acknowledges the shutdown.
-    ShutdownAck,
+/// The start of a datagram. The rest is bytes of the sender's stream to the receiver, unless it is an
+/// acknowledgement. Any datagram may be lost, repeated or overtaken.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct DatagramHeader {
+    mac: u64,
+    /// The sender's process name and [`Address::instance`].
+    pub name: u64,
+    pub instance: u64,
+    /// The stream, and the position in it of the first byte, or of the first that is not acknowledged.
+    pub stream: u32,
+    pub position: u32,
+    /// The sender's microseconds, which an acknowledgement echoes. 0 is none.
+    pub time: u32,
+    /// Where the acknowledgement goes, with the constants below in the top byte of the number.
+    source: QueuePairAddress,
 }
 
-impl DatagramType {
-    const ALL: [Self; 11] = {
-        use DatagramType::*;
+impl DatagramHeader {
+    pub const ACKNOWLEDGES: u8 = 1;
+    /// A receiver that does not know the stream may begin here.
+    pub const FIRST: u8 = 1 << 1;
+    /// The receiver takes it even if it has no room.
+    pub const URGENT: u8 = 1 << 2;
+    /// The receiver has later bytes, so those at the position are probably lost.
+    pub const GAP: u8 = 1 << 3;
+    /// The receiver has no room, and will say when it has.
+    pub const NO_ROOM: u8 = 1 << 4;
+    /// It is signed with its sender's job key, since that does not know the receiver's.
+    pub const OWN_KEY: u8 = 1 << 5;
+
+    pub fn new(stream: u32, position: u32, time: u32, flags: u8) -> Self {
+        let source = QueuePairAddress { number: u32::from(flags) << 24, ..Zeroable::zeroed() };
+        Self { stream, position, time, source, ..Self::zeroed() }
+    }
+
+    pub fn has(&self, flag: u8) -> bool {
+        (self.source.number >> 24) as u8 & flag != 0
+    }
+
+    pub fn source(&self) -> QueuePairAddress {
+        QueuePairAddress { number: self.source.number & 0xff_ffff, ..self.source }
+    }
+
+    /// Adds the source and `flags`, and proves knowledge of `key` and of the receiver's instance.
+    /// The bytes after the header are not signed, but their number is.
+    pub fn signed(
+        mut self,
+        source: QueuePairAddress,
+        flags: u8,
+        key: &JobKey,
+        to: u64,
+        len: usize,
+    ) -> Self {
+        let number = self.source.number | u32::from(flags) << 24 | source.number;
+        self.source = QueuePairAddress { number, ..source };
+        Self { mac: self.digest(key, to, len), ..self }
+    }
+
+    pub fn is_signed(&self, key: &JobKey, to: u64, len: usize) -> bool {
+        self.mac == self.digest(key, to, len)
+    }
+
+    fn digest(&self, key: &JobKey, to: u64, len: usize) -> u64 {
+        keyed_hash(key, &[&bytes_of(self)[size_of::<u64>()..], bytes_of(&[to, len as u64])])
+    }
+}
+
+fn keyed_hash(key: &JobKey, parts: &[&[u8]]) -> u64 {
+    let mut hasher = SipHasher13::new_with_key(&key.0);
+    parts.iter().for_each(|part| hasher.write(part));
+    hasher.finish()
+}
+
+/// A stream is a series of frames. Each is a [`Header`] and a payload, whose length is in the lower
+/// half of [`Header::frame`]. The upper half is 0 for a message, and else a [`FrameType`].
+pub fn payload_len(header: &Header) -> usize {
+    usize::from(header.frame as u16)
+}
+
+/// What a control frame says. All but the first three are about a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameType {
+    /// The sender's [`Ports`] follow. It comes first from a sender that has several.
+    Ports = 1,
+    /// It only needs acknowledging.
+    Probe,
+    /// The sender shuts down, and this is its last frame.
+    Shutdown,
+    /// A request, with a [`Lane`] for each queue pair.
+    Connect,
+    /// The answer, with the other ends of the first of those lanes.
+    Accept,
+    /// The receiver of a request has no room for a connection.
+    Reject,
+    /// The requester's queue pairs are connected too.
+    Ready,
+    /// The sender's later messages are on the connection.
+    Open,
+    /// `value` credits have been granted in all.
+    Grant,
+    /// Return unused credit, which other peers need.
+    Recall,
+    /// `value` credits have been returned in all.
+    Returned,
+    /// The sender has returned its credit, and needs some again.
+    CreditRequest,
+    /// The sender has not used the connection for `value` probe intervals. Close it if the same holds there.
+    Idle,
+    /// The sender's first `value` messages on the connection have arrived. The rest come again, next.
+    Close,
+    /// As [`Self::Close`], and the sender's queue pairs are in the error state.
+    Abort,
+    /// As [`Self::Abort`], for a fault that another connection would have too.
+    Fatal,
+}
+
+/// A control frame, without its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Control {
+    pub kind: FrameType,
+    pub connection: u64,
+    pub value: u64,
+}
+
+impl FrameType {
+    const ALL: [Self; 16] = {
+        use FrameType::*;
         [
+            Ports,
+            Probe,
+            Shutdown,
             Connect,
             Accept,
             Reject,
+            Ready,
+            Open,
+            Grant,
+            Recall,
+            Returned,
             CreditRequest,
-            CreditRequestAck,
-            RecallCredit,
-            CreditReturned,
+            Idle,
             Close,
-            CloseAck,
-            Shutdown,
-            ShutdownAck,
+            Abort,
+            Fatal,
         ]
     };
 
-    pub fn is_from_active_side(self) -> bool {
-        matches!(
-            self,
-            Self::Connect
-                | Self::CreditRequest
-                | Self::CreditReturned
-                | Self::Close
-                | Self::ShutdownAck
-        )
+    pub fn about(self, connection: u64, value: u64) -> Control {
+        Control { kind: self, connection, value }
+    }
+
+    /// Whether it ends its sender's use of a connection.
+    pub fn closes(self) -> bool {
+        matches!(self, Self::Close | Self::Abort | Self::Fatal)
+    }
+
+    /// Whether the receiver's control thread must see it, even while the program computes.
+    pub fn is_urgent(self) -> bool {
+        use FrameType::*;
+        !matches!(self, Ports | Probe | Open | Grant | Returned | CreditRequest)
     }
 }
 
-/// A control message about one link. Either side signs it with the passive side's job key, which is
-/// thereby proved and never sent. Any may be lost or duplicated.
+impl Control {
+    pub fn header(self) -> Header {
+        let frame = (self.kind as u32) << 16;
+        Header { context: [self.connection, self.value], frame, ..Header::default() }
+    }
+
+    /// `None` for a message, and for a type that does not exist.
+    pub fn read(header: &Header) -> Option<Self> {
+        let kind = FrameType::ALL.get(((header.frame >> 16) as usize).checked_sub(1)?)?;
+        Some(kind.about(header.context[0], header.context[1]))
+    }
+}
+
+/// One end of one of a connection's queue pairs.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Datagram {
-    mac: [u8; 16],
-    /// The passive side's [`Address::instance`].
-    pub instance: u64,
-    /// The active side's process name.
-    pub initiator: u64,
-    /// The active side's number for the link, which it never uses again.
-    pub link: u64,
-    pub value: u64,
-    /// Where the answer goes.
-    pub sender: QueuePairAddress,
-    queue_pairs: [QueuePairAddress; MAX_PORTS],
-    queue_pair_count: u32,
-    kind: u32,
-}
-
-// A datagram is one packet, and the smallest MTU is 256 bytes.
-const _: () = assert!(size_of::<Datagram>() <= 256 && size_of::<Address>() <= 128);
-
-impl Datagram {
-    pub fn for_link(instance: u64, initiator: u64, link: u64) -> Self {
-        Self { instance, initiator, link, ..Self::zeroed() }
-    }
-
-    /// Another datagram about the same link.
-    pub fn with_type(&self, kind: DatagramType, value: u64) -> Self {
-        Self {
-            kind: kind as u32,
-            value,
-            ..Self::for_link(self.instance, self.initiator, self.link)
-        }
-    }
-
-    pub fn with_queue_pairs(mut self, queue_pairs: impl Iterator<Item = QueuePairAddress>) -> Self {
-        for (slot, queue_pair) in self.queue_pairs.iter_mut().zip(queue_pairs) {
-            *slot = queue_pair;
-            self.queue_pair_count += 1;
-        }
-        self
-    }
-
-    pub fn kind(&self) -> Option<DatagramType> {
-        DatagramType::ALL.get(self.kind as usize).copied()
-    }
-
-    /// One queue pair for each rail, in the order of the rails.
-    pub fn queue_pairs(&self) -> &[QueuePairAddress] {
-        self.queue_pairs.get(..self.queue_pair_count as usize).unwrap_or_default()
-    }
-
-    pub fn signed(mut self, key: &JobKey) -> Self {
-        self.mac = self.digest(key).to_ne_bytes();
-        self
-    }
-
-    /// Takes the same time wherever the MACs differ.
-    pub fn is_signed_with(&self, key: &JobKey) -> bool {
-        self.mac.ct_eq(&self.digest(key).to_ne_bytes()).into()
-    }
-
-    fn digest(&self, key: &JobKey) -> u128 {
-        keyed_hash(key, &bytes_of(self)[self.mac.len()..])
-    }
-}
-
-fn keyed_hash(key: &JobKey, bytes: &[u8]) -> u128 {
-    SipHasher24::new_with_key(&key.0).hash(bytes).as_u128()
+pub struct Lane {
+    pub address: QueuePairAddress,
+    pub max_message: u32,
+    pub reads_in_flight: u16,
+    /// The index of its rail, and of the rail at the other end.
+    pub rail: u8,
+    pub other_rail: u8,
 }
 
 #[cfg(test)]
@@ -206,25 +329,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_mac_covers_every_byte_and_does_not_show_the_key() {
+    fn the_mac_covers_every_byte_the_length_and_the_receiver() {
         let key = JobKey(*b"0123456789abcdef");
-        let datagram = Datagram::for_link(1, 2, 3).with_type(DatagramType::Close, 4).signed(&key);
-        assert!(datagram.is_signed_with(&key) && !datagram.is_signed_with(&JobKey([0; 16])));
-        assert!(!bytes_of(&datagram).windows(4).any(|part| part == &key.0[..4]));
-        for index in 0..size_of::<Datagram>() {
-            let mut damaged = datagram;
+        let header = DatagramHeader::new(1, 2, 3, 4).signed(Zeroable::zeroed(), 0, &key, 5, 6);
+        assert!(header.is_signed(&key, 5, 6) && !header.is_signed(&JobKey([0; 16]), 5, 6));
+        assert!(!header.is_signed(&key, 4, 6) && !header.is_signed(&key, 5, 7));
+        for index in 0..size_of::<DatagramHeader>() {
+            let mut damaged = header;
             bytemuck::bytes_of_mut(&mut damaged)[index] ^= 1;
-            assert!(!damaged.is_signed_with(&key), "byte {index}");
+            assert!(!damaged.is_signed(&key, 5, 6), "byte {index}");
         }
     }
 
     #[test]
-    fn every_type_reads_back_and_invalid_fields_do_not() {
-        let blank = Datagram::zeroed();
-        assert!(
-            DatagramType::ALL.iter().all(|kind| blank.with_type(*kind, 0).kind() == Some(*kind))
-        );
-        let invalid = Datagram { kind: 99, queue_pair_count: 99, ..blank };
-        assert_eq!((invalid.kind(), invalid.queue_pairs()), (None, &[][..]));
+    fn every_type_reads_back_and_a_message_has_none() {
+        for control in FrameType::ALL.map(|kind| kind.about(1, 2)) {
+            assert_eq!(Control::read(&control.header()), Some(control));
+        }
+        for frame in [8, 99 << 16] {
+            assert_eq!(Control::read(&Header { frame, ..Header::default() }), None);
+        }
     }
 }

@@ -277,7 +277,7 @@ impl<P: Protocols> Worker<P> {
     }
 
     /// Whether every VCI, with one more, could link to every peer in half of the descriptors and of the
-    /// mappings, and within each transport's limit. A link that cannot be made fails its peer, which a
+    /// mappings. A link that cannot be made fails its peer, which a
     /// mere optimisation must not cause.
     fn can_afford_vci(&self, first: &Poller<P>) -> bool {
         let is_rdma =
@@ -286,9 +286,7 @@ impl<P: Protocols> Worker<P> {
         let peers =
             if first.transports.iter().any(is_rdma) { local } else { self.world.size().into() };
         let vcis = self.vcis.all().count() as u64 + 1;
-        let links = vcis * (u64::from(self.world.size()) - local);
-        first.transports.iter().all(|it| links <= it.transport.most_links())
-            && vcis * local * MAPPINGS_PER_LOCAL_PEER <= MOST_MAPPINGS / 2
+        vcis * local * MAPPINGS_PER_LOCAL_PEER <= MOST_MAPPINGS / 2
             && getrlimit(Resource::Nofile).maximum.is_none_or(|it| vcis * (2 * peers + 8) <= it / 2)
     }
 

@@ -147,8 +147,10 @@ pub fn completion_overrun(fixture: &Fixture<'_>) -> Result<String> {
             "the smallest completion queue has {capacity} entries"
         )));
     }
-    let [requester, _responder] =
-        connect_pair([fixture.endpoint(|config| config.completions = small)?, responder], |_| {})?;
+    let [requester, _responder] = connect_pair(
+        [fixture.endpoint(|config| config.send_completions = small)?, responder],
+        |_| {},
+    )?;
     while device.next_event().is_some() {}
     let write = Opcode::Write(fixture.remote(fixture.target(0, 8)));
     for id in 0..requests {

@@ -72,7 +72,7 @@ pub fn shared_receives(fixture: &Fixture<'_>) -> Result<String> {
         let receives: Vec<_> =
             (0..).zip(targets.iter().map(|span| fixture.segment(*span))).collect();
         // SAFETY: the fixture's memory outlives the queue, and is reached only by raw copies.
-        unsafe { queue.post(&receives) }.during("posting receives")?;
+        unsafe { queue.post(receives.into_iter()) }.during("posting receives")?;
         for [requester, responder] in links.iter().cycle().take(targets.len()) {
             let data = fixture.fill(source);
             requester.run(Opcode::Send, &[source])?;
@@ -106,7 +106,12 @@ pub fn datagrams(fixture: &Fixture<'_>) -> Result<String> {
     let route = AddressHandle::new(&fixture.domain, &route).during("making an address handle")?;
     let (requester, responder, mtu) =
         (endpoint()?, endpoint()?, fixture.test_port.port.mtu.bytes());
-    let to = |key| Opcode::SendDatagram { route: &route, number: responder.pair.number(), key };
+    let to = |key| Opcode::SendDatagram {
+        route: &route,
+        number: responder.pair.number(),
+        key,
+        solicited: false,
+    };
     for (len, after_wrong_key) in
         [(0, false), (1, false), (mtu - 1, false), (mtu, false), (9, true)]
     {

@@ -9,9 +9,10 @@ use twill_transport::{
     Identity, JobKey, Link, Operation, ProcessName, Region, RemoteKey, Transfer, TransferId,
     Transport, WorldName, settings::Settings,
 };
+use twill_transport_verbs::Options;
 
 pub fn open(identity: Identity) -> Box<dyn Transport> {
-    twill_transport_verbs::open(identity, &Settings::from_env().unwrap()).unwrap()
+    twill_transport_verbs::open(identity, &Options::new(&Settings::from_env().unwrap())).unwrap()
 }
 
 pub fn identity(rank: u32) -> Identity {

@@ -14,7 +14,8 @@ const LEN: usize = 10_000;
 fn a_peer_on_the_ibverbs_crate_echoes_a_message_and_is_read_from() {
     let options = Options::new(&Settings::from_env().unwrap());
     let survey = select::Survey::take(&select::library().unwrap(), &options).unwrap();
-    let (chosen, gid) = survey.choose().unwrap()[0];
+    let select::Chosen { candidate: chosen, setup, .. } = survey.choose().unwrap()[0];
+    let gid = setup.entry;
 
     let devices = ibverbs::devices().unwrap();
     let named = |it: &ibverbs::Device<'_>| it.name().unwrap().to_str() == Ok(chosen.device.name());
@@ -35,14 +36,21 @@ fn a_peer_on_the_ibverbs_crate_echoes_a_message_and_is_read_from() {
     let config = QueuePairConfig {
         service: QueuePairType::Reliable(AccessFlags::LOCAL_READ),
         port: chosen.port.number,
-        completions: completions.clone(),
+        partition: 0,
+        send_completions: completions.clone(),
+        receive_completions: completions.clone(),
         sends: 2,
         receives: ReceiveQueue::Own(1),
         segments: 1,
         inline: 0,
     };
     let ours = QueuePair::new(&domain, config).unwrap();
-    let global = GlobalRoute { destination: gid.gid, source_index: gid.index, traffic_class: 0 };
+    let global = GlobalRoute {
+        destination: gid.gid,
+        source_index: gid.index,
+        traffic_class: 0,
+        flow_label: 0,
+    };
     let path = Path {
         route: Route {
             port: chosen.port.number,

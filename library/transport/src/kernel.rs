@@ -16,3 +16,10 @@ pub fn kernel_name() -> String {
     let system = rustix::system::uname();
     format!("{} {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
 }
+
+/// The first two numbers of the kernel's release.
+pub fn kernel_version() -> [u32; 2] {
+    let name = kernel_name();
+    let mut numbers = name.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    [numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)]
+}

@@ -31,7 +31,7 @@ pub use capabilities::{Atomics, Capabilities};
 pub use copy::copy_short;
 pub use error::Error;
 pub use header::{Header, ShortMessage};
-pub use kernel::{boot_id, host_name, kernel_name};
+pub use kernel::{boot_id, host_name, kernel_name, kernel_version};
 pub use link::{Activity, Limits, Link, Sent};
 pub use loopback::Loopback;
 pub use memory::{

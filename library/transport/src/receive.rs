@@ -79,11 +79,6 @@ pub trait Transport: Send {
         Err(Error::Absent { kind: self.kind(), reason: "it has only one VCI".into() })
     }
 
-    /// The most peers on other nodes that all VCIs together can be linked with.
-    fn most_links(&self) -> u64 {
-        u64::MAX
-    }
-
     /// The registry for remote access, if [`Capabilities::remote_access`] is set.
     fn registry(&self) -> Option<Arc<dyn Registry>> {
         None

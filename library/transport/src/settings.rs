@@ -109,6 +109,14 @@ settings! {
     VERBS_SERVICE_LEVEL: u8 = |value| byte(value, 0, 15);
     /// The traffic class of all verbs traffic that has a global route header.
     VERBS_TRAFFIC_CLASS: u8 = |value| byte(value, 0, 255);
+    /// The partition of all verbs traffic, without the bit of membership.
+    VERBS_PARTITION: u16 = partition;
+    /// Whether registrations are cached, with `userfaultfd` to watch their pages.
+    VERBS_REGISTRATION_CACHE: bool = on_or_off;
+    /// Whether the adapter may write the data of large messages in any order.
+    VERBS_RELAXED_ORDERING: bool = on_or_off;
+    /// The most reliable connections of a process.
+    VERBS_CONNECTIONS: u64 = |value| count(value, 1 << 16);
     /// The seconds within which a silent peer or link is reported as failed.
     VERBS_TIMEOUT: u8 = |value| byte(value, 1, 255);
     /// The memory of the shared receive queue.
@@ -236,6 +244,18 @@ fn rdma_ports(value: &str) -> Result<Vec<(String, Option<u8>)>, String> {
         _ => Err("expected devices or ports, such as mlx5_0:1,mlx5_1".to_owned()),
     };
     value.split(',').map(str::trim).map(port).collect()
+}
+
+/// Partition keys are always written in hexadecimal, with or without `0x`.
+fn partition(value: &str) -> Result<u16, String> {
+    let key = u16::from_str_radix(value.to_ascii_lowercase().trim_start_matches("0x"), 16);
+    let partition = key.ok().map(|key| key & 0x7fff).filter(|&partition| partition != 0);
+    partition.ok_or_else(|| "expected a partition key in hexadecimal, such as 0x8001".into())
+}
+
+fn count(value: &str, most: u64) -> Result<u64, String> {
+    let number = value.parse().ok().filter(|&number| number <= most);
+    number.ok_or_else(|| format!("expected a whole number from 0 to {most}"))
 }
 
 fn byte(value: &str, least: u8, most: u8) -> Result<u8, String> {

@@ -8,9 +8,10 @@ mod presence;
 use presence::Presence;
 use twill_bootstrap::Job;
 use twill_transport::{
-    Error, Identity, Kind, Transport,
+    Error, Kind, Transport,
     settings::{self, Settings},
 };
+use twill_transport_verbs::Options;
 
 /// Opens a transport that the job did not need for itself, if the node has it.
 pub type LateTransport = Box<dyn FnOnce() -> Option<Box<dyn Transport>> + Send>;
@@ -29,7 +30,7 @@ pub fn open(job: &Job, settings: &Settings) -> Result<Vec<Box<dyn Transport>>, E
         }
     }
     if allows(Kind::Verbs) && (spans_nodes || opened.is_empty()) {
-        match twill_transport_verbs::open(job.identity, settings) {
+        match open_verbs(job, settings) {
             Ok(verbs) => opened.push(verbs),
             Err(error) if !allows(Kind::Tcp) => return Err(error),
             Err(Error::Absent { .. }) => {}
@@ -75,10 +76,17 @@ impl Locality {
             || self.presence.is_some() && Presence::of_all(job.identity.name.world(), job.size);
         let mut deferred = Vec::new();
         if allows(settings, Kind::Verbs) && self.is_on_one_node {
-            deferred.push((Kind::Verbs, late(twill_transport_verbs::open, job, settings)));
+            deferred.push((Kind::Verbs, late(open_verbs, job, settings)));
         }
         if allows(settings, Kind::Tcp) && is_local {
-            deferred.push((Kind::Tcp, late(twill_transport_tcp::open, job, settings)));
+            deferred.push((
+                Kind::Tcp,
+                late(
+                    |job, settings| twill_transport_tcp::open(job.identity, settings),
+                    job,
+                    settings,
+                ),
+            ));
         }
         deferred
     }
@@ -88,11 +96,22 @@ fn allows(settings: &Settings, kind: Kind) -> bool {
     settings.get(&settings::TRANSPORTS).is_none_or(|chosen| chosen.contains(&kind))
 }
 
-type Open = fn(Identity, &Settings) -> Result<Box<dyn Transport>, Error>;
+fn open_verbs(job: &Job, settings: &Settings) -> Result<Box<dyn Transport>, Error> {
+    let rank = job.identity.name.rank();
+    let local = || (0..job.size).filter(|it| job.nodes.node_of(*it) == job.nodes.node_of(rank));
+    let (local_rank, local_ranks) =
+        (local().filter(|it| *it < rank).count() as u32, local().count() as u32);
+    twill_transport_verbs::open(
+        job.identity,
+        &Options { local_rank, local_ranks, ..Options::new(settings) },
+    )
+}
+
+type Open = fn(&Job, &Settings) -> Result<Box<dyn Transport>, Error>;
 
 fn late(open: Open, job: &Job, settings: &Settings) -> LateTransport {
     let (job, settings) = (job.clone(), settings.clone());
-    Box::new(move || match open(job.identity, &settings) {
+    Box::new(move || match open(&job, &settings) {
         Ok(transport) => Some(transport),
         Err(Error::Absent { .. }) => None,
         Err(error) => {

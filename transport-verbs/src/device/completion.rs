@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Device, Raw, check, never_block};
+use super::{Device, Raw, check, context::extended, mlx5, never_block};
 use crate::sys::{self, Blank};
 
 /// A descriptor that becomes readable when one of its queues, once armed, gets a completion.
@@ -61,7 +61,11 @@ impl Drop for OwnedChannel {
 
 /// A completion queue. After an overrun it cannot be used (ibv_poll_cq(3)).
 #[derive(Clone)]
-pub struct CompletionQueue(Arc<OwnedQueue>);
+pub struct CompletionQueue {
+    owned: Arc<OwnedQueue>,
+    /// The same queue, if it has the interface of ibv_create_cq_ex(3).
+    extended: Option<Raw<sys::ibv_cq_ex>>,
+}
 
 struct OwnedQueue {
     raw: Raw<sys::ibv_cq>,
@@ -73,12 +77,88 @@ impl CompletionQueue {
     /// Makes a queue of at least `entries` that notifies on `channel`.
     pub fn new(channel: &CompletionChannel, entries: u32) -> io::Result<Self> {
         let OwnedChannel { raw: notify, device } = &*channel.0;
-        let poll = device.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
         let create = device.api().ibv_create_cq;
         // SAFETY: the context and the channel are alive.
         let raw =
             unsafe { create(device.raw(), entries as c_int, ptr::null_mut(), notify.get(), 0) };
-        Ok(Self(Arc::new(OwnedQueue { raw: Raw::new(raw)?, poll, channel: channel.clone() })))
+        Self::own(channel, Raw::new(raw)?, None)
+    }
+
+    /// As [`Self::new`], without the provider's lock. If it is `for_messages`, short ones may come
+    /// inside their completions.
+    ///
+    /// # Safety
+    /// One thread at a time polls it, arms it, or resets or drops one of its queue pairs.
+    pub unsafe fn single_threaded(
+        channel: &CompletionChannel,
+        entries: u32,
+        for_messages: bool,
+    ) -> io::Result<Self> {
+        let OwnedChannel { raw: notify, device } = &*channel.0;
+        let mut wanted = sys::ibv_cq_init_attr_ex {
+            cqe: entries,
+            channel: notify.get(),
+            wc_flags: (sys::IBV_WC_EX_WITH_BYTE_LEN | sys::IBV_WC_EX_WITH_QP_NUM).into(),
+            comp_mask: sys::IBV_CQ_INIT_ATTR_MASK_FLAGS,
+            flags: sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+            ..Blank::blank()
+        };
+        // SAFETY: the context and the channel are alive.
+        let raw = unsafe {
+            let wide = for_messages.then(|| mlx5::create_wide_queue(device, &mut wanted));
+            wide.and_then(|raw| Raw::new(raw).ok()).or_else(|| {
+                Raw::new(extended!(device, create_cq_ex)?(device.raw(), &mut wanted)).ok()
+            })
+        };
+        match raw {
+            Some(raw) => Self::own(channel, Raw(raw.0.cast()), Some(raw)),
+            None => Self::new(channel, entries),
+        }
+    }
+
+    fn own(
+        channel: &CompletionChannel,
+        raw: Raw<sys::ibv_cq>,
+        extended: Option<Raw<sys::ibv_cq_ex>>,
+    ) -> io::Result<Self> {
+        let poll = channel.0.device.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Self { owned: Arc::new(OwnedQueue { raw, poll, channel: channel.clone() }), extended })
+    }
+
+    /// Takes the next completion. A queue that cannot be polled gives an error.
+    #[inline(always)]
+    pub fn next(&self) -> io::Result<Option<WorkCompletion>> {
+        let Some(queue) = self.extended.as_ref().map(Raw::get) else { return self.next_plain() };
+        // Not `next_poll`: Soft-RoCE's skips a completion before rdma-core 59.
+        // SAFETY: the queue is alive, and has the functions for the fields that it was made with.
+        unsafe {
+            let mut attributes = sys::ibv_poll_cq_attr { comp_mask: 0 };
+            match (*queue).start_poll.unwrap_unchecked()(queue, &mut attributes) {
+                0 => {}
+                libc::ENOENT => return Ok(None),
+                _ => return Err(io::Error::from_raw_os_error(libc::EIO)),
+            }
+            let (id, status) = ((*queue).wr_id, (*queue).status);
+            let queue_pair = (*queue).read_qp_num.unwrap_unchecked()(queue);
+            let detail = match status {
+                sys::IBV_WC_SUCCESS => (*queue).read_byte_len,
+                _ => (*queue).read_vendor_err,
+            };
+            let detail = detail.unwrap_unchecked()(queue);
+            (*queue).end_poll.unwrap_unchecked()(queue);
+            Ok(Some(WorkCompletion { id, queue_pair, status, detail }))
+        }
+    }
+
+    #[inline(never)]
+    fn next_plain(&self) -> io::Result<Option<WorkCompletion>> {
+        let mut one = [Completion::default()];
+        Ok((self.poll(&mut one)? == 1).then(|| {
+            let sys::ibv_wc { wr_id: id, qp_num: queue_pair, status, .. } = one[0].0;
+            let failed = status != sys::IBV_WC_SUCCESS;
+            let detail = if failed { one[0].0.vendor_err } else { one[0].0.byte_len };
+            WorkCompletion { id, queue_pair, status, detail }
+        }))
     }
 
     /// The entries that it holds, as granted.
@@ -92,26 +172,34 @@ impl CompletionQueue {
     pub fn poll(&self, into: &mut [Completion]) -> io::Result<usize> {
         let most = into.len().min(c_int::MAX as usize) as c_int;
         // SAFETY: the queue is alive, and a `Completion` is an `ibv_wc`.
-        let count = unsafe { (self.0.poll)(self.raw(), most, into.as_mut_ptr().cast()) };
+        let count = unsafe { (self.owned.poll)(self.raw(), most, into.as_mut_ptr().cast()) };
         usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
     }
 
     /// Requests one event, at the next completion (ibv_req_notify_cq(3)). Poll afterwards for
     /// earlier completions.
     pub fn arm(&self) -> io::Result<()> {
-        let notify = self.0.channel.0.device.operations().req_notify_cq;
-        let notify = notify.ok_or(io::ErrorKind::Unsupported)?;
+        self.request_event(false)
+    }
+
+    /// As [`Self::arm`], for the next receive of a solicited send, or the next failure.
+    pub fn arm_for_solicited(&self) -> io::Result<()> {
+        self.request_event(true)
+    }
+
+    fn request_event(&self, solicited_only: bool) -> io::Result<()> {
+        let notify = self.device().operations().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.
-        check(unsafe { notify(self.raw(), 0) })
+        check(unsafe { notify(self.raw(), solicited_only.into()) })
     }
 
     pub(super) fn device(&self) -> &Device {
-        &self.0.channel.0.device
+        &self.owned.channel.0.device
     }
 
     #[inline]
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
-        self.0.raw.get()
+        self.owned.raw.get()
     }
 }
 
@@ -119,6 +207,29 @@ impl Drop for OwnedQueue {
     fn drop(&mut self) {
         // SAFETY: every queue pair on the queue held it, and so is gone.
         unsafe { (self.channel.0.device.api().ibv_destroy_cq)(self.raw.get()) };
+    }
+}
+
+/// The part of a [`Completion`] that the transport needs.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkCompletion {
+    /// The request's id.
+    pub id: u64,
+    /// The number of the local queue pair.
+    pub queue_pair: u32,
+    status: sys::ibv_wc_status,
+    /// The length, or after a failure the vendor's code.
+    detail: u32,
+}
+
+impl WorkCompletion {
+    /// The bytes that a receive took, or why the request failed.
+    #[inline]
+    pub fn outcome(&self) -> Result<usize, CompletionError> {
+        match self.status {
+            sys::IBV_WC_SUCCESS => Ok(self.detail as usize),
+            status => Err(CompletionError { status, vendor_code: self.detail }),
+        }
     }
 }
 

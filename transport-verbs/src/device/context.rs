@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    mem::offset_of,
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
     sync::Arc,
@@ -33,8 +34,10 @@ pub struct DeviceAttributes {
     pub vendor: u32,
     /// The vendor's number for the model.
     pub part: u32,
-    /// Whether it has InfiniBand's transport, as RoCE has too and iWARP has not.
-    pub infiniband_transport: bool,
+    /// Whether it has unreliable datagrams, as all but iWARP adapters have.
+    pub datagrams: bool,
+    /// The most queue pairs of all processes together.
+    pub queue_pairs: u32,
     /// The number of ports, which count from 1.
     pub ports: u8,
     /// The most requests on a queue pair's send or receive queue.
@@ -74,7 +77,11 @@ impl Device {
             guid: u64::from_be(found.node_guid),
             vendor: found.vendor_id,
             part: found.vendor_part_id,
-            infiniband_transport: device.transport_type == sys::IBV_TRANSPORT_IB,
+            datagrams: matches!(
+                device.transport_type,
+                sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_UNSPECIFIED
+            ),
+            queue_pairs: count(found.max_qp),
             ports: found.phys_port_cnt,
             queue_depth: count(found.max_qp_wr),
             segments: count(found.max_sge),
@@ -121,6 +128,10 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    pub(super) fn is_of_the_system(&self) -> bool {
+        self.0.library.provider.is_none()
+    }
+
     pub(super) fn api(&self) -> &'static Api {
         self.0.library.api
     }
@@ -134,7 +145,39 @@ impl Device {
         // SAFETY: the table does not change while the context is open.
         unsafe { &(*self.raw()).ops }
     }
+
+    /// The provider's extended function at `offset` in a [`sys::verbs_context`], if it has it.
+    ///
+    /// # Safety
+    /// The field at `offset` is an `Option<F>`.
+    pub(super) unsafe fn extended_at<F>(&self, offset: usize) -> Option<F> {
+        let context = self.raw();
+        // The table lies before the context, and grows at its front.
+        let table = context.wrapping_byte_sub(offset_of!(sys::verbs_context, context));
+        let table = table.cast::<sys::verbs_context>();
+        // SAFETY: an extended context has the marker, and `sz` says how much of the table exists.
+        unsafe {
+            let exists = (*context).abi_compat.addr() == usize::MAX
+                && (&raw const (*table).sz).read() >= size_of::<sys::verbs_context>() - offset;
+            exists.then(|| table.byte_add(offset).cast::<Option<F>>().read())?
+        }
+    }
 }
+
+/// The extended function of `$device` with this name, if its provider has it.
+macro_rules! extended {
+    ($device:expr, $name:ident) => {{
+        fn read<F>(
+            device: &$crate::device::Device,
+            _: fn(&sys::verbs_context) -> &Option<F>,
+        ) -> Option<F> {
+            // SAFETY: the closure below gives `F` the type of this very field.
+            unsafe { device.extended_at(std::mem::offset_of!(sys::verbs_context, $name)) }
+        }
+        read($device, |table| &table.$name)
+    }};
+}
+pub(super) use extended;
 
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -9,13 +9,22 @@ use crate::sys::{self, Api};
 #[derive(Clone)]
 pub struct Library {
     pub(super) api: &'static Api,
-    provider: Option<Arc<dyn Provider>>,
+    pub(super) provider: Option<Arc<dyn Provider>>,
 }
 
 /// Devices that are not the system's.
 pub(crate) trait Provider: Send + Sync {
     /// The devices, which live as long as the provider.
     fn devices(&self) -> Vec<*mut sys::ibv_device>;
+}
+
+/// How registered memory stays with the parent across `fork`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ForkSupport {
+    /// The child gets a copy of pinned pages, as it does since Linux 5.12.
+    Copied,
+    /// Registered pages are hidden from the child (ibv_fork_init(3)).
+    Hidden,
 }
 
 impl Library {
@@ -49,16 +58,18 @@ impl Library {
         }
     }
 
-    /// Makes registered memory stay with the parent across `fork` (ibv_fork_init(3)). Call it
-    /// before registering.
-    ///
-    /// Linux does that by itself since 5.12. Before, registered pages are hidden from the child.
-    pub fn protect_from_fork(&self) -> io::Result<()> {
+    /// Makes registered memory stay with the parent across `fork`. Call it before registering.
+    pub fn protect_from_fork(&self) -> io::Result<ForkSupport> {
         // SAFETY: neither function takes an argument.
         unsafe {
             match self.api.ibv_is_fork_initialized.map(|status| status()) {
-                Some(sys::IBV_FORK_ENABLED | sys::IBV_FORK_UNNEEDED) => Ok(()),
-                _ => check((self.api.ibv_fork_init)()),
+                Some(sys::IBV_FORK_UNNEEDED) => Ok(ForkSupport::Copied),
+                Some(sys::IBV_FORK_ENABLED) => Ok(ForkSupport::Hidden),
+                // The library may be older than the kernel, or unable to ask it.
+                _ if self.provider.is_none() && twill_transport::kernel_version() >= [5, 12] => {
+                    Ok(ForkSupport::Copied)
+                }
+                _ => check((self.api.ibv_fork_init)()).map(|()| ForkSupport::Hidden),
             }
         }
     }

@@ -5,8 +5,10 @@ use std::{io, ops::BitOr, ptr, sync::Arc};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use twill_transport::Region;
 
-use super::{Device, Raw, RemoteAddress, Sge};
-use crate::sys;
+use super::{Device, Raw, RemoteAddress, Sge, context::extended};
+use crate::sys::{self, Blank};
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// A protection domain: its queue pairs may use its registrations.
 #[derive(Clone)]
@@ -15,6 +17,17 @@ pub struct ProtectionDomain(Arc<OwnedDomain>);
 struct OwnedDomain {
     raw: Raw<sys::ibv_pd>,
     device: Device,
+    /// What a parent domain is made of.
+    _parts: Option<(ThreadDomain, ProtectionDomain)>,
+}
+
+struct ThreadDomain(Raw<sys::ibv_td>, Device);
+
+impl Drop for ThreadDomain {
+    fn drop(&mut self) {
+        // SAFETY: its parent domain held it, and so is gone.
+        extended!(&self.1, dealloc_td).map(|free| unsafe { free(self.0.get()) });
+    }
 }
 
 impl ProtectionDomain {
@@ -22,7 +35,28 @@ impl ProtectionDomain {
     pub fn new(device: &Device) -> io::Result<Self> {
         // SAFETY: the context is open.
         let raw = Raw::new(unsafe { (device.api().ibv_alloc_pd)(device.raw()) })?;
-        Ok(Self(Arc::new(OwnedDomain { raw, device: device.clone() })))
+        Ok(Self(Arc::new(OwnedDomain { raw, device: device.clone(), _parts: None })))
+    }
+
+    /// The same protection, for queues that need no lock and have a doorbell register of their own
+    /// (ibv_alloc_td(3)). `None` if the provider has no thread domains, or no more.
+    ///
+    /// # Safety
+    /// One thread at a time uses the queues that are made in it.
+    pub unsafe fn single_threaded(&self) -> Option<Self> {
+        let device = self.device();
+        let (thread, parent) =
+            (extended!(device, alloc_td)?, extended!(device, alloc_parent_domain)?);
+        // SAFETY: the context and both domains are alive, and the result keeps them so.
+        unsafe {
+            let thread = thread(device.raw(), &mut sys::ibv_td_init_attr { comp_mask: 0 });
+            let thread = ThreadDomain(Raw::new(thread).ok()?, device.clone());
+            let mut wanted = sys::ibv_parent_domain_init_attr::blank();
+            (wanted.pd, wanted.td) = (self.raw(), thread.0.get());
+            let raw = Raw::new(parent(device.raw(), &mut wanted)).ok()?;
+            let (device, _parts) = (device.clone(), Some((thread, self.clone())));
+            Some(Self(Arc::new(OwnedDomain { raw, device, _parts })))
+        }
     }
 
     /// The device that it is on.
@@ -40,10 +74,16 @@ impl ProtectionDomain {
         region: Region,
         permissions: AccessFlags,
     ) -> io::Result<MemoryRegion> {
-        let (register, flags) = (self.device().api().ibv_reg_mr, permissions.0 as i32);
+        let (api, start) = (self.device().api(), region.start.cast());
+        let required = permissions.0 & !AccessFlags::RELAXED_ORDERING.0;
         // SAFETY: the domain is alive, and the caller is responsible for the region.
         unsafe {
-            let raw = Raw::new(register(self.raw(), region.start.cast(), region.len, flags))?;
+            let raw = Raw::new(match api.ibv_reg_mr_iova2.filter(|_| required != permissions.0) {
+                Some(register) => {
+                    register(self.raw(), start, region.len, start as u64, permissions.0)
+                }
+                None => (api.ibv_reg_mr)(self.raw(), start, region.len, required as i32),
+            })?;
             let sys::ibv_mr { lkey, rkey, .. } = *raw.get();
             Ok(MemoryRegion { raw, domain: self.clone(), local_key: lkey, remote_key: rkey })
         }
@@ -76,6 +116,10 @@ impl AccessFlags {
     pub const REMOTE_WRITE: Self = Self(sys::IBV_ACCESS_REMOTE_WRITE | Self::LOCAL_WRITE.0);
     /// Peers may use atomics, which need and include local write.
     pub const REMOTE_ATOMIC: Self = Self(sys::IBV_ACCESS_REMOTE_ATOMIC | Self::LOCAL_WRITE.0);
+
+    /// The adapter's writes may reach memory in any order, though all before a later completion. It
+    /// is ignored where it is unknown.
+    pub const RELAXED_ORDERING: Self = Self(sys::IBV_ACCESS_RELAXED_ORDERING);
 
     /// Everything that peers can do on `device`.
     pub fn all(device: &Device) -> Self {
@@ -121,10 +165,12 @@ impl Drop for MemoryRegion {
 }
 
 /// Registered buffers of one size, zeroed, on pages of their own that a forked child does not get.
+/// Those are huge pages where there are enough buffers, which spares the adapter's translation cache.
 pub struct Buffers {
-    /// Before `pages`, so that it is dropped first.
+    /// Before `_pages`, so that it is dropped first.
     registration: MemoryRegion,
-    pages: Pages,
+    _pages: Pages,
+    memory: Region,
     count: usize,
     size: usize,
 }
@@ -141,12 +187,26 @@ impl Buffers {
     ) -> io::Result<Self> {
         let len = count.checked_mul(size).ok_or(io::ErrorKind::OutOfMemory)?;
         let writable = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the mapping is new, and outlives the registration.
+        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mapped = len.saturating_add(alignment - 1);
+        // SAFETY: the mapping is new, holds `memory`, and outlives the registration.
         unsafe {
-            let start = mm::mmap_anonymous(ptr::null_mut(), len, writable, MapFlags::PRIVATE)?;
-            let pages = Pages(Region { start: start.cast(), len });
-            mm::madvise(start, len, Advice::LinuxDontFork)?;
-            Ok(Self { registration: domain.register(pages.0, permissions)?, pages, count, size })
+            let start = mm::mmap_anonymous(ptr::null_mut(), mapped, writable, MapFlags::PRIVATE)?;
+            let _pages = Pages(Region { start: start.cast(), len: mapped });
+            mm::madvise(start, mapped, Advice::LinuxDontFork)?;
+            let start = start.map_addr(|it| it.next_multiple_of(alignment));
+            if alignment == HUGE_PAGE {
+                // It fails only on a kernel that has none.
+                _ = mm::madvise(start, len / HUGE_PAGE * HUGE_PAGE, Advice::LinuxHugepage);
+            }
+            let memory = Region { start: start.cast(), len };
+            Ok(Self {
+                registration: domain.register(memory, permissions)?,
+                _pages,
+                memory,
+                count,
+                size,
+            })
         }
     }
 
@@ -162,7 +222,7 @@ impl Buffers {
     #[inline]
     pub fn region(&self, index: usize, len: usize) -> Region {
         assert!(index < self.count && len <= self.size);
-        Region { start: self.pages.0.start.wrapping_add(index * self.size), len }
+        Region { start: self.memory.start.wrapping_add(index * self.size), len }
     }
 
     /// [`Self::region`], as a request names it.

@@ -1,6 +1,6 @@
 //! Ports and their addresses.
 
-use std::{fmt, fs, io, net::Ipv6Addr};
+use std::{fmt, fs, io, net::Ipv6Addr, path::PathBuf};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -30,6 +30,36 @@ pub struct Port {
     pub needs_global_route: bool,
     /// The number of slots in its GID table, most of which are empty.
     pub gid_slots: u32,
+    /// The number of slots in its table of partition keys.
+    pub partition_slots: u16,
+}
+
+/// A partition, and whether a port is a full member of it or a limited one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct PartitionKey(pub u16);
+
+impl PartitionKey {
+    /// The key without its bit of membership. No partition has the number 0.
+    pub fn partition(self) -> u16 {
+        self.0 & 0x7fff
+    }
+
+    /// Whether it is a full member's.
+    pub fn is_full(self) -> bool {
+        self.0 != self.partition()
+    }
+
+    /// Whether ports with these keys take each other's packets. Two limited members do not.
+    pub fn matches(self, other: Self) -> bool {
+        self.partition() == other.partition() && (self.is_full() || other.is_full())
+    }
+}
+
+impl fmt::Display for PartitionKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#06x} ({} member)", self.0, if self.is_full() { "full" } else { "limited" })
+    }
 }
 
 /// A port's logical state.
@@ -61,7 +91,7 @@ pub enum LinkLayer {
 }
 
 /// A packet's largest payload: a power of two from 256 to 4,096 bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Mtu(u8);
 
@@ -160,7 +190,49 @@ impl Device {
             megabits: (gigabits.unwrap_or(0.0) * 1000.0) as u32,
             needs_global_route: u32::from(found.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             gid_slots: found.gid_tbl_len.max(0) as u32,
+            partition_slots: found.pkey_tbl_len,
         })
+    }
+
+    /// The filled slots of a port's table of partition keys, in order. Each costs a read of sysfs.
+    pub fn partition_keys(&self, port: &Port) -> impl Iterator<Item = (u16, PartitionKey)> {
+        (0..port.partition_slots).filter_map(move |index| {
+            let (query, mut key) = (self.api().ibv_query_pkey, 0);
+            // SAFETY: the context is open.
+            check(unsafe { query(self.raw(), port.number, index.into(), &mut key) }).ok()?;
+            Some((index, PartitionKey(u16::from_be(key)))).filter(|it| it.1.partition() != 0)
+        })
+    }
+
+    /// The traffic class that the administrator has set for a port, where the driver has that.
+    pub fn configured_traffic_class(&self, port: &Port) -> Option<u8> {
+        let path = self.directory().join(format!("tc/{}/traffic_class", port.number));
+        fs::read_to_string(path).ok()?.lines().next()?.strip_prefix("Global tclass=")?.parse().ok()
+    }
+
+    /// The number of links that carry the traffic of a GID at once. It is 1 unless its interface is a bond.
+    pub fn bond_members(&self, port: &Port, gid: &GidEntry) -> u8 {
+        let read = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
+        let name = self.port_file(port.number, &format!("gid_attrs/ndevs/{}", gid.index));
+        let Some(name) = name else { return 1 };
+        // From `/sys/class/infiniband/DEVICE`, which is a link, to `/sys/class/net`.
+        let class = self.directory().ancestors().nth(2).unwrap_or(self.directory());
+        let interface = class.join("net").join(name.trim());
+        // A VLAN has its bond below it.
+        let below = fs::read_dir(&interface).into_iter().flatten().flatten();
+        let below = below.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"lower_"));
+        let mut interfaces = [interface].into_iter().chain(below.map(|it| it.path()));
+        let Some(bond) =
+            interfaces.find_map(|it| Some(it.join("bonding")).filter(|it| it.exists()))
+        else {
+            return 1;
+        };
+        let members = match read(bond.join("mode")).split(' ').next() {
+            Some("802.3ad") => read(bond.join("ad_num_ports")).trim().parse().unwrap_or(1),
+            Some("balance-xor") => read(bond.join("slaves")).split_whitespace().count(),
+            _ => 1,
+        };
+        members.clamp(1, 4) as u8
     }
 
     /// The filled slots of a port's GID table, in order.

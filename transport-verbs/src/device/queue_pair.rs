@@ -4,6 +4,7 @@ use std::{ffi::c_int, io};
 
 use super::{
     AccessFlags, CompletionQueue, Gid, Mtu, ProtectionDomain, Raw, SharedReceiveQueue, check,
+    context::extended,
 };
 use crate::sys::{self, Blank};
 
@@ -32,8 +33,12 @@ pub struct QueuePairConfig {
     pub service: QueuePairType,
     /// The number of its port.
     pub port: u8,
-    /// Where both sends and receives complete.
-    pub completions: CompletionQueue,
+    /// The slot of its partition key.
+    pub partition: u16,
+    /// Where sends complete.
+    pub send_completions: CompletionQueue,
+    /// Where receives complete.
+    pub receive_completions: CompletionQueue,
     /// The slots of the send queue. An unsignalled request keeps one until a later one is polled.
     pub sends: u32,
     /// The receive queue.
@@ -66,6 +71,8 @@ pub struct GlobalRoute {
     pub source_index: u8,
     /// The traffic class.
     pub traffic_class: u8,
+    /// 20 bits from which RoCE v2 makes the UDP source port, or 0 to leave that to the kernel.
+    pub flow_label: u32,
 }
 
 impl Route {
@@ -77,6 +84,7 @@ impl Route {
             raw.grh.dgid.raw = global.destination.0;
             raw.grh.sgid_index = global.source_index;
             raw.grh.traffic_class = global.traffic_class;
+            raw.grh.flow_label = global.flow_label;
             raw.grh.hop_limit = u8::MAX;
         }
         raw
@@ -123,6 +131,8 @@ pub enum QueuePairState {
 /// A send queue and a receive queue. Dropping it discards every request on it.
 pub struct QueuePair {
     pub(super) raw: Raw<sys::ibv_qp>,
+    /// The same queue pair, if it has the interface of ibv_wr_post(3).
+    pub(super) extended: Option<Raw<sys::ibv_qp_ex>>,
     pub(super) post_send: unsafe extern "C" fn(
         *mut sys::ibv_qp,
         *mut sys::ibv_send_wr,
@@ -140,7 +150,8 @@ impl QueuePair {
         let is_foreign =
             matches!(&config.receives, ReceiveQueue::Shared(queue) if !queue.device().is(device));
         // A provider would take another's objects for its own.
-        if is_foreign || !config.completions.device().is(device) {
+        let completions = [&config.send_completions, &config.receive_completions];
+        if is_foreign || !completions.iter().all(|queue| queue.device().is(device)) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
                 "its queues are of another device",
@@ -148,7 +159,7 @@ impl QueuePair {
         }
         let post_send = device.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
         let mut wanted = sys::ibv_qp_init_attr::blank();
-        (wanted.send_cq, wanted.recv_cq) = (config.completions.raw(), config.completions.raw());
+        (wanted.send_cq, wanted.recv_cq) = (completions[0].raw(), completions[1].raw());
         wanted.qp_type = match config.service {
             QueuePairType::Reliable(_) => sys::IBV_QPT_RC,
             QueuePairType::Datagram(_) => sys::IBV_QPT_UD,
@@ -163,11 +174,16 @@ impl QueuePair {
             ReceiveQueue::Shared(queue) => wanted.srq = queue.raw(),
         }
         // SAFETY: the domain and the queues are alive, and the result keeps them so.
-        let raw = Raw::new(unsafe { (device.api().ibv_create_qp)(domain.raw(), &mut wanted) })?;
+        let (raw, extended) = unsafe {
+            match create_extended(domain, &mut wanted) {
+                Some(made) => made,
+                None => (Raw::new((device.api().ibv_create_qp)(domain.raw(), &mut wanted))?, None),
+            }
+        };
         // SAFETY: it was just made.
         let number = unsafe { (*raw.get()).qp_num };
         config.inline = wanted.cap.max_inline_data;
-        let pair = Self { raw, post_send, domain: domain.clone(), config, number };
+        let pair = Self { raw, extended, post_send, domain: domain.clone(), config, number };
         pair.initialise()?;
         Ok(pair)
     }
@@ -248,7 +264,7 @@ impl QueuePair {
 
     fn initialise(&self) -> io::Result<()> {
         let mut set = sys::ibv_qp_attr::blank();
-        set.port_num = self.config.port;
+        (set.port_num, set.pkey_index) = (self.config.port, self.config.partition);
         let place = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
         match self.config.service {
             QueuePairType::Reliable(permissions) => {
@@ -270,6 +286,40 @@ impl QueuePair {
         // SAFETY: the queue pair is alive.
         check(unsafe { modify(self.raw.get(), &mut set, (fields | sys::IBV_QP_STATE) as c_int) })
     }
+}
+
+/// Makes a queue pair with ibv_create_qp_ex(3), if the provider has all the operations.
+///
+/// # Safety
+/// The queues that `wanted` names are alive.
+unsafe fn create_extended(
+    domain: &ProtectionDomain,
+    wanted: &mut sys::ibv_qp_init_attr,
+) -> Option<(Raw<sys::ibv_qp>, Option<Raw<sys::ibv_qp_ex>>)> {
+    let device = domain.device();
+    let (create, convert) = (extended!(device, create_qp_ex)?, device.api().ibv_qp_to_qp_ex?);
+    let mut operations = sys::IBV_QP_EX_WITH_SEND;
+    if wanted.qp_type == sys::IBV_QPT_RC {
+        operations |= sys::IBV_QP_EX_WITH_SEND_WITH_IMM
+            | sys::IBV_QP_EX_WITH_RDMA_WRITE
+            | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+            | sys::IBV_QP_EX_WITH_RDMA_READ;
+        if device.attributes().atomics {
+            operations |=
+                sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD | sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP;
+        }
+    }
+    let sys::ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = *wanted;
+    let mut all =
+        sys::ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, ..Blank::blank() };
+    all.comp_mask = sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    (all.pd, all.send_ops_flags) = (domain.raw(), operations.into());
+    // SAFETY: the domain is alive, and the caller's promise.
+    let raw = Raw::new(unsafe { create(device.raw(), &mut all) }).ok()?;
+    wanted.cap = all.cap;
+    // SAFETY: it was just made.
+    let extended = Raw::new(unsafe { convert(raw.get()) }).ok();
+    Some((raw, extended))
 }
 
 impl Drop for QueuePair {

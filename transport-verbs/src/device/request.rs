@@ -1,6 +1,8 @@
 //! Work requests: posting sends and receives.
 
-use std::{ffi::c_int, io, ptr, sync::Arc};
+use std::{ffi::c_int, io, mem::MaybeUninit, ptr, sync::Arc};
+
+use smallvec::SmallVec;
 
 use super::{AddressHandle, Device, ProtectionDomain, QueuePair, Raw, check};
 use crate::sys::{self, Blank};
@@ -51,6 +53,8 @@ pub enum Opcode<'a> {
         number: u32,
         /// Its queue key.
         key: u32,
+        /// Whether it wakes a receiver that waits only for solicited messages.
+        solicited: bool,
     },
     /// Writes the segments. With none it needs no key, and only elicits an acknowledgement.
     Write(RemoteAddress),
@@ -79,21 +83,62 @@ pub struct SendRequest<'a> {
     pub inline: bool,
 }
 
-impl QueuePair {
-    /// Posts one request on the send queue (ibv_post_send(3)).
+impl SendRequest<'_> {
+    #[inline(always)]
+    fn flags(&self) -> u32 {
+        let solicited = matches!(self.opcode, Opcode::SendDatagram { solicited: true, .. });
+        (u32::from(self.signalled) * sys::IBV_SEND_SIGNALED)
+            | (u32::from(self.inline) * sys::IBV_SEND_INLINE)
+            | (u32::from(solicited) * sys::IBV_SEND_SOLICITED)
+    }
+
+    /// Adds it to the chain that is open on `pair` (ibv_wr_post(3)).
     ///
     /// # Safety
-    /// Unless it is inline, the adapter may use the segments until this or a later request's
-    /// completion is polled, or the queue pair is dropped. The segments of an inline request can be
-    /// read now. An address handle is of the same device, and lives until the completion.
+    /// As for [`QueuePair::post`], and it has at most one segment.
     #[inline(always)]
-    pub unsafe fn post(&self, request: SendRequest<'_>) -> io::Result<()> {
-        let mut raw = sys::ibv_send_wr::blank();
+    unsafe fn build(&self, pair: *mut sys::ibv_qp_ex) {
+        macro_rules! call {
+            ($function:ident($($argument:expr),*)) => {
+                (*pair).$function.unwrap_unchecked()(pair, $($argument),*)
+            };
+        }
+        // SAFETY: the queue pair was made with every operation that its type and device have.
+        unsafe {
+            ((*pair).wr_id, (*pair).wr_flags) = (self.id, self.flags());
+            match self.opcode {
+                Opcode::Send => call!(wr_send()),
+                Opcode::SendWithImm(word) => call!(wr_send_imm(word.to_be())),
+                Opcode::SendDatagram { route, number, key, .. } => {
+                    call!(wr_send());
+                    call!(wr_set_ud_addr(route.raw.get(), number, key));
+                }
+                Opcode::Write(at) => call!(wr_rdma_write(at.key, at.address)),
+                Opcode::WriteWithImm(at, word) => {
+                    call!(wr_rdma_write_imm(at.key, at.address, word.to_be()))
+                }
+                Opcode::Read(at) => call!(wr_rdma_read(at.key, at.address)),
+                Opcode::FetchAdd(at, term) => call!(wr_atomic_fetch_add(at.key, at.address, term)),
+                Opcode::CompareSwap(at, expected, desired) => {
+                    call!(wr_atomic_cmp_swp(at.key, at.address, expected, desired))
+                }
+            }
+            let Sge { address, len, key } = self.segments.first().copied().unwrap_or_default();
+            match self.inline {
+                true => call!(wr_set_inline_data(address as *mut _, len as usize)),
+                false => call!(wr_set_sge(key, address, len)),
+            }
+        }
+    }
+
+    /// As ibv_post_send(3) takes it.
+    #[inline(always)]
+    fn raw(&self) -> sys::ibv_send_wr {
+        let (request, mut raw) = (self, sys::ibv_send_wr::blank());
         raw.wr_id = request.id;
         raw.sg_list = request.segments.as_ptr().cast_mut().cast();
         raw.num_sge = request.segments.len() as c_int;
-        raw.send_flags = (u32::from(request.signalled) * sys::IBV_SEND_SIGNALED)
-            | (u32::from(request.inline) * sys::IBV_SEND_INLINE);
+        raw.send_flags = request.flags();
         match request.opcode {
             Opcode::SendWithImm(word) | Opcode::WriteWithImm(_, word) => {
                 raw.__bindgen_anon_1.imm_data = word.to_be();
@@ -112,7 +157,7 @@ impl QueuePair {
         raw.opcode = match request.opcode {
             Opcode::Send => sys::IBV_WR_SEND,
             Opcode::SendWithImm(_) => sys::IBV_WR_SEND_WITH_IMM,
-            Opcode::SendDatagram { route, number, key } => {
+            Opcode::SendDatagram { route, number, key, .. } => {
                 (raw.wr.ud.ah, raw.wr.ud.remote_qpn) = (route.raw.get(), number);
                 raw.wr.ud.remote_qkey = key;
                 sys::IBV_WR_SEND
@@ -127,8 +172,62 @@ impl QueuePair {
                 atomic(&mut raw, at, (expected, desired), sys::IBV_WR_ATOMIC_CMP_AND_SWP)
             }
         };
-        // SAFETY: the queue pair is alive, and the caller is responsible for the segments.
-        check(unsafe { (self.post_send)(self.raw.get(), &mut raw, &mut ptr::null_mut()) })
+        raw
+    }
+}
+
+impl QueuePair {
+    /// The most requests that [`Self::post_chain`] takes.
+    pub const CHAIN: usize = 16;
+
+    /// Posts one request on the send queue.
+    ///
+    /// # Safety
+    /// The queue pair and its device have the opcode. Unless the request is inline, the adapter may
+    /// use the segments until this or a later request's completion is polled, or the queue pair is
+    /// dropped. The segments of an inline request can be read now. An address handle is of the same
+    /// device, and lives until the completion.
+    #[inline(always)]
+    pub unsafe fn post(&self, request: SendRequest<'_>) -> io::Result<()> {
+        // Soft-RoCE's `wr_set_sge_list` and `wr_set_inline_data_list` get the total length wrong.
+        match self.extended.as_ref().filter(|_| request.segments.len() <= 1).map(Raw::get) {
+            // SAFETY: the queue pair is alive, and the caller's promise.
+            Some(pair) => unsafe {
+                (*pair).wr_start.unwrap_unchecked()(pair);
+                request.build(pair);
+                check((*pair).wr_complete.unwrap_unchecked()(pair))
+            },
+            // SAFETY: as above.
+            None => check(unsafe {
+                (self.post_send)(self.raw.get(), &mut request.raw(), &mut ptr::null_mut())
+            }),
+        }
+    }
+
+    /// Posts up to [`Self::CHAIN`] requests of at most one segment each, with one doorbell.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    pub unsafe fn post_chain<'a>(
+        &self,
+        requests: impl Iterator<Item = SendRequest<'a>>,
+    ) -> io::Result<()> {
+        if let Some(pair) = self.extended.as_ref().map(Raw::get) {
+            // SAFETY: the queue pair is alive, and the caller's promise.
+            return unsafe {
+                (*pair).wr_start.unwrap_unchecked()(pair);
+                requests.for_each(|request| request.build(pair));
+                check((*pair).wr_complete.unwrap_unchecked()(pair))
+            };
+        }
+        let mut chain: SmallVec<[_; Self::CHAIN]> = requests.map(|it| it.raw()).collect();
+        let mut next = ptr::null_mut();
+        for request in chain.iter_mut().rev() {
+            request.next = next;
+            next = request;
+        }
+        // SAFETY: the queue pair and the chain are alive, and the caller's promise.
+        check(unsafe { (self.post_send)(self.raw.get(), next, &mut ptr::null_mut()) })
     }
 
     /// Posts a receive on the queue pair's own queue.
@@ -171,25 +270,31 @@ impl SharedReceiveQueue {
         Ok(Self(Arc::new(OwnedQueue { raw: Raw::new(raw)?, domain: domain.clone() })))
     }
 
-    /// Posts a receive for each id and segment.
+    /// Posts a receive for each id and segment, in any order.
     ///
     /// # Safety
     /// The adapter may write a segment until its completion is polled, or the queue is dropped.
-    pub unsafe fn post(&self, receives: &[(u64, Sge)]) -> io::Result<()> {
+    pub unsafe fn post(&self, mut receives: impl Iterator<Item = (u64, Sge)>) -> io::Result<()> {
         let post = self.0.domain.device().operations().post_srq_recv;
         let post = post.ok_or(io::ErrorKind::Unsupported)?;
-        let mut chain = [sys::ibv_recv_wr::blank(); Self::BATCH];
-        for batch in receives.chunks(Self::BATCH) {
+        let mut chain = [const { MaybeUninit::uninit() }; Self::BATCH];
+        loop {
+            // The order of receives does not matter, so each is put in front of the last.
             let mut next = ptr::null_mut();
-            for (slot, (id, segment)) in chain.iter_mut().zip(batch).rev() {
-                *slot = sys::ibv_recv_wr { next, ..receive(*id, std::slice::from_ref(segment)) };
-                next = slot;
+            for (slot, (wr_id, segment)) in chain.iter_mut().zip(&mut receives) {
+                let request =
+                    sys::ibv_recv_wr { wr_id, next, sg_list: ptr::null_mut(), num_sge: 1 };
+                let (request, segment) = slot.write((request, segment));
+                request.sg_list = ptr::from_mut(segment).cast();
+                next = request;
+            }
+            if next.is_null() {
+                return Ok(());
             }
             // SAFETY: the queue and the chain are alive, and the caller is responsible for the
             // segments.
             check(unsafe { post(self.raw(), next, &mut ptr::null_mut()) })?;
         }
-        Ok(())
     }
 
     pub(super) fn device(&self) -> &Device {

@@ -1,127 +1,305 @@
-//! The shared receive queue, its buffers, and its completions.
+//! A rail's receive buffers, and the messages that its connections put in them.
 
-use std::{io, slice, sync::atomic::Ordering::Relaxed};
+use std::{io, slice, sync::Arc};
 
-use twill_transport::Header;
+use twill_transport::{Flow, Header, Sink};
 
+use super::incoming::{IncomingSet, State};
 use crate::{
-    device::{AccessFlags, Buffers, Completion, CompletionQueue, Sge, SharedReceiveQueue},
+    budget::Share,
+    connection::SendBuffers,
+    device::{
+        AccessFlags, Buffers, CompletionQueue, QueuePair, ReceiveQueue, Sge, SharedReceiveQueue,
+        WorkCompletion,
+    },
     resources::Resources,
-    sizes::{BUFFER, HEADER, MAX_PAYLOAD},
+    sizes::{BUFFER, HEADER, MAX_PAYLOAD, OWN_RECEIVES},
 };
 
-const BATCH: usize = SharedReceiveQueue::BATCH;
+/// The most messages of one poll.
+const BATCH: usize = 16;
+/// From this many spent buffers, they are posted even though messages are waiting.
+const MOST_SPENT: usize = 4 * SharedReceiveQueue::BATCH;
+
+/// What the connections on a rail share. It is made for the first of them.
+#[derive(Clone)]
+pub struct RailQueues {
+    pub completions: CompletionQueue,
+    pub receives: ReceiveQueue,
+    pub send_buffers: Arc<SendBuffers>,
+    /// The most connections that it has buffers for.
+    pub most_connections: usize,
+}
 
 pub struct Queue {
-    pub receives: SharedReceiveQueue,
-    pub completions: CompletionQueue,
+    /// First, so that their queue pairs go before the buffers do.
+    pub connections: IncomingSet,
+    pub rail: usize,
+    completions: CompletionQueue,
+    pub buffers: ReceiveBuffers,
+    /// A message that has come before the frame that opens its connection was handled.
+    held: Option<WorkCompletion>,
+    position: Position,
+}
+
+pub struct ReceiveBuffers {
+    shared: Option<(SharedReceiveQueue, Option<Share>)>,
     /// A buffer's index is the id of its receive.
     buffers: Buffers,
-    /// The buffers that have been read and are not posted yet.
-    spent: Vec<(u64, Sge)>,
-    /// The completions `taken..fetched` of this batch have not been handed out.
-    batch: [Completion; BATCH],
-    taken: usize,
-    fetched: usize,
-    capacity: u64,
-    progress: CqPosition,
+    /// Those that are not posted.
+    spent: Vec<u32>,
+    /// Of those on the shared queue, the number for which no peer holds a credit.
+    uncredited: u64,
+    /// The most that one connection may have credit for.
+    pub most_credits: u64,
 }
 
 /// A position in the stream of completions.
 #[derive(Clone, Copy, Default)]
-pub struct CqPosition {
-    fetched: u64,
+pub struct Position {
+    taken: u64,
     times_empty: u64,
 }
 
+/// What a poll did.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Polled {
+    Nothing,
+    Something,
+    Paused,
+}
+
 impl Queue {
-    pub fn new(resources: &Resources) -> io::Result<Self> {
-        let (rail, count) = (&resources.rails[0], resources.sizes.receive_buffers);
-        // Completions for closed connections may remain beside as many new ones.
-        let capacity = count + 2 * resources.sizes.replies;
-        let mut queue = Self {
-            receives: SharedReceiveQueue::new(&rail.domain, count)?,
-            completions: CompletionQueue::new(&rail.channel, capacity)?,
-            buffers: Buffers::new(&rail.domain, count as usize, BUFFER, AccessFlags::LOCAL_WRITE)?,
-            spent: Vec::with_capacity(count as usize),
-            batch: Default::default(),
-            taken: 0,
-            fetched: 0,
-            capacity: capacity.into(),
-            progress: CqPosition::default(),
+    pub fn new(resources: &Resources, index: usize) -> io::Result<(Box<Self>, RailQueues)> {
+        let rail = &resources.rails[index];
+        let device = rail.domain.device().attributes();
+        let limit = if device.shared_receives > 0 { device.shared_receives } else { u32::MAX };
+        let count = resources.sizes.receive_buffers.min(limit).min(device.completions);
+        let own = OWN_RECEIVES.min(device.queue_depth).min(count);
+        // SAFETY: only the receiving side polls, posts receives, and drops the queue pairs.
+        let (completions, shared) = unsafe {
+            let shared = (device.shared_receives > 0).then(|| {
+                let (domain, share) = resources.single_threaded_domain(index);
+                SharedReceiveQueue::new(&domain, count).map(|queue| (queue, share))
+            });
+            (
+                CompletionQueue::single_threaded(&resources.channels[index], count, true)?,
+                shared.transpose()?,
+            )
         };
-        (0..count).for_each(|id| queue.recycle(id.into()));
-        resources.free_credits.store(queue.refill()? as i64, Relaxed);
-        Ok(queue)
+        let queues = RailQueues {
+            completions: completions.clone(),
+            receives: shared
+                .as_ref()
+                .map_or(ReceiveQueue::Own(own), |it| ReceiveQueue::Shared(it.0.clone())),
+            send_buffers: SendBuffers::new(
+                &rail.domain,
+                resources.sizes.send_buffers.min(count as usize),
+            )?,
+            most_connections: if shared.is_some() { usize::MAX } else { (count / own) as usize },
+        };
+        let mut buffers = ReceiveBuffers {
+            most_credits: if shared.is_some() { u64::MAX } else { own.into() },
+            shared,
+            buffers: Buffers::new(&rail.domain, count as usize, BUFFER, AccessFlags::LOCAL_WRITE)?,
+            spent: (0..count).collect(),
+            uncredited: 0,
+        };
+        buffers.refill()?;
+        let (connections, held, position) = (IncomingSet::new(), None, Position::default());
+        Ok((
+            Box::new(Self { connections, rail: index, completions, buffers, held, position }),
+            queues,
+        ))
     }
 
-    /// Returns whether [`Self::next`] has anything.
-    #[inline]
-    pub fn fetch(&mut self) -> io::Result<bool> {
-        if self.taken == self.fetched {
-            // A queue that cannot be polled will give no more, so it counts as empty.
-            self.progress.times_empty += 1;
-            let count = self.completions.poll(&mut self.batch)?;
-            if count == 0 {
-                return Ok(false);
-            }
-            (self.taken, self.fetched) = (0, count);
-            self.progress.times_empty -= 1;
-            self.progress.fetched += count as u64;
+    pub fn arm(&self) -> io::Result<()> {
+        self.completions.arm()
+    }
+
+    /// Delivers a batch of messages.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut dyn Sink, resources: &Resources) -> Polled {
+        if self.held.is_some() {
+            return self.retry_held(sink, resources);
         }
-        Ok(true)
+        for taken in 0..BATCH {
+            match self.completions.next() {
+                Ok(Some(completion)) => match self.deliver(completion, sink, resources) {
+                    Polled::Something => {}
+                    end => return end,
+                },
+                empty => {
+                    self.position.times_empty += 1;
+                    if empty.is_err() || self.buffers.is_worth_refilling() {
+                        self.refill(resources, empty.err());
+                    }
+                    return if taken == 0 { Polled::Nothing } else { Polled::Something };
+                }
+            }
+        }
+        Polled::Something
     }
 
-    #[inline]
-    pub fn next(&mut self) -> Option<Completion> {
-        let completion = *self.batch.get(self.taken).filter(|_| self.taken < self.fetched)?;
-        self.taken += 1;
-        Some(completion)
+    #[cold]
+    fn retry_held(&mut self, sink: &mut dyn Sink, resources: &Resources) -> Polled {
+        self.held
+            .take()
+            .map_or(Polled::Nothing, |completion| self.deliver(completion, sink, resources))
     }
 
-    /// The message that a receive took, unless it is too short to be one.
-    ///
-    /// # Safety
-    /// The receive has completed, and has not been recycled since.
-    #[inline]
-    pub unsafe fn message(&self, id: u64, len: usize) -> Option<(&Header, &[u8])> {
-        let payload = len.checked_sub(HEADER)?;
-        let start = self.buffers.region(id as usize, len).start;
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        completion: WorkCompletion,
+        sink: &mut dyn Sink,
+        resources: &Resources,
+    ) -> Polled {
+        let (Ok(len @ HEADER..), Some(incoming)) =
+            (completion.outcome(), self.connections.get(completion.queue_pair))
+        else {
+            return self.handle_unusual(completion, resources);
+        };
+        if !matches!(incoming.state, State::Open) {
+            return self.handle_unusual(completion, resources);
+        }
+        incoming.received += 1;
+        let (peer, needs_credit) = (incoming.peer, incoming.received >= incoming.next_grant_at);
+        let start = self.buffers.buffers.region(completion.id as usize, len).start;
         // SAFETY: the buffer is aligned and `len` long, and is not posted again while borrowed.
-        Some(unsafe { (&*start.cast(), slice::from_raw_parts(start.add(HEADER), payload)) })
+        let flow = unsafe {
+            sink.deliver(
+                peer,
+                &*start.cast::<Header>(),
+                slice::from_raw_parts(start.add(HEADER), len - HEADER),
+            )
+        };
+        self.recycle(completion);
+        if needs_credit || self.buffers.needs_refilling() {
+            self.connections.want_credit(completion.queue_pair, needs_credit);
+            self.refill(resources, None);
+        }
+        if flow == Flow::Pause { Polled::Paused } else { Polled::Something }
     }
 
-    #[inline]
-    pub fn recycle(&mut self, id: u64) {
-        self.spent.push((id, self.buffers.segment(id as usize, HEADER + MAX_PAYLOAD)));
+    #[inline(always)]
+    fn recycle(&mut self, completion: WorkCompletion) {
+        self.position.taken += 1;
+        self.buffers.spent.push(completion.id as u32);
     }
 
-    #[inline]
-    pub fn is_worth_refilling(&self) -> bool {
-        self.spent.len() >= BATCH
+    /// Handles any completion but a valid message on an open connection.
+    #[cold]
+    fn handle_unusual(&mut self, completion: WorkCompletion, resources: &Resources) -> Polled {
+        let incoming = self.connections.get(completion.queue_pair);
+        if completion.outcome().is_ok()
+            && incoming.as_ref().is_some_and(|it| matches!(it.state, State::Unopened))
+        {
+            self.held = Some(completion);
+            return Polled::Nothing;
+        }
+        if let Some(incoming) = incoming {
+            incoming.discard(completion, resources);
+        }
+        self.recycle(completion);
+        Polled::Something
     }
 
-    /// Whether to refill even though messages are waiting.
-    #[inline]
-    pub fn needs_refilling(&self) -> bool {
-        self.spent.len() >= 4 * BATCH
+    /// Posts the spent buffers, and grants the credit that is wanted.
+    #[inline(never)]
+    pub fn refill(&mut self, resources: &Resources, error: Option<io::Error>) {
+        match error.map_or_else(|| self.buffers.refill(), Err) {
+            Ok(()) => self.connections.grant(&mut self.buffers, resources),
+            Err(error) => {
+                self.connections.fail_all(resources, &format!("the receive queue failed: {error}"))
+            }
+        }
     }
 
-    /// Posts the spent buffers, and counts them.
-    pub fn refill(&mut self) -> io::Result<usize> {
+    /// Destroys the connections whose completions have all been handled.
+    pub fn release(&mut self, resources: &Resources) {
+        let (now, count) = (self.position, self.buffers.buffers.count());
+        self.connections.release(&mut self.buffers, |ending| {
+            ending.position.is_some_and(|at| now.is_past(at, count))
+        });
+        self.refill(resources, None);
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// Whether every completion that the queue held at `position` has been handled.
+    pub fn has_reached(&self, position: Position) -> bool {
+        self.position.is_past(position, self.buffers.buffers.count())
+    }
+}
+
+impl Position {
+    fn is_past(self, earlier: Self, capacity: usize) -> bool {
+        self.times_empty > earlier.times_empty || self.taken > earlier.taken + capacity as u64
+    }
+}
+
+impl ReceiveBuffers {
+    #[inline(always)]
+    fn is_worth_refilling(&self) -> bool {
+        self.spent.len() >= SharedReceiveQueue::BATCH && self.shared.is_some()
+    }
+
+    #[inline(always)]
+    fn needs_refilling(&self) -> bool {
+        self.spent.len() >= MOST_SPENT && self.shared.is_some()
+    }
+
+    fn receive(&self, index: u32) -> (u64, Sge) {
+        (index.into(), self.buffers.segment(index as usize, HEADER + MAX_PAYLOAD))
+    }
+
+    fn refill(&mut self) -> io::Result<()> {
+        let Some((queue, _)) = &self.shared else { return Ok(()) };
         // SAFETY: nothing borrows them, and their registration ends before their pages do.
-        let posted = unsafe { self.receives.post(&self.spent) }.map(|()| self.spent.len());
+        let posted = unsafe { queue.post(self.spent.iter().map(|index| self.receive(*index))) };
+        self.uncredited += self.spent.len() as u64;
         self.spent.clear();
         posted
     }
 
-    pub fn position(&self) -> CqPosition {
-        self.progress
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
     }
 
-    /// Whether every completion that the queue held at `position` has been handed out.
-    pub fn has_reached(&self, position: CqPosition) -> bool {
-        self.progress.times_empty > position.times_empty
-            || self.progress.fetched > position.fetched + self.capacity + BATCH as u64
+    /// Takes up to `wanted` credits for a connection, fewer as they grow scarce. Without a shared queue
+    /// that posts them on its `pair`, and adds them to its `own`.
+    pub fn take_credits(
+        &mut self,
+        wanted: u64,
+        pair: &QueuePair,
+        own: &mut impl Extend<u32>,
+    ) -> u64 {
+        if self.is_shared() {
+            let taken = wanted.min(self.uncredited.div_ceil(4));
+            self.uncredited -= taken;
+            return taken;
+        }
+        let mut taken = 0;
+        while taken < wanted
+            && let Some(&index) = self.spent.last()
+        {
+            let (id, segment) = self.receive(index);
+            // SAFETY: as in `refill`.
+            if unsafe { pair.post_receive(id, &[segment]) }.is_err() {
+                break;
+            }
+            own.extend(self.spent.pop());
+            taken += 1;
+        }
+        taken
+    }
+
+    /// Takes back `count` unused credits, which are the buffers `own` if there is no shared queue.
+    pub fn return_credits(&mut self, count: u64, own: impl IntoIterator<Item = u32>) {
+        self.uncredited += count;
+        self.spent.extend(own);
     }
 }

@@ -16,7 +16,15 @@ use std::{
 use super::{Listed, Shared, model::*, objects::FORK_READY};
 use crate::sys::*;
 
+/// That of a current library, and that of one which needs `ibv_fork_init`.
 pub(crate) static API: Api = Api {
+    ibv_is_fork_initialized: Some(fork_unneeded),
+    ibv_reg_mr_iova2: Some(reg_mr_iova2),
+    ..OLD
+};
+pub(crate) static OLD_API: Api = OLD;
+
+const OLD: Api = Api {
     // The provider lists the devices, and the whole GID table comes at once.
     ibv_get_device_list: no_list,
     ibv_free_device_list: free_no_list,
@@ -30,6 +38,10 @@ pub(crate) static API: Api = Api {
     ibv_ack_async_event: ack_async_event,
     ibv_fork_init: fork_init,
     ibv_is_fork_initialized: None,
+    ibv_reg_mr_iova2: None,
+    // The stand-in under libmlx5 tests the extended interfaces.
+    ibv_qp_to_qp_ex: None,
+    ibv_query_pkey: query_pkey,
     ibv_alloc_pd: alloc_pd,
     ibv_dealloc_pd: dealloc_pd,
     ibv_reg_mr: reg_mr,
@@ -109,6 +121,10 @@ extern "C" fn fork_init() -> c_int {
     0
 }
 
+extern "C" fn fork_unneeded() -> ibv_fork_status {
+    IBV_FORK_UNNEEDED
+}
+
 unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
     let listed = &*device.cast::<Listed>();
     let (mut state, place) = (listed.fabric.lock(), (listed.host, listed.adapter));
@@ -147,6 +163,17 @@ unsafe extern "C" fn query_port(
 ) -> c_int {
     let (state, context) = enter(context);
     code(state.describe_port(context.place, port).map(|found| *out.cast() = found))
+}
+
+unsafe extern "C" fn query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut u16,
+) -> c_int {
+    let (state, context) = enter(context);
+    let key = state.port(context.place, port).and_then(|it| it.partition_keys.get(index as usize));
+    code(key.map(|key| *out = key.to_be()).ok_or(libc::EINVAL))
 }
 
 unsafe extern "C" fn query_gid_table(
@@ -241,6 +268,16 @@ unsafe extern "C" fn reg_mr(
     pointer(state.register(context.place, region).map(made))
 }
 
+unsafe extern "C" fn reg_mr_iova2(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    _: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    reg_mr(pd, addr, length, access as c_int)
+}
+
 unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
     let (mut state, context) = enter((*mr).context);
     state.deregister(context.place, (*mr).handle);
@@ -283,7 +320,7 @@ unsafe extern "C" fn create_cq(
             raw: cq,
             channel: (*channel).fd,
             capacity,
-            armed: false,
+            armed: None,
             entries: [].into(),
         };
         state.completion_queues.insert(number, queue);
@@ -324,13 +361,13 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, capacity: c_int, out: *mut ibv_wc)
     out.map_while(|slot| state.poll((*cq).handle).map(|entry| *slot = entry)).count() as c_int
 }
 
-unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _: c_int) -> c_int {
+unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, only_solicited: c_int) -> c_int {
     let (mut state, _) = enter((*cq).context);
     code(
         state
             .completion_queues
             .get_mut(&(*cq).handle)
-            .map(|queue| queue.armed = true)
+            .map(|queue| queue.armed = Some(only_solicited != 0 && queue.armed != Some(false)))
             .ok_or(libc::EINVAL),
     )
 }
@@ -338,7 +375,7 @@ unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, _: c_int) -> c_int {
 unsafe extern "C" fn create_srq(pd: *mut ibv_pd, wanted: *mut ibv_srq_init_attr) -> *mut ibv_srq {
     let (mut state, context) = enter((*pd).context);
     let (domain, depth) = ((*pd).handle, (*wanted).attr.max_wr as usize);
-    let fits = depth <= state.adapter(context.place).shared_receives as usize;
+    let fits = (1..=state.adapter(context.place).shared_receives as usize).contains(&depth);
     pointer(state.require(fits, "a shared receive queue is within the device's limit").and_then(
         |()| {
             let handle = state.create(context.place, &[domain], 32 * depth)?;
@@ -359,6 +396,9 @@ unsafe extern "C" fn create_qp(pd: *mut ibv_pd, wanted: *mut ibv_qp_init_attr) -
     let ((mut state, context), wanted) = (enter((*pd).context), &*wanted);
     let (domain, shared) = ((*pd).handle, wanted.srq.as_ref().map(|srq| srq.handle));
     let queues = [(*wanted.send_cq).handle, (*wanted.recv_cq).handle];
+    let has_type = wanted.qp_type == IBV_QPT_UD || state.adapter(context.place).reads_in_flight > 0;
+    _ = state
+        .require(has_type, "a reliable queue pair is requested only from a device that has them");
     let number = state.admit_pair(
         context.place,
         &wanted.cap,
@@ -385,6 +425,7 @@ unsafe extern "C" fn create_qp(pd: *mut ibv_pd, wanted: *mut ibv_qp_init_attr) -
         slots: [].into(),
         freed: 0,
         done: 0,
+        unseen_writes: Vec::new(),
     };
     state.pairs.insert(number, pair);
     raw
@@ -411,6 +452,15 @@ unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
 
 unsafe extern "C" fn create_ah(pd: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
     let (mut state, context) = enter((*pd).context);
+    if state.stalls_addresses && !state.resolves(context.place, &*route) {
+        state.stalled_addresses += 1;
+        drop(state);
+        let deadline = Instant::now() + Duration::from_secs(120);
+        while context.fabric.lock().stalls_addresses && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+        return pointer(Err(libc::ETIMEDOUT));
+    }
     pointer(state.check_route(context.place, &*route).and_then(|()| {
         let handle = state.create(context.place, &[(*pd).handle], 0)?;
         state.routes.insert(handle, *route);
@@ -430,7 +480,8 @@ unsafe extern "C" fn post_send(
     first: *mut ibv_send_wr,
     _: *mut *mut ibv_send_wr,
 ) -> c_int {
-    let (mut state, _) = enter((*qp).context);
+    let (mut state, context) = enter((*qp).context);
+    state.counters(context.place).doorbells += u64::from(state.pairs[&(*qp).qp_num].reliable);
     code(std::iter::successors(first.as_ref(), |request| request.next.as_ref()).try_for_each(
         |request| {
             state.post_send(

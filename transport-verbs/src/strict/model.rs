@@ -24,6 +24,13 @@ pub struct State {
     pub paused: bool,
     pub defect: Option<Defect>,
     pub faulty_datagram_percent: u64,
+    /// A datagram that the next one overtakes, with its receiver.
+    pub overtaken: Option<(u32, Slot)>,
+    pub delays_writes: bool,
+    pub withholds_acknowledgements: bool,
+    /// Whether making an address handle waits while its address cannot be reached, and how many have.
+    pub stalls_addresses: bool,
+    pub stalled_addresses: usize,
     pub tamper: Option<super::Tamper>,
     pub datagrams: u64,
     pub owners: BTreeMap<u32, Owner>,
@@ -60,8 +67,18 @@ pub struct Counters {
     pub registered_bytes: usize,
     /// Its live queue pairs.
     pub queue_pairs: usize,
-    /// The sends that it completed on reliable connections.
-    pub sends: u64,
+    /// Those of its registrations that were with relaxed ordering.
+    pub relaxed_registrations_made: usize,
+    /// Its datagrams, by the number of its port.
+    pub datagrams: BTreeMap<u8, u64>,
+    /// The sends that it completed on reliable connections, by the number of its port.
+    pub sends: BTreeMap<u8, u64>,
+    /// The requests that it posted on them.
+    pub requests: u64,
+    /// Those that were inline.
+    pub inline: u64,
+    /// The calls that posted them.
+    pub doorbells: u64,
     /// The requests that it signalled on them.
     pub signalled: u64,
     /// The times that one of its sends found no receive posted.
@@ -128,7 +145,8 @@ pub struct CompletionQueue {
     pub raw: *mut sys::ibv_cq,
     pub channel: i32,
     pub capacity: usize,
-    pub armed: bool,
+    /// Whether it is armed, and if so whether only for solicited messages.
+    pub armed: Option<bool>,
     /// Each with the number of requests on its send queue that polling it frees.
     pub entries: VecDeque<(sys::ibv_wc, u64)>,
 }
@@ -155,6 +173,8 @@ pub struct QueuePair {
     pub slots: VecDeque<Slot>,
     pub freed: u64,
     pub done: u64,
+    /// The writes that it has acknowledged and that memory does not have yet.
+    pub unseen_writes: Vec<(u64, Vec<u8>)>,
 }
 
 #[derive(Clone)]
@@ -246,7 +266,17 @@ impl State {
         segments.iter().all(allowed)
     }
 
-    pub fn complete(&mut self, queue: u32, mut entry: sys::ibv_wc, frees: u64) {
+    pub fn complete(&mut self, queue: u32, entry: sys::ibv_wc, frees: u64) {
+        self.complete_as(queue, entry, frees, entry.status != sys::IBV_WC_SUCCESS);
+    }
+
+    pub fn complete_as(
+        &mut self,
+        queue: u32,
+        mut entry: sys::ibv_wc,
+        frees: u64,
+        is_solicited: bool,
+    ) {
         if entry.status != sys::IBV_WC_SUCCESS {
             // These are not valid in a failure, so they are made to mislead.
             (entry.opcode, entry.byte_len, entry.wc_flags) = (!entry.opcode, u32::MAX, u32::MAX);
@@ -255,7 +285,9 @@ impl State {
         let queue = self.completion_queues.get_mut(&number).expect("a live completion queue");
         let fits = queue.entries.len() < queue.capacity;
         queue.entries.push_back((entry, frees));
-        if std::mem::take(&mut queue.armed) && notifies {
+        if queue.armed.take_if(|only_solicited| is_solicited || !*only_solicited).is_some()
+            && notifies
+        {
             self.channels.get_mut(&queue.channel).expect("a live channel").1.push(number);
         }
         if !fits && !self.has_defect(Defect::HidesOverrun) {

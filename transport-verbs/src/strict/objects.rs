@@ -20,7 +20,8 @@ impl State {
             max_sge: 2,
             max_cqe: spec.completions as i32,
             max_mr: spec.registrations as i32,
-            max_srq: 1,
+            max_qp: spec.queue_pairs as i32,
+            max_srq: (spec.shared_receives > 0).into(),
             max_srq_wr: spec.shared_receives as i32,
             max_qp_rd_atom: spec.reads_in_flight.into(),
             max_qp_init_rd_atom: spec.reads_in_flight.into(),
@@ -36,6 +37,7 @@ impl State {
             max_mtu: sys::IBV_MTU_4096,
             active_mtu: spec.mtu.code(),
             gid_tbl_len: 32,
+            pkey_tbl_len: spec.partition_keys.len() as u16,
             max_msg_sz: spec.max_message,
             lid: spec.lid,
             link_layer: sys::IBV_LINK_LAYER_INFINIBAND as u8 + spec.link_layer as u8,
@@ -60,7 +62,8 @@ impl State {
     }
 
     pub fn register(&mut self, place: Place, region: MemoryRegion) -> Outcome<u32> {
-        self.require(FORK_READY.load(SeqCst), "ibv_fork_init precedes every registration")?;
+        let is_fork_safe = FORK_READY.load(SeqCst) || !self.adapter(place).needs_fork_init;
+        self.require(is_fork_safe, "ibv_fork_init precedes every registration")?;
         self.require(region.len > 0, "a registration is not empty")?;
         let changes =
             region.access & (sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_ATOMIC) != 0;
@@ -77,6 +80,8 @@ impl State {
         let counters = self.counters(place);
         counters.registrations += 1;
         counters.registrations_made += 1;
+        counters.relaxed_registrations_made +=
+            usize::from(region.access & sys::IBV_ACCESS_RELAXED_ORDERING != 0);
         counters.registered_bytes += region.len as usize;
         self.regions.insert(key, region);
         Ok(key)
@@ -87,6 +92,7 @@ impl State {
             self.pairs.values().flat_map(|pair| &pair.slots).filter(|slot| !slot.is_inline());
         let in_use = slots.any(|slot| slot.segments.iter().any(|segment| segment.lkey == key));
         _ = self.require(!in_use, "a registration outlives the requests that name it");
+        self.reveal_all_writes();
         let len = self.regions.remove(&key).map_or(0, |region| region.len);
         self.counters(place).registrations -= 1;
         self.counters(place).registered_bytes -= len as usize;

@@ -20,6 +20,9 @@ impl State {
         if sizes.max_inline_data > spec.inline {
             return Err(libc::EINVAL);
         }
+        if self.pairs.values().filter(|pair| pair.place == place).count() >= spec.queue_pairs {
+            return Err(libc::ENOMEM);
+        }
         let fits = sizes.max_send_wr.max(sizes.max_recv_wr) <= spec.queue_depth
             && sizes.max_send_sge.max(sizes.max_recv_sge) <= 2;
         self.require(fits, "a queue pair is within the device's limits")?;
@@ -30,6 +33,7 @@ impl State {
 
     pub fn destroy_pair(&mut self, number: u32) {
         self.purge(number);
+        self.reveal_writes(number);
         let QueuePair { raw, place, .. } = self.pairs.remove(&number).expect("a live queue pair");
         for events in self.contexts.values_mut() {
             // SAFETY: every event was made with the whole union set.
@@ -86,8 +90,8 @@ impl State {
                     new.qkey < 1 << 31,
                     "a queue key with its top bit set needs privileges",
                 )?;
-                (set.port_num, set.qkey, set.qp_access_flags) =
-                    (new.port_num, new.qkey, new.qp_access_flags);
+                (set.port_num, set.qkey, set.qp_access_flags, set.pkey_index) =
+                    (new.port_num, new.qkey, new.qp_access_flags, new.pkey_index);
             }
             (IBV_QPS_RTR, true) => {
                 self.check_route(place, &new.ah_attr)?;
@@ -173,8 +177,14 @@ impl State {
                 if reliable { 0 } else { (*request.wr.ud.ah).handle },
             )
         };
-        self.counters(place).signalled +=
-            u64::from(reliable && request.send_flags & IBV_SEND_SIGNALED != 0);
+        let counters = self.counters(place);
+        if reliable {
+            counters.requests += 1;
+            counters.signalled += u64::from(request.send_flags & IBV_SEND_SIGNALED != 0);
+            counters.inline += u64::from(request.send_flags & IBV_SEND_INLINE != 0);
+        } else {
+            *counters.datagrams.entry(set.port_num).or_default() += 1;
+        }
         self.pair(number).slots.push_back(Slot {
             request: *request,
             segments: segments.into(),

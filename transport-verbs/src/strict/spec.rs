@@ -15,7 +15,9 @@ pub struct Adapter {
     pub ports: Vec<PortSpec>,
     /// The deepest send or receive queue.
     pub queue_depth: u32,
-    /// The deepest shared receive queue.
+    /// The most queue pairs of all its processes.
+    pub queue_pairs: usize,
+    /// The deepest shared receive queue, or 0 if it has none.
     pub shared_receives: u32,
     /// The largest completion queue.
     pub completions: u32,
@@ -23,10 +25,12 @@ pub struct Adapter {
     pub inline: u32,
     /// The most registrations.
     pub registrations: usize,
-    /// The most reads and atomics in flight.
+    /// The most reads and atomics in flight, or 0 if it has no reliable connections.
     pub reads_in_flight: u8,
     /// Whether it has atomics.
     pub atomics: bool,
+    /// Whether its host's library is one from before Linux copied pinned pages on `fork`.
+    pub needs_fork_init: bool,
 }
 
 /// A port of an [`Adapter`].
@@ -48,11 +52,14 @@ pub struct PortSpec {
     pub needs_global_route: bool,
     /// The filled slots of its GID table.
     pub gids: Vec<GidEntry>,
+    /// Its table of partition keys.
+    pub partition_keys: Vec<u16>,
 }
 
 impl Adapter {
     /// A two-port InfiniBand adapter with tiny queues and few registrations, for the host with
-    /// this number. Hosts differ in their limits, and in whether they need a global route.
+    /// this number. It is a limited member of the default partition, and its ports are on two
+    /// planes with one subnet prefix. Hosts differ in their limits, and in whether they need a global route.
     pub fn small_infiniband(host: u16) -> Self {
         let odd = host % 2 == 1;
         let port = |network: u8| PortSpec {
@@ -63,6 +70,7 @@ impl Adapter {
             mtu: Mtu::at_most(if odd { 256 } else { 2048 }),
             max_message: 200_000,
             needs_global_route: host.is_multiple_of(3),
+            partition_keys: vec![0x7fff, 0, 0x8012],
             gids: vec![entry(
                 0,
                 GidKind::InfiniBand,
@@ -74,10 +82,12 @@ impl Adapter {
             directory: "/nonexistent".into(),
             ports: vec![port(0), port(1)],
             queue_depth: 4,
+            queue_pairs: 64,
+            needs_fork_init: true,
             shared_receives: 16,
             completions: 32,
             inline: if odd { 100 } else { 0 },
-            registrations: 12,
+            registrations: 24,
             reads_in_flight: if odd { 1 } else { 4 },
             atomics: true,
         }
@@ -96,6 +106,7 @@ impl Adapter {
             mtu: Mtu::at_most(1024),
             max_message: 1 << 30,
             needs_global_route: true,
+            partition_keys: vec![0xffff],
             gids: vec![
                 entry(1, GidKind::RoceV1, link_local),
                 entry(2, GidKind::RoceV2, link_local),
@@ -109,6 +120,8 @@ impl Adapter {
             directory: "/nonexistent".into(),
             ports: vec![port],
             queue_depth: 1024,
+            queue_pairs: 1 << 17,
+            needs_fork_init: false,
             shared_receives: 512,
             completions: 4096,
             inline: 256,

@@ -10,7 +10,7 @@ use super::{
     model::{Place, QueuePair, Slot, State},
 };
 use crate::{
-    device::{Gid, GidKind, LinkLayer, PortState},
+    device::{Gid, GidKind, LinkLayer, PartitionKey, PortState},
     sys::*,
 };
 
@@ -81,6 +81,7 @@ impl State {
             let entry = ibv_wc { wr_id: slot.request.wr_id, qp_num: number, ..Blank::blank() };
             match outcome {
                 Ok(()) if slot.request.send_flags & IBV_SEND_SIGNALED == 0 => {}
+                Ok(()) if reliable && self.withholds_acknowledgements => {}
                 Ok(()) => self.complete(queue, entry, done),
                 Err(Stop::Later) => return self.pair(number).done -= 1,
                 Err(Stop::Failed(status)) => {
@@ -91,9 +92,31 @@ impl State {
         }
     }
 
-    /// Whether a packet on `route` gets from one adapter to the port of queue pair `to`.
-    fn arrives(&self, from: Place, route: &ibv_ah_attr, to: &QueuePair) -> bool {
-        let ports = self.port(from, route.port_num).zip(self.port(to.place, to.set.port_num));
+    /// Whether a packet on `route` gets from one queue pair to the port of another.
+    fn arrives(&self, from: &QueuePair, route: &ibv_ah_attr, to: &QueuePair) -> bool {
+        let key = |pair: &QueuePair| {
+            let keys = &self.port(pair.place, pair.set.port_num)?.partition_keys;
+            keys.get(usize::from(pair.set.pkey_index)).copied().map(PartitionKey)
+        };
+        key(from).zip(key(to)).is_some_and(|(a, b)| a.matches(b))
+            && self.reaches(from.place, route, to.place, to.set.port_num)
+    }
+
+    /// Whether `route` leads to any port.
+    pub fn resolves(&self, from: Place, route: &ibv_ah_attr) -> bool {
+        let adapters = self
+            .hosts
+            .iter()
+            .enumerate()
+            .flat_map(|(host, it)| (0..it.adapters.len()).map(move |adapter| (host, adapter)));
+        let mut ports = adapters.flat_map(|place| {
+            (1..=self.adapter(place).ports.len() as u8).map(move |port| (place, port))
+        });
+        ports.any(|(place, port)| self.reaches(from, route, place, port))
+    }
+
+    fn reaches(&self, from: Place, route: &ibv_ah_attr, to: Place, port: u8) -> bool {
+        let ports = self.port(from, route.port_num).zip(self.port(to, port));
         let Some((here, there)) = ports else { return false };
         let source = here.gids.iter().find(|entry| entry.index == route.grh.sgid_index);
         let destination = Gid::from(route.grh.dgid);
@@ -113,11 +136,10 @@ impl State {
         addressed
             && (here.network, here.link_layer) == (there.network, there.link_layer)
             && [here.state, there.state] == [PortState::Active; 2]
-            && !(self.hosts[from.0].crashed || self.hosts[to.place.0].crashed)
+            && !(self.hosts[from.0].crashed || self.hosts[to.0].crashed)
     }
 
     fn run_datagram(&mut self, number: u32, slot: &Slot) -> Result<(), Stop> {
-        let place = self.pair(number).place;
         let route = self.routes.get(&slot.route).copied();
         _ = self.require(route.is_some(), "an address handle outlives its requests");
         let route = route.ok_or(Stop::Failed(IBV_WC_LOC_QP_OP_ERR))?;
@@ -132,17 +154,21 @@ impl State {
         let luck = (luck >> 32) % 100;
         let copies = usize::from(luck >= self.faulty_datagram_percent)
             + usize::from(99 - luck < self.faulty_datagram_percent);
-        for _ in 0..copies {
-            let taken = self.pairs.get(&to.remote_qpn).is_some_and(|other| {
-                !other.reliable
-                    && other.set.qp_state == IBV_QPS_RTS
-                    && (other.set.qkey == to.remote_qkey
-                        || self.has_defect(Defect::IgnoresQueueKeys))
-                    && self.arrives(place, &route, other)
-            });
-            if taken {
-                _ = self.receive(to.remote_qpn, slot, &[&[0xee; 40], &slot.data[..]].concat());
+        let taken = self.pairs.get(&to.remote_qpn).is_some_and(|other| {
+            !other.reliable
+                && other.set.qp_state == IBV_QPS_RTS
+                && (other.set.qkey == to.remote_qkey || self.has_defect(Defect::IgnoresQueueKeys))
+                && self.arrives(&self.pairs[&number], &route, other)
+        });
+        let mut arrivals = vec![(to.remote_qpn, slot.clone()); copies * usize::from(taken)];
+        match (luck + 50) % 100 < self.faulty_datagram_percent && self.overtaken.is_none() {
+            true => self.overtaken = arrivals.pop(),
+            false => {
+                arrivals.extend(self.overtaken.take().filter(|it| self.pairs.contains_key(&it.0)))
             }
+        }
+        for (receiver, slot) in arrivals {
+            _ = self.receive(receiver, &slot, &[&[0xee; 40], &slot.data[..]].concat());
         }
         Ok(())
     }
@@ -150,15 +176,14 @@ impl State {
     fn run_reliable(&mut self, number: u32, slot: &Slot) -> Result<(), Stop> {
         let here = &self.pairs[&number];
         let (place, set, remote) = (here.place, here.set, here.set.dest_qp_num);
-        let there =
-            self.pairs.get(&remote).filter(|there| self.arrives(place, &set.ah_attr, there));
+        let there = self.pairs.get(&remote).filter(|there| self.arrives(here, &set.ah_attr, there));
         let there = there.ok_or(Stop::Failed(IBV_WC_RETRY_EXC_ERR))?;
         if self.paused || there.set.qp_state == IBV_QPS_INIT {
             return Err(Stop::Later);
         }
         if !matches!(there.set.qp_state, IBV_QPS_RTR | IBV_QPS_RTS)
             || (there.set.dest_qp_num, there.set.rq_psn) != (number, set.sq_psn)
-            || !self.arrives(there.place, &there.set.ah_attr, here)
+            || !self.arrives(there, &there.set.ah_attr, here)
         {
             return Err(Stop::Failed(IBV_WC_RETRY_EXC_ERR));
         }
@@ -184,7 +209,7 @@ impl State {
         let data = if opcode == IBV_WR_RDMA_WRITE_WITH_IMM { &[] } else { &slot.data[..] };
         let received = self.receive(remote, slot, data);
         let rnr_naks = matches!(received, Err(Stop::Later));
-        self.counters(place).sends += u64::from(received.is_ok());
+        *self.counters(place).sends.entry(set.port_num).or_default() += u64::from(received.is_ok());
         self.counters(place).rnr_naks += u64::from(rnr_naks);
         if rnr_naks && self.has_defect(Defect::DropsWhenNotReady) {
             Ok(())
@@ -200,6 +225,7 @@ impl State {
         let QueuePair { shared, domain, receive_completions: queue, .. } = *self.pair(number);
         let next = self.receive_queue(shared.unwrap_or(number)).posted.pop_front();
         let (wr_id, segments) = next.ok_or(Stop::Later)?;
+        self.reveal_writes(number);
         let mut entry = ibv_wc { wr_id, qp_num: number, opcode: IBV_WC_RECV, ..Blank::blank() };
         let writable = self.allows_all(domain, &segments, IBV_ACCESS_LOCAL_WRITE);
         _ = self.require(writable, "a registration outlives the receives that name it");
@@ -222,8 +248,25 @@ impl State {
         }
         entry.byte_len = data.len().max(slot.data.len()) as u32;
         entry.wc_flags = if slot.request.opcode == IBV_WR_SEND { 0 } else { IBV_WC_WITH_IMM };
-        self.complete(queue, entry, 0);
+        self.complete_as(queue, entry, 0, slot.request.send_flags & IBV_SEND_SOLICITED != 0);
         Ok(())
+    }
+
+    /// Lets memory have the writes that came to queue pair `number`.
+    pub fn reveal_writes(&mut self, number: u32) {
+        for (addr, data) in std::mem::take(&mut self.pair(number).unseen_writes) {
+            // SAFETY: it was registered for this, and deregistering reveals it first.
+            unsafe { scatter(&data, &[ibv_sge { addr, length: data.len() as u32, lkey: 0 }]) };
+        }
+    }
+
+    pub fn reveal_all_writes(&mut self) {
+        self.pairs
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|it| self.reveal_writes(it));
     }
 
     /// Reads, writes or updates memory behind queue pair `number`.
@@ -243,6 +286,12 @@ impl State {
         if !allowed {
             self.break_pair(number, Some(IBV_EVENT_QP_ACCESS_ERR));
             return Err(Stop::Failed(IBV_WC_REM_ACCESS_ERR));
+        }
+        if needed != IBV_ACCESS_REMOTE_WRITE && len > 0 {
+            self.reveal_writes(number);
+        } else if self.delays_writes && len > 0 {
+            self.pair(number).unseen_writes.push((address, slot.data.clone()));
+            return Ok(());
         }
         let target = [ibv_sge { addr: address, length: len as u32, lkey: key }];
         // SAFETY: the memory on both sides is registered for this.

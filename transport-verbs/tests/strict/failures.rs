@@ -1,6 +1,7 @@
 //! Dead peers and links are reported, and busy or departed peers are not.
 
 use std::{
+    hash::Hasher,
     thread,
     time::{Duration, Instant},
 };
@@ -11,7 +12,7 @@ use twill_transport_verbs::{
     strict::{Adapter, Fabric},
 };
 
-use crate::process::{Process, burst, error_of, options, until};
+use crate::process::{Process, assert_mentions, burst, error_of, options, until};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -19,17 +20,12 @@ fn pair(fabric: &Fabric, adapter: fn(u16) -> Adapter) -> [Process; 2] {
     [(); 2].map(|()| Process::with(fabric, adapter, &Options { timeout: TIMEOUT, ..options() }))
 }
 
-#[track_caller]
-fn assert_mentions(error: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| error.contains(part)), "{error:?} lacks one of {parts:?}");
-}
-
 #[test]
 fn a_sleeping_receiver_learns_of_a_dead_sender_after_all_its_messages() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let mut link = a.link(&mut b);
-    let sent = 1 + burst(&mut *link, 50, 8);
+    let mut link = a.busy_link(&mut b);
+    let sent = b.inbox.total() + burst(&mut *link, 50, 8);
     a.host.crash();
     let (peer, error, arrived) = b.sleep_until_loss();
     assert_eq!((peer, arrived), (a.identity.name, sent));
@@ -42,7 +38,7 @@ fn a_sleeping_receiver_learns_of_a_dead_sender_after_all_its_messages() {
 fn a_sleeping_sender_learns_of_a_dead_receiver_without_calling_its_link() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::small_infiniband);
-    let mut link = a.link(&mut b);
+    let mut link = a.busy_link(&mut b);
     b.host.crash();
     assert_eq!(a.sleep_until_loss().0, b.identity.name);
     assert_mentions(&error_of(&mut *link), &["rank 2", "ib0:", "LID"]);
@@ -52,7 +48,7 @@ fn a_sleeping_sender_learns_of_a_dead_receiver_without_calling_its_link() {
 fn a_link_that_waits_for_credit_from_a_dead_peer_fails() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let mut link = a.link(&mut b);
+    let mut link = a.busy_link(&mut b);
     while burst(&mut *link, 100, 8) > 0 {}
     b.host.crash();
     assert_mentions(&error_of(&mut *link), &["rank 2", "RETRY_EXC_ERR"]);
@@ -62,7 +58,7 @@ fn a_link_that_waits_for_credit_from_a_dead_peer_fails() {
 fn a_port_that_goes_down_is_named_with_its_state() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let mut link = a.link(&mut b);
+    let mut link = a.busy_link(&mut b);
     a.host.take_port_down(0, 1);
     assert_mentions(&error_of(&mut *link), &["rank 2", "port roce0:1 (now DOWN)"]);
 }
@@ -71,7 +67,7 @@ fn a_port_that_goes_down_is_named_with_its_state() {
 fn a_failed_device_ends_its_connections() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let _link = a.link(&mut b);
+    let _link = a.busy_link(&mut b);
     b.host.fail_adapter(0);
     assert_mentions(&b.sleep_until_loss().1, &["rank 1", "the device failed"]);
 }
@@ -83,7 +79,7 @@ fn a_peer_that_died_before_the_first_message_fails_the_link() {
     b.host.crash();
     assert_mentions(
         &error_of(&mut *a.connect(&b).unwrap()),
-        &["rank 2", "roce0:1", "no answer in 2s"],
+        &["rank 2", "roce0:1", "no answer in 1.25s"],
     );
 }
 
@@ -107,7 +103,7 @@ fn a_peer_that_computes_for_longer_than_the_timeout_is_not_given_up() {
 fn a_peer_that_shut_down_is_an_error_only_for_further_messages() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let (mut link, back) = (a.link(&mut b), b.link(&mut a));
+    let (mut link, back) = (a.busy_link(&mut b), b.busy_link(&mut a));
     drop((back, b));
     until("both queue pairs are released", || !a.progress() && a.host.counters().queue_pairs == 1);
     assert!(link.advance(&mut |_, _| ()).is_ok());
@@ -119,9 +115,9 @@ fn a_peer_that_shut_down_is_an_error_only_for_further_messages() {
 fn a_grant_that_finds_its_peer_closed_is_no_loss() {
     let fabric = Fabric::default();
     let [mut a, mut b] = [(); 2].map(|()| Process::new(&fabric, Adapter::routed_roce));
-    let mut link = a.link(&mut b);
-    // These use up the credit, so one of them requests more.
-    let sent = 1 + burst(&mut *link, 1000, 8);
+    let mut link = a.busy_link(&mut b);
+    // These use up the credit, so more is granted.
+    let sent = b.inbox.total() + burst(&mut *link, 1000, 8);
     drop((link, a));
     while b.transport.poll(&mut b.inbox) {}
     b.progress();
@@ -129,17 +125,19 @@ fn a_grant_that_finds_its_peer_closed_is_no_loss() {
 }
 
 #[test]
-fn messages_in_flight_when_their_link_is_dropped_still_arrive() {
+fn messages_in_flight_when_their_process_shuts_down_still_arrive() {
     let fabric = Fabric::default();
     let unprobed = Options { timeout: Duration::from_secs(3600), ..options() };
     let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, Adapter::routed_roce, &unprobed));
-    let mut link = a.link(&mut b);
+    let mut link = a.busy_link(&mut b);
+    let (due, signalled) = (b.inbox.total() + 1, a.host.counters().signalled);
     fabric.pause(true);
     until("the link takes a message", || burst(&mut *link, 1, 8) == 1);
-    drop(link);
-    until("the link is being flushed", || a.host.counters().signalled > 0);
+    let (host, leaving) = (a.host.clone(), thread::spawn(move || drop((link, a))));
+    until("the link is being flushed", || host.counters().signalled > signalled);
     fabric.pause(false);
-    until("it arrives", || !b.progress() && b.inbox.total() == 2);
+    until("it arrives", || !b.progress() && b.inbox.total() == due);
+    leaving.join().unwrap();
 }
 
 #[test]
@@ -147,7 +145,7 @@ fn a_get_of_memory_that_is_not_registered_fails_the_link_on_both_sides() {
     let fabric = Fabric::default();
     let mut word = [0u8; 8];
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
-    let mut link = a.link(&mut b);
+    let mut link = a.busy_link(&mut b);
     let local = Region { start: word.as_mut_ptr(), len: 8 };
     let transfer = Transfer { operation: Operation::Get, local, remote: RemoteKey::default() };
     // SAFETY: the word outlives the link.
@@ -157,7 +155,7 @@ fn a_get_of_memory_that_is_not_registered_fails_the_link_on_both_sides() {
 }
 
 #[test]
-fn a_peer_that_does_not_know_the_job_key_gets_no_queue_pair() {
+fn a_peer_that_does_not_know_the_job_key_gets_no_answer() {
     let fabric = Fabric::default();
     let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
     let mut guess = b.identity;
@@ -165,15 +163,14 @@ fn a_peer_that_does_not_know_the_job_key_gets_no_queue_pair() {
     // An address that passes the active side's own check for the guessed key, so that datagrams go
     // out.
     let mut address = b.transport.address();
-    let instance = &address[32..40];
-    let hash = siphasher::sip128::SipHasher24::new_with_key(&guess.key.0)
-        .hash(&[instance, &guess.name.bits().to_ne_bytes()].concat());
-    address[40..44].copy_from_slice(&(hash.as_u128() as u32).to_ne_bytes());
+    let mut hasher = siphasher::sip::SipHasher13::new_with_key(&guess.key.0);
+    hasher.write(&[&address[..8], &guess.name.bits().to_ne_bytes()].concat());
+    address[8..12].copy_from_slice(&(hasher.finish() as u32).to_ne_bytes());
     let mut link =
         a.transport.connect(&PeerAddress { identity: guess, address: &address }).unwrap();
     assert_mentions(&error_of(&mut *link), &["no answer"]);
     assert!(!b.progress());
-    assert_eq!(b.host.counters().queue_pairs, 1);
+    assert_eq!((b.queue_pairs(), b.datagrams()), (1, 0));
 }
 
 #[test]
@@ -186,17 +183,33 @@ fn a_peer_on_another_kind_of_fabric_is_left_to_the_next_transport() {
 }
 
 #[test]
-fn running_out_of_locked_memory_for_a_queue_pair_is_explained_on_either_side() {
+fn a_dead_peer_that_has_no_connection_is_reported_to_both_a_sender_and_a_receiver() {
+    for crashes_sender in [false, true] {
+        let fabric = Fabric::default();
+        let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
+        let _link = a.link(&mut b);
+        let (dead, survivor) = if crashes_sender { (&a, &mut b) } else { (&b, &mut a) };
+        dead.host.crash();
+        let (peer, error, _) = survivor.sleep_until_loss();
+        assert_eq!(peer, dead.identity.name);
+        assert_mentions(&error, &["roce0:1", "no answer"]);
+    }
+}
+
+#[test]
+fn a_peer_that_answers_no_datagram_is_kept_while_its_adapter_answers() {
     let fabric = Fabric::default();
-    let limited = Options { locked_memory: Some(4 << 20), ..options() };
-    let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, Adapter::routed_roce, &limited));
-    b.host.limit_locked_memory(0);
-    assert_mentions(
-        &b.connect(&a).err().unwrap().to_string(),
-        &["4096 KiB", "ulimit -l unlimited"],
-    );
-    assert_mentions(
-        &error_of(&mut *a.connect(&b).unwrap()),
-        &["the peer cannot make", "ulimit -l"],
-    );
+    let [mut a, mut b] = pair(&fabric, Adapter::routed_roce);
+    let (mut link, start) = (a.busy_link(&mut b), Instant::now());
+    // As when both are stopped in a debugger: grants and offers to close get no acknowledgement.
+    fabric
+        .tamper(|sending| sending.data.truncate(if sending.is_datagram { 0 } else { usize::MAX }));
+    while start.elapsed() < TIMEOUT * 3 / 2 {
+        a.progress();
+        b.progress();
+        thread::sleep(Duration::from_millis(10));
+    }
+    fabric.tamper(|_| ());
+    b.receive(&mut *link, 1000, 8);
+    assert!(a.inbox.lost.is_empty() && b.inbox.lost.is_empty());
 }

@@ -1,4 +1,4 @@
-//! Damaged control datagrams, grants and messages.
+//! Damaged datagrams, control frames and messages.
 
 use std::{
     panic,
@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use siphasher::sip128::SipHasher24;
 use twill_fuzz::{Rng, cases, mutate, mutate_in_place};
 use twill_transport::{Access, Operation, Region, Transfer, TransferId};
 use twill_transport_verbs::{
@@ -15,25 +14,16 @@ use twill_transport_verbs::{
     strict::{Adapter, Fabric, InFlightSend},
 };
 
-use crate::process::{Process, burst, identity, options};
+use crate::process::{Process, burst, options};
 
-const MAC: usize = 16;
-/// Where a datagram has the first of the ports that it lists.
-const FIRST_PORT: std::ops::Range<usize> = 80..112;
+/// A datagram's header is signed, and the frames after it are not.
+const DATAGRAM_HEADER: usize = 64;
 
-/// Most damaged datagrams are signed again, as if their sender were at fault, or none would be
-/// read.
-fn corrupt(rng: &mut Rng, InFlightSend { is_datagram, data, immediate }: InFlightSend<'_>) {
-    match is_datagram {
-        true if rng.u8(..3) == 0 => {
-            let part =
-                rng.choice([MAC..data.len(), FIRST_PORT, data.len() - 8..data.len()]).unwrap();
-            mutate_in_place(rng, &mut data[part]);
-            let mac = SipHasher24::new_with_key(&identity(0).key.0).hash(&data[MAC..]);
-            data[..MAC].copy_from_slice(&mac.as_u128().to_ne_bytes());
-        }
-        _ if rng.u8(..30) > 0 => {}
-        false if data.is_empty() => mutate_in_place(rng, bytemuck::bytes_of_mut(immediate)),
+fn corrupt(rng: &mut Rng, InFlightSend { is_datagram, data, .. }: InFlightSend<'_>) {
+    let is_control = is_datagram && data.get(DATAGRAM_HEADER + 30).is_some_and(|kind| *kind != 0);
+    match is_control {
+        true if rng.u8(..4) == 0 => mutate_in_place(rng, &mut data[DATAGRAM_HEADER..]),
+        _ if rng.u8(..60) > 0 => {}
         _ => mutate(rng, data),
     }
 }
@@ -60,7 +50,7 @@ fn a_link_works_or_fails_and_no_thread_panics() {
         let registration =
             unsafe { b.transport.registry().unwrap().register(there, Access::Read) }.unwrap();
         let mut link = a.connect(&b).unwrap();
-        let (mut left, mut failed, mut getting) = (40, false, false);
+        let (mut left, mut failed, mut getting) = (80, false, false);
         // A link may stall, as when a grant is corrupted, so this waits for no outcome.
         for _ in 0..100 {
             left -= burst(&mut *link, left.min(5), rng.choice([0, 8, 3000]).unwrap());
@@ -71,7 +61,7 @@ fn a_link_works_or_fails_and_no_thread_panics() {
                 _ = unsafe { link.start(transfer, TransferId(0)) };
             }
             failed = link.advance(&mut |_, _| ()).is_err();
-            if failed || b.inbox.total() == 40 {
+            if failed || b.inbox.total() == 80 {
                 break;
             }
             if !(a.progress() | b.progress()) {

@@ -32,7 +32,9 @@ fn assert_violation(rule: &str, mtu: usize, act: impl FnOnce(&Loop)) {
     let shape = QueuePairConfig {
         service: QueuePairType::Reliable(all),
         port: 1,
-        completions: completions.clone(),
+        partition: 2,
+        send_completions: completions.clone(),
+        receive_completions: completions.clone(),
         sends: 4,
         receives: ReceiveQueue::Own(1),
         segments: 1,
@@ -89,7 +91,11 @@ fn a_queue_pair_is_not_made_of_the_queues_of_another_device() {
     let shape = |completing: &Device, receiving: &Device| QueuePairConfig {
         service: QueuePairType::Reliable(AccessFlags::LOCAL_READ),
         port: 1,
-        completions: CompletionQueue::new(&CompletionChannel::new(completing).unwrap(), 4).unwrap(),
+        partition: 0,
+        send_completions: CompletionQueue::new(&CompletionChannel::new(completing).unwrap(), 4)
+            .unwrap(),
+        receive_completions: CompletionQueue::new(&CompletionChannel::new(&own).unwrap(), 4)
+            .unwrap(),
         sends: 1,
         receives: ReceiveQueue::Shared(
             SharedReceiveQueue::new(&ProtectionDomain::new(receiving).unwrap(), 1).unwrap(),

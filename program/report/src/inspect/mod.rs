@@ -140,8 +140,8 @@ impl Node {
         faults.iter().for_each(|fault| self.note(severity, fault));
         match &opened {
             Ok(()) => {
-                for (port, _) in chosen.unwrap_or_default() {
-                    adapter::mark_used(&mut self.devices, port);
+                for chosen in chosen.unwrap_or_default() {
+                    adapter::mark_used(&mut self.devices, chosen.candidate);
                 }
             }
             Err(Error::Unusable { reason, .. }) => {

@@ -9,7 +9,7 @@ use twill_transport::{Error, Identity, Transport, settings::Settings};
 use twill_transport_verbs::{
     Options,
     device::Library,
-    select::{self, Candidate, Survey},
+    select::{self, Candidate, Chosen, Survey},
 };
 
 use crate::message::Inventory;
@@ -24,7 +24,8 @@ pub fn inventory(settings: &Settings) -> Inventory {
     let adapters = Adapters::open(settings);
     let fault = |port: &Candidate| (port.to_string(), port.verdict.clone().err());
     let chosen = adapters.as_ref().map_err(Error::clone).and_then(|it| it.survey.choose());
-    let names = chosen.map(|ports| ports.iter().map(|(port, _)| port.to_string()).collect());
+    let names = chosen
+        .map(|ports| ports.iter().map(|Chosen { candidate: port, .. }| port.to_string()).collect());
     // The report is to show what started the agent, not the agent's own PMI.
     let mut sources = Sources::system();
     sources.variables.remove("PMI_FD");
@@ -51,8 +52,9 @@ impl Adapters {
     /// do not depend on where it happened to start.
     pub fn bind_to_numa_node(&self) {
         let ports = self.survey.choose().unwrap_or_default();
-        let is_near =
-            |cpu: &&usize| ports.iter().all(|it| it.0.device.is_near(&[**cpu]) == Some(true));
+        let is_near = |cpu: &&usize| {
+            ports.iter().all(|it| it.candidate.device.is_near(&[**cpu]) == Some(true))
+        };
         let mut near = CpuSet::new();
         self.options.cpus.iter().filter(is_near).for_each(|cpu| near.set(*cpu));
         // Two ranks on one node need a CPU each.
@@ -63,14 +65,14 @@ impl Adapters {
 
     /// The port that carries a job's messages.
     pub fn first(&self, timeout: Duration) -> Result<TestPort, Error> {
-        let (port, gid) = self.survey.choose()?[0];
-        Ok(TestPort::new(port, gid, &self.options, timeout))
+        Ok(TestPort::new(&self.survey.choose()?[0], &self.options, timeout))
     }
 
     pub fn named(&self, name: &str, timeout: Duration) -> Result<TestPort, String> {
         let port = self.survey.ports.iter().find(|port| port.to_string() == name);
         let port = port.ok_or_else(|| format!("{name} is no longer there"))?;
-        Ok(TestPort::new(port, port.verdict.clone()?.entry, &self.options, timeout))
+        let chosen = Chosen { candidate: port, setup: port.verdict.clone()?, is_standby: false };
+        Ok(TestPort::new(&chosen, &self.options, timeout))
     }
 
     pub fn transport(&self, identity: Identity) -> Result<Box<dyn Transport>, Error> {
