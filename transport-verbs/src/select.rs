@@ -7,7 +7,7 @@ use twill_transport::{Error, Kind};
 
 use crate::{
     Options,
-    device::{Device, GidEntry, GidKind, Library, LinkLayer, PartitionKey, Port, PortState},
+    device::{Device, Gid, GidEntry, GidKind, Library, LinkLayer, PartitionKey, Port, PortState},
     unusable,
 };
 
@@ -113,6 +113,19 @@ impl fmt::Display for Preference {
             Self::RoceV1 => "the port has only RoCE v1, which crosses no router",
         })
     }
+}
+
+/// Whether the addresses and keys of two ports let them talk. Only a datagram shows that they do.
+pub fn may_reach(here: (GidKind, Gid, PartitionKey), there: (GidKind, Gid, PartitionKey)) -> bool {
+    let ((kind, gid, key), (other_kind, other_gid, other_key)) = (here, there);
+    let is_ipv4 = |gid: Gid| gid.ip().to_ipv4_mapped().is_some();
+    kind == other_kind
+        && key.matches(other_key)
+        && match kind {
+            GidKind::InfiniBand => gid.0[..8] == other_gid.0[..8],
+            GidKind::RoceV2 => is_ipv4(gid) == is_ipv4(other_gid),
+            GidKind::RoceV1 => true,
+        }
 }
 
 /// Loads the system's library. Its absence is only a fault on a node that has a device.

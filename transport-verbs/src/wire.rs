@@ -62,14 +62,8 @@ impl PortAddress {
 
     /// Rules out a port that cannot be on the same fabric. Only an answer shows that one is.
     pub fn may_reach(&self, other: &Self) -> bool {
-        let is_ipv4 = |port: &Self| port.gid.ip().to_ipv4_mapped().is_some();
-        self.kind() == other.kind()
-            && self.partition.matches(other.partition)
-            && match self.kind() {
-                GidKind::InfiniBand => self.gid.0[..8] == other.gid.0[..8],
-                GidKind::RoceV2 => is_ipv4(self) == is_ipv4(other),
-                GidKind::RoceV1 => true,
-            }
+        let [here, there] = [self, other].map(|port| (port.kind(), port.gid, port.partition));
+        crate::select::may_reach(here, there)
     }
 }
 
