@@ -2,9 +2,12 @@
 
 use std::{fmt, net::IpAddr};
 
+use twill_transport_verbs::device::PartitionKey;
+
 use crate::{
-    Device, Node, PcieLink, Port,
+    Device, Node, PcieLink, Port, Tuning,
     show::{
+        count,
         table::{Table, row},
         units::{Unit, size},
     },
@@ -14,10 +17,19 @@ use crate::{
 type Facts = Vec<(&'static str, String)>;
 
 impl Node {
-    /// The ports that Twill will use.
+    /// The ports that Twill will use, without the standbys.
     pub fn used_ports(&self) -> impl Iterator<Item = (&Device, &Port)> {
+        self.opened_ports().filter(|(_, port)| !port.standby)
+    }
+
+    /// The same with the standbys.
+    pub(crate) fn opened_ports(&self) -> impl Iterator<Item = (&Device, &Port)> {
         let ports = self.devices.iter().flat_map(|it| it.ports.iter().map(move |port| (it, port)));
         ports.filter(|(_, port)| port.used)
+    }
+
+    pub(crate) fn has_connections(&self) -> bool {
+        self.opened_ports().any(|(device, _)| device.has_connections != Some(false))
     }
 
     /// The properties that identical nodes share, so no address or id.
@@ -50,7 +62,10 @@ impl Node {
         let mut own = self.own_facts();
         own.extend(listed("interfaces", self.interfaces.iter().cloned()));
         own.extend(listed("settings", self.settings.iter().map(|it| format!("{}={}", it.0, it.1))));
-        let mut tables = vec![table(&format!("Node {}", self.host), own)];
+        let mut tables = vec![
+            table(&format!("Node {}", self.host), own),
+            tuning_table(std::slice::from_ref(self)),
+        ];
         for device in &self.devices {
             let address = device.pcie.as_ref().map(|pcie| pcie.address.clone()).unwrap_or_default();
             let ids = vec![("PCI address", address), ("GUID", device.guid.clone())];
@@ -73,6 +88,19 @@ impl Node {
         let attach = self.cross_memory_attach.map(|works| if works { "works" } else { "refused" });
         // Rounded, since identical nodes differ in how much memory their firmware reserves.
         let memory = (self.memory_bytes as f64 / f64::from(1 << 30)).round();
+        let cache = self.tuning.as_ref().map(|tuning| match &tuning.uncached_because {
+            Some(why) => format!("off: {why}"),
+            None => "on".into(),
+        });
+        let pool = self.tuning.as_ref().map(|it| match self.has_connections() {
+            true => format!(
+                "{} for one rank, and {} each for {}",
+                it.queue_pairs,
+                it.queue_pairs_per_core,
+                count(it.cores as usize, "rank")
+            ),
+            false => "none".into(),
+        });
         vec![
             ("Twill", self.version.clone()),
             ("system", self.system.clone()),
@@ -89,8 +117,48 @@ impl Node {
             ("within the node", or(&self.within_node, "no transport")),
             ("between nodes", or(&self.between_nodes, "no transport")),
             ("ports in use", used.collect::<Vec<_>>().join(", ")),
+            ("registration cache", cache.unwrap_or_default()),
+            ("pool of queue pairs", pool.unwrap_or_default()),
         ]
     }
+}
+
+/// The thresholds and costs, each as its range over the nodes. Even identical nodes differ in them.
+pub(crate) fn tuning_facts(nodes: &[Node]) -> Facts {
+    let range = |of: fn(&Tuning) -> f64, show: fn(f64) -> String| {
+        let values = nodes.iter().filter_map(|node| node.tuning.as_ref()).map(of);
+        let ends = [values.clone().reduce(f64::min)?, values.reduce(f64::max)?];
+        let [least, most] = ends.map(show);
+        Some(if least == most { least } else { format!("{least} to {most}") })
+    };
+    fn bytes(threshold: Option<u64>) -> f64 {
+        threshold.map_or(f64::INFINITY, |bytes| bytes as f64)
+    }
+    let length = |it: f64| if it.is_finite() { size(it as u64) } else { "never".into() };
+    let per_byte = |it: f64| format!("{it:.3} ns/B");
+    let facts = [
+        ("read if cached, from", range(|it| bytes(it.get_bytes), length)),
+        ("read if not cached, from", range(|it| bytes(it.uncached_get_bytes), length)),
+        ("register in fragments, from", range(|it| bytes(it.pipelined_bytes), length)),
+        ("fragment", range(|it| it.fragment_bytes as f64, length)),
+        (
+            "rate of the ports",
+            range(|it| it.megabits.into(), |it| Unit::Bits.round(it * 125_000.0)),
+        ),
+        ("registering a page", range(|it| it.registration_ns, |it| Unit::Time.show(it))),
+        ("registering more", range(|it| it.registered_byte_ns, per_byte)),
+        ("copying", range(|it| it.copied_byte_ns, per_byte)),
+    ];
+    facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+pub(crate) fn tuning_table(nodes: &[Node]) -> Table {
+    let rows = tuning_facts(nodes).into_iter().map(|(name, value)| row![name, value]);
+    Table::list("Thresholds, and the costs that they follow from", rows)
+}
+
+fn shown(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 /// Rows of which only the first has the name.
@@ -105,12 +173,16 @@ impl Device {
             format!("{}; the adapter can do {}", link(pcie.current), link(pcie.capable))
         });
         let numa = self.numa_node.map(|node| format!("{node}, near CPUs {}", self.local_cpus));
+        let lacks = |has: Option<bool>, effect| shown((has == Some(false)).then_some(effect));
         vec![
             ("model", self.model.clone()),
             ("driver", self.driver.clone()),
             ("firmware", self.firmware.clone()),
             ("PCIe", pcie),
             ("NUMA node", numa.unwrap_or("unknown".into())),
+            ("queue pairs", shown(self.max_queue_pairs)),
+            ("reliable connections", lacks(self.has_connections, "none; all goes by datagram")),
+            ("shared receive queue", lacks(self.has_shared_receives, "none")),
         ]
     }
 }
@@ -143,6 +215,10 @@ impl Port {
             ("MTU", mtu.unwrap_or_default()),
             ("interface", self.interface.clone().unwrap_or_default()),
             ("GID", gid.map(|(index, kind)| format!("{index}, {kind}")).unwrap_or_default()),
+            ("partition key", shown(self.partition_key.map(PartitionKey))),
+            ("traffic class", shown(self.traffic_class)),
+            ("bond members", shown(self.bond_members)),
+            ("standby", shown(self.standby.then_some("yes; used where the others do not reach"))),
         ]
     }
 

@@ -1,11 +1,19 @@
 //! The report of `twill doctor`: one node, or the differences among several.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
+use twill_transport::{
+    Kind,
+    settings::{self, Settings},
+};
+use twill_transport_verbs::{
+    device::{Gid, GidKind, PartitionKey},
+    select::may_reach,
+};
 
 use crate::{
-    Device, Node, Port, Problem, ReadError, Severity,
+    Device, Node, Port, Problem, ReadError, Severity, describe,
     show::{
         count, grouped, hosts,
         table::{self, Cell, Table, Tone, row},
@@ -28,6 +36,7 @@ impl Diagnosis {
         for rule in RULES {
             rule.apply(&mut nodes);
         }
+        find_unreachable(&mut nodes);
         Self { nodes }
     }
 
@@ -50,7 +59,10 @@ impl Diagnosis {
     pub fn to_table(&self) -> String {
         let tables = match &self.nodes[..] {
             [only] => only.tables(),
-            nodes => <[Table; 2]>::from(fact_tables(nodes)).into(),
+            nodes => {
+                let (same, different) = fact_tables(nodes);
+                vec![same, different, describe::tuning_table(nodes)]
+            }
         };
         table::text(tables.into_iter().chain([problem_table(&self.nodes)])) + &self.tally() + "\n"
     }
@@ -74,7 +86,7 @@ struct Rule {
     remedy: &'static str,
 }
 
-const RULES: [Rule; 7] = [
+const RULES: [Rule; 8] = [
     Rule {
         what: "Twill's version",
         of: |node| Some(node.version.clone()),
@@ -91,8 +103,19 @@ const RULES: [Rule; 7] = [
         what: "the kind of address",
         of: |node| first_used(node).and_then(|(_, port)| port.address_kind()),
         severity: Severity::Warning,
-        remedy: "such pairs use TCP; give the ports one kind of address, or choose ports with \
-                 TWILL_VERBS_PORTS and TWILL_VERBS_GID_INDEX",
+        remedy: "give the ports one kind of address, or choose ports with TWILL_VERBS_PORTS and \
+                 TWILL_VERBS_GID_INDEX",
+    },
+    Rule {
+        what: "the partition",
+        of: |node| {
+            let keys = node.used_ports().filter_map(|(_, port)| port.partition_key);
+            let names = keys.map(|key| format!("{:#06x}", PartitionKey(key).partition()));
+            names.collect::<BTreeSet<_>>().into_iter().reduce(|all, next| all + " and " + &next)
+        },
+        severity: Severity::Warning,
+        remedy: "name one that all nodes are in with TWILL_VERBS_PARTITION, or add the ports to one \
+                 in the subnet manager",
     },
     Rule {
         what: "the number of ports in use",
@@ -102,7 +125,11 @@ const RULES: [Rule; 7] = [
     },
     Rule {
         what: "the port's rate",
-        of: |node| first_used(node).map(|(_, port)| port.rate()),
+        of: |node| {
+            let (_, port) = first_used(node)?;
+            let members = port.bond_members.map(|members| format!("{members} x "));
+            Some(members.unwrap_or_default() + &port.rate())
+        },
         severity: Severity::Warning,
         remedy: "check the cable and the switch port of the slower nodes",
     },
@@ -138,11 +165,86 @@ impl Rule {
     }
 }
 
+/// What decides whether an opened port may reach another. The host's part of its GID does not.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Network {
+    kind: usize,
+    prefix: [u8; 16],
+    key: u16,
+    is_standby: bool,
+}
+
+impl Network {
+    const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+
+    fn of(port: &Port) -> Option<Self> {
+        let gid = port.gids.iter().find(|gid| Some(gid.index) == port.gid_index)?;
+        let kind = Self::KINDS.iter().position(|kind| kind.to_string() == gid.kind)?;
+        let prefix = match gid.address.parse().ok()? {
+            IpAddr::V4(_) => 0xffff << 32,
+            IpAddr::V6(ip) if Self::KINDS[kind] == GidKind::InfiniBand => ip.to_bits() >> 64 << 64,
+            IpAddr::V6(_) => 0,
+        };
+        let (prefix, key) = (prefix.to_be_bytes(), port.partition_key?);
+        Some(Self { kind, prefix, key, is_standby: port.standby })
+    }
+
+    fn may_reach(&self, other: &Self) -> bool {
+        let parts = |it: &Self| (Self::KINDS[it.kind], Gid(it.prefix), PartitionKey(it.key));
+        may_reach(parts(self), parts(other))
+    }
+}
+
+/// Adds a problem where two nodes have verbs and cannot use it, or only a standby. It goes to the
+/// node that has fewer like it.
+fn find_unreachable(nodes: &mut [Node]) {
+    let networks = answered(nodes).filter_map(|(index, node)| {
+        let all = node.opened_ports().map(|(_, port)| Network::of(port));
+        Some((all.collect::<Option<BTreeSet<_>>>().filter(|all| !all.is_empty())?, index))
+    });
+    let groups = commonest_first(networks);
+    for (place, (own, indices)) in groups.iter().enumerate() {
+        let (mut unreached, mut by_standby) = (0, 0);
+        for (others, holders) in &groups[..=place] {
+            let paths = own.iter().flat_map(|here| others.iter().map(move |there| (here, there)));
+            let paths = paths.filter(|(here, there)| here.may_reach(there));
+            let peers = holders.len() - usize::from(others == own);
+            match paths.map(|(here, there)| here.is_standby || there.is_standby).min() {
+                None => unreached += peers,
+                Some(true) => by_standby += peers,
+                Some(false) => {}
+            }
+        }
+        for &index in indices {
+            let node = &mut nodes[index];
+            let set = node.settings.iter().filter(|(name, _)| *name == "TWILL_TRANSPORTS");
+            let allowed = Settings::from_vars(set).unwrap_or_default().get(&settings::TRANSPORTS);
+            let without_verbs = match allowed.is_none_or(|it| it.contains(&Kind::Tcp)) {
+                true => (Severity::Warning, "use TCP"),
+                false => (Severity::Error, "have no transport"),
+            };
+            let standby = (Severity::Warning, "use a standby port");
+            for (peers, (severity, effect)) in [(unreached, without_verbs), (by_standby, standby)] {
+                node.problems.extend((peers > 0).then(|| {
+                    Problem {
+                        severity,
+                        found: format!("its pairs with {} {effect}", count(peers, "other node")),
+                        remedy:
+                            "give the fastest ports one kind of address, one InfiniBand subnet \
+                             prefix, and full membership of one partition"
+                                .into(),
+                    }
+                }));
+            }
+        }
+    }
+}
+
 fn answered(nodes: &[Node]) -> impl Iterator<Item = (usize, &Node)> {
     nodes.iter().enumerate().filter(|(_, node)| node.unreachable.is_none())
 }
 
-fn commonest_first<V>(values: impl Iterator<Item = (String, V)>) -> Vec<(String, Vec<V>)> {
+fn commonest_first<K: Ord + Clone, V>(values: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
     let mut values = grouped(values);
     values.sort_by_key(|(_, holders)| Reverse(holders.len()));
     values

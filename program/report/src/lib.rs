@@ -27,7 +27,7 @@ mod validation;
 pub use compare::{CompareError, Comparison};
 pub use doctor::Diagnosis;
 pub use inspect::Sources;
-pub use node::{Device, Gid, Node, Pcie, PcieLink, Port, Problem, Severity};
+pub use node::{Device, Gid, Node, Pcie, PcieLink, Port, Problem, Severity, Tuning};
 pub use outputs::{Destinations, Format, WriteError};
 pub use render::Stored;
 pub use show::{min_median_max, units::Unit, visible};

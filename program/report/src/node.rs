@@ -44,8 +44,40 @@ pub struct Node {
     pub between_nodes: Option<String>,
     /// Its RDMA devices.
     pub devices: Vec<Device>,
+    /// What the verbs transport works with, if it opens.
+    pub tuning: Option<Tuning>,
     /// What is wrong.
     pub problems: Vec<Problem>,
+}
+
+/// The verbs transport's thresholds, the costs that they follow from, and its limits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tuning {
+    /// The length from which a message whose registration is cached is read, if any is.
+    pub get_bytes: Option<u64>,
+    /// The same for a buffer that must be registered each time.
+    pub uncached_get_bytes: Option<u64>,
+    /// The length from which the uncached buffer of a get or put is registered in fragments, if any.
+    pub pipelined_bytes: Option<u64>,
+    /// The length of those fragments.
+    pub fragment_bytes: u64,
+    /// The rate of the preferred ports together, in megabits a second.
+    pub megabits: u32,
+    /// The time to register and deregister one page.
+    pub registration_ns: f64,
+    /// What each further byte adds to that.
+    pub registered_byte_ns: f64,
+    /// The time to copy a byte.
+    pub copied_byte_ns: f64,
+    /// Why registrations are not cached, unless they are.
+    pub uncached_because: Option<String>,
+    /// The pool of reliable queue pairs of a rank that is alone on the node.
+    pub queue_pairs: u32,
+    /// The node's physical cores.
+    pub cores: u32,
+    /// The pool of each rank when every core has one.
+    pub queue_pairs_per_core: u32,
 }
 
 /// An RDMA adapter.
@@ -68,6 +100,12 @@ pub struct Device {
     pub numa_node: Option<u32>,
     /// The CPUs near it.
     pub local_cpus: String,
+    /// The most queue pairs of all processes together (`max_qp`), if it could be opened.
+    pub max_queue_pairs: Option<u32>,
+    /// Whether it has reliable connections, if it could be opened.
+    pub has_connections: Option<bool>,
+    /// Whether it has shared receive queues, if it could be opened.
+    pub has_shared_receives: Option<bool>,
     /// Its ports.
     pub ports: Vec<Port>,
 }
@@ -123,6 +161,14 @@ pub struct Port {
     pub gid_reason: String,
     /// Whether Twill will use the port.
     pub used: bool,
+    /// Whether it is used only where the faster or nearer ports do not reach.
+    pub standby: bool,
+    /// The partition key that Twill would use, if the port is usable.
+    pub partition_key: Option<u16>,
+    /// The traffic class that Twill would use, if the port is usable.
+    pub traffic_class: Option<u8>,
+    /// The links that carry its traffic at once, if it is a bond.
+    pub bond_members: Option<u8>,
 }
 
 /// An entry of a GID table.

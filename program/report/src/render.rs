@@ -3,8 +3,8 @@
 use twill_benches::Report;
 
 use crate::{
-    Diagnosis, Format, Pair, ReadError, Validation, bench, doctor, page, show::table, spreadsheet,
-    stored, validation,
+    Diagnosis, Format, Pair, ReadError, Validation, bench, describe, doctor, page, show::table,
+    spreadsheet, stored, validation,
 };
 
 /// What a command wrote with `--json`.
@@ -101,7 +101,9 @@ impl Diagnosis {
     fn to_csv(&self) -> String {
         let rows = self.nodes.iter().flat_map(|node| {
             let facts = node.unreachable.clone().map(|why| vec![("no answer".into(), why)]);
-            let facts = facts.unwrap_or_else(|| node.facts()).into_iter();
+            let measured = describe::tuning_facts(std::slice::from_ref(node));
+            let measured = measured.into_iter().map(|(name, value)| (name.into(), value));
+            let facts = facts.unwrap_or_else(|| node.facts()).into_iter().chain(measured);
             facts.map(|(name, value)| [&*node.host, &name, &value].map(spreadsheet::text).into())
         });
         spreadsheet::write(&["host", "fact", "value"], rows)

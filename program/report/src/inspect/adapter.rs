@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use twill_transport_verbs::select::{Candidate, Survey};
+use twill_transport_verbs::select::{Candidate, Chosen, Survey};
 
 use super::{entries, read};
 use crate::{Device, Gid, Pcie, PcieLink, Port};
@@ -21,6 +21,9 @@ pub fn describe_all(root: &Path, survey: Option<&Survey>) -> Vec<Device> {
         if device.firmware.is_empty() {
             device.firmware.clone_from(&able.firmware);
         }
+        device.max_queue_pairs = Some(able.queue_pairs);
+        device.has_connections = Some(able.reads_in_flight > 0);
+        device.has_shared_receives = Some(able.shared_receives > 0);
         device.ports.retain(|port| port.number != candidate.port.number);
         device.ports.push(from_verbs(candidate));
         device.ports.sort_by_key(|port| port.number);
@@ -28,10 +31,13 @@ pub fn describe_all(root: &Path, survey: Option<&Survey>) -> Vec<Device> {
     devices
 }
 
-pub fn mark_used(devices: &mut [Device], chosen: &Candidate) {
-    let device = devices.iter_mut().filter(|device| device.name == chosen.device.name());
+pub fn mark_used(devices: &mut [Device], chosen: &Chosen<'_>) {
+    let Chosen { candidate, is_standby, .. } = *chosen;
+    let device = devices.iter_mut().filter(|device| device.name == candidate.device.name());
     for port in device.flat_map(|device| &mut device.ports) {
-        port.used |= port.number == chosen.port.number;
+        if port.number == candidate.port.number {
+            (port.used, port.standby) = (true, is_standby);
+        }
     }
 }
 
@@ -60,6 +66,7 @@ fn from_sysfs(name: &str, directory: &Path) -> Device {
         numa_node: file("device/numa_node").parse().ok(),
         local_cpus: file("device/local_cpulist"),
         ports: ports.collect(),
+        ..Device::default()
     }
 }
 
@@ -91,6 +98,10 @@ fn from_verbs(candidate: &Candidate) -> Port {
         gid_index: choice.map(|choice| choice.entry.index),
         gid_reason: choice.map(|choice| choice.reason.to_string()).unwrap_or_default(),
         used: false,
+        standby: false,
+        partition_key: choice.map(|choice| choice.partition.0),
+        traffic_class: choice.map(|choice| choice.traffic_class),
+        bond_members: choice.map(|choice| choice.bond_members).filter(|members| *members > 1),
     }
 }
 

@@ -2,26 +2,31 @@
 
 use twill_bootstrap::locality::Cpus;
 use twill_transport::Kind;
-use twill_transport_verbs::MIN_LOCKED_MEMORY;
+use twill_transport_verbs::{MIN_LOCKED_MEMORY, device::PartitionKey};
 
 use super::{Sources, entries, read};
 use crate::{
-    Device, Node, Pcie, Port, Problem, Severity,
+    Device, Node, Pcie, Port, Problem, Severity, Tuning,
     show::units::{Unit, size},
 };
 
 /// Under this limit, the receive queue shrinks or large windows cannot be registered.
 const AMPLE_LOCKED_MEMORY: u64 = 1 << 30;
 
+/// With fewer, not even the six neighbours of a three-dimensional stencil have one each.
+const FEW_CONNECTIONS: u32 = 6;
+
 pub fn problems(node: &Node, sources: &Sources, allowed: &[Kind]) -> Vec<Problem> {
     let mut problems = Vec::new();
     for device in &node.devices {
         problems.extend(device.pcie.as_ref().and_then(|pcie| narrow_bus(device, pcie)));
-        if device.ports.iter().any(|port| port.used) {
+        if device.ports.iter().any(|port| port.used && !port.standby) {
             problems.extend(placement(node, device, sources));
         }
     }
     problems.extend(node.used_ports().flat_map(|(device, port)| small_mtu(device, port)));
+    problems.extend(node.opened_ports().flat_map(|(device, port)| limited_member(device, port)));
+    problems.extend(few_connections(node));
     problems.extend(locked_memory(node));
     problems.extend(attach(node, sources));
     problems.extend(transports(node, allowed));
@@ -110,6 +115,43 @@ fn small_mtu(device: &Device, port: &Port) -> Option<Problem> {
     };
     let found = format!("{}:{number} has an MTU of {mtu}, and can do {max_mtu}", device.name);
     (mtu < max_mtu).then(|| warning(found, remedy))
+}
+
+fn limited_member(device: &Device, port: &Port) -> Option<Problem> {
+    let key = port.partition_key.map(PartitionKey).filter(|key| !key.is_full())?;
+    let found = format!(
+        "{}:{} has the partition key {key}, so it reaches only full members",
+        device.name, port.number
+    );
+    let remedy = "make it a full member in the subnet manager (partitions.conf for opensm), and \
+                  let TWILL_VERBS_PARTITION name no other partition";
+    Some(warning(found, remedy))
+}
+
+fn few_connections(node: &Node) -> Option<Problem> {
+    let Tuning { queue_pairs, cores, queue_pairs_per_core: each, .. } = *node.tuning.as_ref()?;
+    let limits = node.opened_ports().filter_map(|(it, _)| Some((it.max_queue_pairs?, &it.name)));
+    let (most, name) = limits.min()?;
+    let found = format!(
+        "{name} has {most} queue pairs (max_qp), which leaves {each} to each of {cores} ranks, so \
+         other busy peers get slower datagrams"
+    );
+    let remedy = "raise the driver's or firmware's limit (log_num_qp, or a virtual function's \
+                  share), or run fewer ranks with more threads";
+    // A pool that does not shrink with more ranks is bounded by something else.
+    (node.has_connections() && each < FEW_CONNECTIONS.min(queue_pairs))
+        .then(|| warning(found, remedy))
+}
+
+/// For a node on which the user has not switched the registration cache off.
+pub fn uncached(tuning: &Tuning) -> Option<Problem> {
+    let why = tuning.uncached_because.as_ref()?;
+    let remedy = match why.starts_with("userfaultfd") {
+        true => "use Linux 5.15 or later, and allow userfaultfd in a container's seccomp profile",
+        false => "use Linux 5.15 or later, and unset RDMAV_FORK_SAFE and IBV_FORK_SAFE",
+    };
+    let found = format!("registrations are not cached ({why}), so large messages are slower");
+    Some(warning(found, remedy))
 }
 
 /// The transport reports a limit that is too low to open with, if it gets that far.

@@ -1,6 +1,6 @@
 //! The node's properties other than its adapters.
 
-use std::{env, os::unix::fs::PermissionsExt};
+use std::{collections::BTreeSet, env, os::unix::fs::PermissionsExt};
 
 use if_addrs::IfAddr;
 use twill_bootstrap::locality::Cpus;
@@ -40,6 +40,15 @@ pub fn describe(sources: &Sources) -> Node {
         interfaces: interfaces(),
         ..Node::default()
     }
+}
+
+/// The physical cores, allowed or not. If sysfs does not tell, the allowed CPUs.
+pub fn cores(sources: &Sources) -> u32 {
+    let cpus = sources.root.join("sys/devices/system/cpu");
+    let siblings = |name: &String| read(cpus.join(name).join("topology/thread_siblings_list"));
+    let cores: BTreeSet<_> =
+        entries(&cpus).iter().map(siblings).filter(|it| !it.is_empty()).collect();
+    (if cores.is_empty() { sources.cpus.len() } else { cores.len() }) as u32
 }
 
 /// The value in the first line that has one of `names` before `mark`.

@@ -17,9 +17,9 @@ use twill_transport::{
     Error, Identity, JobKey, Kind, ProcessName, WorldName,
     settings::{self, SettingError, Settings},
 };
-use twill_transport_verbs::{Options, device::Library, select::Survey};
+use twill_transport_verbs::{Options, Thresholds, device::Library, select::Survey};
 
-use crate::{Node, Problem, Severity};
+use crate::{Node, Problem, Severity, Tuning};
 
 /// The inputs of an inspection, which a test can replace to mock any machine.
 pub struct Sources {
@@ -141,8 +141,11 @@ impl Node {
         match &opened {
             Ok(()) => {
                 for chosen in chosen.unwrap_or_default() {
-                    adapter::mark_used(&mut self.devices, chosen.candidate);
+                    adapter::mark_used(&mut self.devices, &chosen);
                 }
+                self.tuning = tuning(library, identity, &options, machine::cores(sources)).ok();
+                let tuning = self.tuning.as_ref().filter(|_| options.registration_cache);
+                self.problems.extend(tuning.and_then(advice::uncached));
             }
             Err(Error::Unusable { reason, .. }) => {
                 if !faults.iter().any(|fault| reason.starts_with(*fault)) {
@@ -160,6 +163,33 @@ impl Node {
         let (found, remedy) = message.split_once("; ").unwrap_or((message, otherwise));
         self.problems.push(Problem { severity, found: found.into(), remedy: remedy.into() });
     }
+}
+
+fn tuning(
+    library: &Library,
+    identity: Identity,
+    options: &Options,
+    cores: u32,
+) -> Result<Tuning, Error> {
+    let alone = twill_transport_verbs::tuning(library, identity, options)?;
+    let Thresholds { get, uncached_get, pipelined, fragment, costs, megabits } = alone.thresholds;
+    let crowded = Options { local_ranks: cores, costs: Some(costs), ..options.clone() };
+    let crowded = twill_transport_verbs::tuning(library, identity, &crowded)?;
+    let bytes = |length: usize| (length != usize::MAX).then_some(length as u64);
+    Ok(Tuning {
+        get_bytes: bytes(get),
+        uncached_get_bytes: bytes(uncached_get),
+        pipelined_bytes: bytes(pipelined),
+        fragment_bytes: fragment as u64,
+        megabits,
+        registration_ns: costs.registration,
+        registered_byte_ns: costs.registered_byte,
+        copied_byte_ns: costs.copied_byte,
+        uncached_because: alone.uncached_because,
+        queue_pairs: alone.queue_pairs as u32,
+        cores,
+        queue_pairs_per_core: crowded.queue_pairs as u32,
+    })
 }
 
 /// The text of a file, which is empty if it cannot be read.

@@ -5,7 +5,7 @@ use twill_benches::{Report, Row, Series};
 
 use super::{Banner, MAX_ROWS, heat, page, plot, section};
 use crate::{
-    Diagnosis, Node, Outcome, Quantity, Validation, bench, doctor,
+    Diagnosis, Node, Outcome, Quantity, Validation, bench, describe, doctor,
     show::{
         grouped,
         table::{Cell, Table, Tone, row},
@@ -106,6 +106,7 @@ fn nodes(nodes: &[Node]) -> Markup {
         (doctor::problem_table(nodes).at_most(MAX_ROWS))
         (different.at_most(MAX_ROWS))
         (same)
+        (describe::tuning_table(nodes))
         details {
             summary { "Each node" }
             @for node in nodes.iter().take(MAX_ROWS) {

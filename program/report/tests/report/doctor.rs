@@ -4,7 +4,10 @@ use twill_report::{
     Diagnosis, Node,
     Severity::{self, Error, Warning},
 };
-use twill_transport_verbs::device::{Mtu, PortState};
+use twill_transport_verbs::{
+    device::{Mtu, PortState},
+    strict::Adapter,
+};
 
 use crate::{
     has,
@@ -49,6 +52,13 @@ fn a_healthy_node_is_described_in_full_and_has_no_problem() {
         "locked-memory limit unlimited",
         "between nodes verbs",
         "ports in use mlx5_0:1",
+        "registration cache off: TWILL_VERBS_REGISTRATION_CACHE is off",
+        "pool of queue pairs 256 for one rank, and 256 each for 16 ranks",
+        "read if cached, from ",
+        "rate of the ports 100 Gb/s",
+        "registering a page ",
+        "partition key 0xffff (full member)",
+        "traffic class 106",
         "0 errors and 0 warnings on 1 node",
     ];
     has(&table(&Machine::healthy()), &parts);
@@ -95,6 +105,16 @@ fn what_slows_a_job_is_a_warning() {
         it.adapter().ports[0].mtu = Mtu::at_most(1024);
     });
     finds(Warning, "limit is 8 MiB", "ulimit -l", |it| it.locked_memory = Some(8 << 20));
+    finds(Warning, "key 0x7fff (limited member)", "full member", |it| {
+        it.adapter().ports[0].partition_keys = vec![0x7fff];
+    });
+    finds(Warning, "64 queue pairs (max_qp), which leaves 2 to each of 16", "fewer ranks", |it| {
+        it.adapter().queue_pairs = 64;
+    });
+    finds(Warning, "not cached (registered pages are hidden", "RDMAV_FORK_SAFE", |it| {
+        it.variables.clear();
+        it.adapter().needs_fork_init = true;
+    });
     finds(Warning, "attach is refused", "SYS_PTRACE", |it| it.attaches = false);
     finds(Warning, "attach is refused", "ptrace_scope=1", |it| {
         it.attaches = false;
@@ -141,6 +161,59 @@ fn a_second_port_that_is_down_is_only_a_warning() {
 }
 
 #[test]
+fn what_an_adapter_lacks_and_a_bond_are_plain_facts() {
+    let mut machine = Machine::healthy();
+    let adapter = machine.adapter();
+    (adapter.shared_receives, adapter.reads_in_flight, adapter.queue_pairs) = (0, 0, 64);
+    machine.write("sys/class/net/ens1/bonding", "mode=802.3ad 4|ad_num_ports=2");
+    let parts = ["reliable connections none", "receive queue none", "bond members 2", "0 warnings"];
+    has(&table(&machine), &parts);
+}
+
+/// With a second, slower adapter that is far from the allowed CPUs and has a small MTU.
+fn with_standby(key: u16) -> Machine {
+    let mut machine = Machine::healthy();
+    let (directory, function) =
+        ("sys/class/infiniband/irdma0", "sys/class/infiniband/irdma0/device");
+    machine.write(directory, "ports/1/rate=25 Gb/sec");
+    machine.write(function, "numa_node=0|local_cpulist=0-7|max_link_width=8");
+    let directory = machine.root.path().join(directory).display().to_string();
+    let mut standby = Adapter { name: "irdma0".into(), directory, ..Adapter::routed_roce(2) };
+    standby.ports[0].partition_keys = vec![key];
+    machine.adapters.as_mut().unwrap().push(standby);
+    machine.cpus = (8..16).collect();
+    machine
+}
+
+#[test]
+fn a_standby_is_shown_and_is_not_compared() {
+    has(&table(&with_standby(0xffff)), &["ports in use mlx5_0:1\n", "standby yes", "0 warnings"]);
+    let nodes = vec![Machine::healthy().inspect(), with_standby(0xffff).inspect()];
+    has(&Diagnosis::new(nodes).to_table(), &["registering a page", "0 warnings"]);
+}
+
+#[test]
+fn what_two_nodes_will_use_follows_from_all_their_ports_and_keys() {
+    let keyed = |mut machine: Machine, key| {
+        machine.adapter().ports[0].partition_keys = vec![key];
+        machine
+    };
+    let found = |machines: [Machine; 2]| {
+        let nodes = Diagnosis::new(machines.map(|it| it.inspect()).into()).nodes;
+        nodes[1].problems.iter().map(|it| format!("{}\n", it.found)).collect::<String>()
+    };
+    let (healthy, limited) = (Machine::healthy, || keyed(Machine::healthy(), 0x7fff));
+    let differs = "the partition is 0x0012, but 0x7fff on 1 other node";
+    has(&found([healthy(), keyed(healthy(), 0x8012)]), &[differs, "1 other node use TCP"]);
+    has(&found([healthy(), keyed(with_standby(0xffff), 0x8012)]), &[differs, "use a standby"]);
+    has(&found([limited(), limited()]), &["use TCP"]);
+    assert!(!found([healthy(), limited()]).contains("its pairs"));
+    let mut without_tcp = limited();
+    without_tcp.set("TWILL_TRANSPORTS", "shm,verbs");
+    has(&found([limited(), without_tcp]), &["have no transport"]);
+}
+
+#[test]
 fn a_setting_that_stops_every_job_does_not_stop_the_inspection() {
     let node =
         finds(Error, "TWILL_TRANSPORT is", "TRANSPORTS", |it| it.set("TWILL_TRANSPORT", "a"));
@@ -166,5 +239,5 @@ fn among_many_nodes_the_outliers_are_named_on_one_screen() {
         "1 error and 2 warnings on 200 nodes",
     ];
     has(&table, &parts);
-    assert!(!report.has_no_errors() && table.lines().count() < 50, "{table}");
+    assert!(!report.has_no_errors() && table.lines().count() < 60, "{table}");
 }

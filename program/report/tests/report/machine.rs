@@ -57,6 +57,8 @@ impl Machine {
         let mut adapter = Adapter { name, directory, ..Adapter::routed_roce(1) };
         adapter.ports[0].mtu = Mtu::at_most(4096);
         machine.adapters = Some(vec![adapter]);
+        // The machine that runs the tests may deny userfaultfd.
+        machine.set("TWILL_VERBS_REGISTRATION_CACHE", "off");
         machine
     }
 
