@@ -7,10 +7,13 @@ mod errors;
 mod queues;
 mod transfers;
 
-use crate::{Result, TestPort, fixture::Fixture};
+use crate::{CheckError, Result, TestPort, fixture::Fixture};
 
 /// The size of a check's source area, and of its target area.
 const CAPACITY: usize = 96 << 10;
+
+/// The one check that needs no reliable connection.
+const DATAGRAMS: &str = "datagrams";
 
 /// One thing that a port must do.
 #[derive(Clone, Copy)]
@@ -33,7 +36,7 @@ pub const CHECKS: [Check; 19] = [
     Check { name: "RDMA read", body: transfers::read },
     Check { name: "atomics under contention", body: atomics::contention },
     Check { name: "shared receive queue", body: queues::shared_receives },
-    Check { name: "datagrams", body: queues::datagrams },
+    Check { name: DATAGRAMS, body: queues::datagrams },
     Check { name: "completion events", body: queues::completion_events },
     Check { name: "bad key", body: errors::bad_key },
     Check { name: "region overrun", body: errors::region_overrun },
@@ -46,6 +49,15 @@ pub const CHECKS: [Check; 19] = [
 impl Check {
     /// Runs it, and returns what was covered.
     pub fn run(&self, test_port: &TestPort) -> Result<String> {
+        if let Some(why) = test_port.lacks_connections().filter(|_| self.name != DATAGRAMS) {
+            return Err(CheckError::Skipped(why.into()));
+        }
+        let key = test_port.setup.partition;
+        if !key.is_full() {
+            return Err(CheckError::Skipped(format!(
+                "with key {key} the port cannot reach itself"
+            )));
+        }
         (self.body)(&Fixture::new(test_port, CAPACITY)?)
     }
 }

@@ -11,6 +11,8 @@ pub enum CounterKind {
     Retransmission,
     /// It helps to explain a fault, but is not one by itself.
     Informational,
+    /// Packets were sent. A port may count the same ones under several names.
+    Sent,
 }
 
 /// Each with the value at which it saturates. All but the last are the InfiniBand specification's.
@@ -45,16 +47,21 @@ const RETRANSMISSIONS: &[&str] = &[
     "retry_exceeded_err",
 ];
 
+/// The InfiniBand specification's, which mlx5 has on RoCE too, then bnxt_re's, irdma's and Soft-RoCE's.
+const SENT: &[&str] = &["port_xmit_packets", "tx_pkts", "ip4OutPkts", "ip6OutPkts", "sent_pkts"];
+
 const INFORMATIONAL_PARTS: &[&str] =
     &["err", "discard", "drop", "retr", "rnr", "cnp", "ecn", "out_of_buffer", "xmit_wait"];
 
 impl CounterKind {
-    /// The kind of the counter with this name, unless it only counts traffic.
+    /// The kind of the counter with this name, unless it counts other traffic.
     pub fn of(name: &str) -> Option<Self> {
         if ERRORS.iter().any(|(error, _)| *error == name) {
             Some(Self::Error)
         } else if RETRANSMISSIONS.contains(&name) {
             Some(Self::Retransmission)
+        } else if SENT.contains(&name) {
+            Some(Self::Sent)
         } else {
             let name = name.to_lowercase();
             INFORMATIONAL_PARTS

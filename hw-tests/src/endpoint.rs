@@ -5,7 +5,8 @@ use std::{thread, time::Instant};
 use twill_transport_verbs::{
     device::{
         AccessFlags, Completion, CompletionChannel, CompletionError, CompletionQueue, Opcode, Path,
-        QueuePair, QueuePairConfig, QueuePairType, ReceiveQueue, Received, SendRequest, Sge,
+        QueuePair, QueuePairConfig, QueuePairType, ReceiveQueue, Received, RemoteAddress,
+        SendRequest, Sge,
     },
     sys::ibv_wc_status,
 };
@@ -18,6 +19,9 @@ use crate::{
 
 /// A completion's status, and its name.
 pub type Status = (ibv_wc_status, &'static str);
+
+/// Every datagram's receive begins with space for a GRH: see ibv_post_recv(3).
+pub const GRH: usize = 40;
 
 /// The deepest queue, and the most segments, that a check uses.
 const DEPTH: u32 = 64;
@@ -138,6 +142,12 @@ impl Endpoint<'_> {
         const ID: u64 = 0xfedc_ba98_7654_3210;
         self.post(ID, opcode, spans, SendFlags::Signalled)?;
         self.expect_success(ID).map(drop)
+    }
+
+    /// Waits until memory has the earlier writes, whose completions only say that the far adapter
+    /// has. It reads the byte at `written` into the first byte of the sources.
+    pub fn flush_writes(&self, written: RemoteAddress) -> Result {
+        self.run(Opcode::Read(written), &[self.fixture.source(0, 1)]).during("a read after it")
     }
 
     pub fn poll(&self) -> Result<Option<Completion>> {

@@ -53,7 +53,11 @@ impl<'o> Fixture<'o> {
         let domain =
             ProtectionDomain::new(&test_port.device).during("making a protection domain")?;
         let half = capacity.next_multiple_of(GUARD) + 2 * GUARD;
-        let memory = Buffers::new(&domain, 1, 2 * half, AccessFlags::all(&test_port.device))
+        let permissions = match test_port.lacks_connections() {
+            Some(_) => AccessFlags::LOCAL_WRITE,
+            None => AccessFlags::all(&test_port.device),
+        };
+        let memory = Buffers::new(&domain, 1, 2 * half, permissions)
             .during(test_port.with_memlock_hint(&format!("registering {} bytes", 2 * half)))?;
         Ok(Self { test_port, domain, memory, half, patterns: AtomicU64::new(0) })
     }

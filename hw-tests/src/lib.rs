@@ -1,7 +1,8 @@
 //! Twill's checks that need a verbs device. `twill validate` runs them.
 //!
 //! Each uses raw verbs on one [`TestPort`], with its own queue pairs and buffers. The checks in
-//! [`conformance`] connect the port to itself, and [`speed`] measures the path to another port.
+//! [`conformance`] connect the port to itself, [`reach`] finds a path to another node, and [`speed`]
+//! measures it.
 
 pub mod conformance;
 pub mod counters;
@@ -9,6 +10,7 @@ mod endpoint;
 mod fixture;
 pub mod pattern;
 mod port;
+pub mod reach;
 pub mod speed;
 
 use std::{fmt, io};

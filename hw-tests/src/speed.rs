@@ -35,18 +35,30 @@ pub type Exchange<'a> = &'a dyn Fn(&[u8]) -> Result<Vec<u8>>;
 struct ConnectionInfo {
     address: Address,
     queue_pair: u32,
+    key: u32,
     target: u64,
-    key: u64,
+}
+
+/// Returns the other side's value for this side's.
+pub(crate) fn swap<T: Pod>(own: T, exchange: Exchange<'_>) -> Result<T> {
+    bytemuck::try_pod_read_unaligned(&exchange(bytemuck::bytes_of(&own))?)
+        .map_err(|_| CheckError::Failed("the peer's message is malformed".into()))
+}
+
+/// Skips on both sides unless both have reliable connections.
+fn need_connections(test_port: &TestPort, exchange: Exchange<'_>) -> Result {
+    let own = test_port.lacks_connections();
+    let peer_lacks = swap(u8::from(own.is_some()), exchange)? != 0;
+    let why = own.or(peer_lacks.then_some("the peer has no reliable connections"));
+    why.map_or(Ok(()), |why| Err(CheckError::Skipped(why.into())))
 }
 
 fn connect(endpoint: &Endpoint<'_>, exchange: Exchange<'_>) -> Result<ConnectionInfo> {
     let RemoteAddress { address: target, key } =
         endpoint.fixture.remote(endpoint.fixture.target(0, 0));
     let (test_port, queue_pair) = (endpoint.fixture.test_port, endpoint.pair.number());
-    let own = ConnectionInfo { address: test_port.address(), queue_pair, target, key: key.into() };
-    let other: ConnectionInfo =
-        bytemuck::try_pod_read_unaligned(&exchange(bytemuck::bytes_of(&own))?)
-            .map_err(|_| CheckError::Failed("the peer's address is malformed".into()))?;
+    let own = ConnectionInfo { address: test_port.address(), queue_pair, target, key };
+    let other = swap(own, exchange)?;
     let path = test_port.path(&other.address, other.queue_pair);
     endpoint.pair.connect(&path).during("connecting to the peer")?;
     exchange(&[])?;
@@ -62,6 +74,7 @@ pub fn round_trips(
 ) -> Result<Vec<f64>> {
     const SENT: u64 = 0;
     const RECEIVED: u64 = 1;
+    need_connections(test_port, exchange)?;
     let fixture = Fixture::new(test_port, PING)?;
     let endpoint = fixture.inline_endpoint(PING as u32)?;
     let (source, target) = (fixture.source(0, PING), fixture.target(0, PING));
@@ -125,6 +138,7 @@ pub fn write_bandwidth(
     time: Duration,
     exchange: Exchange<'_>,
 ) -> Result<Option<f64>> {
+    need_connections(test_port, exchange)?;
     let fixture = Fixture::new(test_port, bytes)?;
     let (endpoint, guarded) = (fixture.endpoint(|_| {})?, fixture.guard(fixture.target(0, bytes)));
     let other = connect(&endpoint, exchange)?;
@@ -140,7 +154,8 @@ pub fn write_bandwidth(
     }
 
     fixture.write(source, &data);
-    let write = Opcode::Write(RemoteAddress { address: other.target, key: other.key as u32 });
+    let target = RemoteAddress { address: other.target, key: other.key };
+    let write = Opcode::Write(target);
     let first = Instant::now();
     endpoint.run(write, &[source])?;
     // On a slow link, a full window would take far longer than the time asked for.
@@ -156,6 +171,7 @@ pub fn write_bandwidth(
         done += 1;
     }
     let rate = (done * len) as f64 / start.elapsed().as_secs_f64();
+    endpoint.flush_writes(target)?;
     exchange(&[])?;
     Ok(Some(rate))
 }

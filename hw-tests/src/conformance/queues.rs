@@ -8,7 +8,7 @@ use twill_transport_verbs::device::{
 use super::{errors::FLUSHED, transfers::Transfer};
 use crate::{
     CheckError, During, Result,
-    endpoint::{Endpoint, SendFlags, connect_pair},
+    endpoint::{Endpoint, GRH, SendFlags, connect_pair},
     fixture::Fixture,
     require,
 };
@@ -99,8 +99,6 @@ pub fn shared_receives(fixture: &Fixture<'_>) -> Result<String> {
 
 pub fn datagrams(fixture: &Fixture<'_>) -> Result<String> {
     const KEY: u32 = 0x1234_5678;
-    /// Every datagram's receive begins with space for a GRH: see ibv_post_recv(3).
-    const HEADER: usize = 40;
     let endpoint = || fixture.endpoint(|config| config.service = QueuePairType::Datagram(KEY));
     let route = fixture.test_port.route(&fixture.test_port.address());
     let route = AddressHandle::new(&fixture.domain, &route).during("making an address handle")?;
@@ -115,7 +113,7 @@ pub fn datagrams(fixture: &Fixture<'_>) -> Result<String> {
     for (len, after_wrong_key) in
         [(0, false), (1, false), (mtu - 1, false), (mtu, false), (9, true)]
     {
-        let (source, target) = (fixture.source(0, len), fixture.target(0, HEADER + mtu));
+        let (source, target) = (fixture.source(0, len), fixture.target(0, GRH + mtu));
         let guarded = fixture.guard(target);
         let transfer = || {
             responder.post_receive(1, &[target])?;
@@ -124,8 +122,8 @@ pub fn datagrams(fixture: &Fixture<'_>) -> Result<String> {
             }
             let data = fixture.fill(source);
             requester.run(to(KEY), &[source])?;
-            responder.expect_receive(1, HEADER + len, None)?;
-            let header = fixture.read(fixture.target(0, HEADER));
+            responder.expect_receive(1, GRH + len, None)?;
+            let header = fixture.read(fixture.target(0, GRH));
             fixture.expect_data(&guarded, &[header, data].concat())
         };
         let after = if after_wrong_key { ", after one with a wrong queue key" } else { "" };

@@ -40,7 +40,10 @@ impl Transfer {
                     requester.run(Opcode::Send, &[source])?;
                     responder.expect_receive(1, len, None)?;
                 }
-                Self::Write => requester.run(Opcode::Write(fixture.remote(target)), &[source])?,
+                Self::Write => {
+                    requester.run(Opcode::Write(fixture.remote(target)), &[source])?;
+                    requester.flush_writes(fixture.remote(target))?;
+                }
                 Self::Read => requester.run(Opcode::Read(fixture.remote(source)), &[target])?,
             }
             responder.expect_no_completion()?;
@@ -146,6 +149,7 @@ pub fn scatter_gather(fixture: &Fixture<'_>) -> Result<String> {
 
     let (data, guarded) = (gathered(), fixture.guard(whole));
     let written = requester.run(Opcode::Write(fixture.remote(whole)), &sources);
+    let written = written.and_then(|()| requester.flush_writes(fixture.remote(whole)));
     written.and_then(|()| fixture.expect_data(&guarded, &data)).during("a gathered write")?;
     Ok(format!("{count} segments"))
 }
@@ -172,6 +176,8 @@ pub fn inline_boundary(fixture: &Fixture<'_>) -> Result<String> {
                 requester.expect_success(2)?;
                 if is_send {
                     responder.expect_receive(1, len, None)?;
+                } else {
+                    requester.flush_writes(fixture.remote(target))?;
                 }
                 fixture.expect_data(&guarded, &data)
             };
@@ -233,7 +239,19 @@ pub fn write(fixture: &Fixture<'_>) -> Result<String> {
         requester.expect_success(3)
     };
     announced().during("a write, once a later send has arrived")?;
-    Ok("0 to 65,539 bytes, and in place before a later send".into())
+
+    let len = SIZES[SIZES.len() - 2];
+    let (source, target, copy) =
+        (fixture.source(0, len), fixture.target(0, len), fixture.target(2 * len, len));
+    let (data, guarded, remote) =
+        (fixture.fill(source), fixture.guard(copy), fixture.remote(target));
+    let read_back = || {
+        requester.post(4, Opcode::Write(remote), &[source], SendFlags::Unsignalled)?;
+        requester.run(Opcode::Read(remote), &[copy])?;
+        fixture.expect_data(&guarded, &data)
+    };
+    read_back().during("a read that is posted right after a write")?;
+    Ok("0 to 65,539 bytes, in place before a later send, and shown by a later read".into())
 }
 
 pub fn read(fixture: &Fixture<'_>) -> Result<String> {

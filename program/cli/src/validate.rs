@@ -76,9 +76,10 @@ struct LimitOptions {
     /// How many times less bandwidth than the best pairs one may have; for latency, twice that
     #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = units::factor)]
     max_spread: f64,
-    /// The most retransmissions that a pair's ports may count in one round
-    #[arg(long, value_name = "N", default_value = "10")]
-    max_retransmissions: u64,
+    /// The most retransmissions that a pair's ports may count in one round [default: 1 in 10,000
+    /// packets sent, and at least 10]
+    #[arg(long, value_name = "N")]
+    max_retransmissions: Option<u64>,
     /// How often a pair that misses a limit is measured again
     #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u8).range(..=10))]
     retests: u8,

@@ -14,7 +14,7 @@ pub struct Criteria {
     baseline: Option<Baseline>,
     tolerance: f64,
     max_spread: f64,
-    pub(crate) max_retransmissions: u64,
+    max_retransmissions: Option<u64>,
 }
 
 /// The figures of an earlier run, by name.
@@ -81,10 +81,16 @@ impl Criteria {
         baseline: Option<Validation>,
         tolerance: f64,
         max_spread: f64,
-        max_retransmissions: u64,
+        max_retransmissions: Option<u64>,
     ) -> Self {
         let baseline = baseline.as_ref().map(Baseline::new);
         Self { limits, baseline, tolerance, max_spread, max_retransmissions }
+    }
+
+    /// The retransmissions that may be counted while so many packets are sent. A healthy RoCE
+    /// fabric without flow control drops a few.
+    pub(crate) fn allowed_retransmissions(&self, packets: u64) -> u64 {
+        self.max_retransmissions.unwrap_or((packets / 10_000).max(10))
     }
 
     /// Drops a baseline that cannot be compared with a run over `transport`, and returns why.
@@ -152,7 +158,7 @@ mod tests {
     #[test]
     fn a_limit_is_met_exactly_and_missed_just_past_it() {
         let limits = Limits { min_bytes_per_second: Some(11.25e9), ..Limits::default() };
-        let criteria = Criteria::new(limits, None, 0.2, 1.5, 0);
+        let criteria = Criteria::new(limits, None, 0.2, 1.5, None);
         assert_eq!(criteria.violation(&rate(&[], 11.25e9), None), None);
         let text = criteria.violation(&rate(&[], 11.2e9), None).unwrap();
         assert_eq!(text, "89.6 Gb/s is under the limit of 90.0 Gb/s");
@@ -161,7 +167,7 @@ mod tests {
     #[test]
     fn an_adapter_at_half_its_width_stands_out_even_among_three_nodes() {
         let best = best_quartile(Unit::Bits, [6.4e9, 6.4e9, 12e9, 6.4e9, 12.1e9, 6.4e9]);
-        let criteria = Criteria::new(Limits::default(), None, 0.2, 1.5, 0);
+        let criteria = Criteria::new(Limits::default(), None, 0.2, 1.5, None);
         assert!(criteria.violation(&rate(&[], 6.4e9), best).unwrap().contains("1.9 times worse"));
         assert_eq!(criteria.violation(&rate(&[], 11e9), best), None);
     }
@@ -180,7 +186,7 @@ mod tests {
             pairs: vec![pair(0, 1, 1e9), pair(1, 0, 3e9)],
             ..Validation::default()
         };
-        let mut criteria = Criteria::new(Limits::default(), Some(earlier), 0.2, 1.5, 0);
+        let mut criteria = Criteria::new(Limits::default(), Some(earlier), 0.2, 1.5, None);
         let text = |hosts, value| criteria.violation(&rate(hosts, value), None).unwrap_or_default();
         assert_eq!(text(&["b", "a"], 0.81e9), "");
         assert!(text(&["a", "b"], 1.5e9).ends_with("50% under the baseline's 24.0 Gb/s"));

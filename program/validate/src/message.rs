@@ -73,6 +73,7 @@ pub enum Step {
         port: String,
         check: usize,
     },
+    Datagrams,
     VerbsLatency,
     VerbsBandwidth {
         sender: u32,
@@ -128,6 +129,15 @@ pub struct Inventory {
     pub ports: BTreeMap<String, Option<String>>,
     /// The ports that a job takes, or why it can take none.
     pub chosen: Result<Vec<String>, String>,
+    /// The standbys that are slower than the best port, such as that of a management network.
+    pub slow_standbys: Vec<String>,
+}
+
+impl Inventory {
+    /// Whether `port` is usable, and more than a slow standby.
+    pub fn relies_on(&self, port: &String) -> bool {
+        self.ports.get(port) == Some(&None) && !self.slow_standbys.contains(port)
+    }
 }
 
 impl Finding {

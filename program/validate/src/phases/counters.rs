@@ -6,9 +6,9 @@ use twill_hw_tests::counters::{CounterKind, is_saturated};
 use twill_report::Counter;
 
 use super::Validator;
-use crate::{message::Finding, plan::Group};
+use crate::{Criteria, message::Finding, plan::Group};
 
-/// By name, of the ports that carry a job.
+/// With the packets sent, by name, of the ports that carry a job.
 pub type Retransmissions = BTreeMap<String, u64>;
 
 impl Validator {
@@ -28,7 +28,8 @@ impl Validator {
         self.read_counters();
         for (node, ports) in self.counters.iter().enumerate() {
             for (port, values) in ports.iter().flatten() {
-                self.report.counters.extend(values.iter().map(|(name, &before)| Counter {
+                let faults = values.iter().filter(|it| !is_sent(it.0));
+                self.report.counters.extend(faults.map(|(name, &before)| Counter {
                     node,
                     port: port.clone(),
                     name: name.clone(),
@@ -42,13 +43,14 @@ impl Validator {
     /// Each node's counts as last read.
     pub(super) fn retransmissions(&self) -> Vec<Retransmissions> {
         let of_node = |node: usize| {
-            let ports =
-                self.inventories[node].iter().flat_map(|found| found.chosen.iter().flatten());
+            let ports = self.inventories[node].iter().flat_map(|found| {
+                found.chosen.iter().flatten().filter(|port| found.relies_on(port))
+            });
             let values = ports.filter_map(|port| self.counters[node].as_ref()?.get(port)).flatten();
             let mut sums = Retransmissions::new();
-            for (name, value) in
-                values.filter(|it| CounterKind::of(it.0) == Some(CounterKind::Retransmission))
-            {
+            for (name, value) in values.filter(|it| {
+                is_sent(it.0) || CounterKind::of(it.0) == Some(CounterKind::Retransmission)
+            }) {
                 let sum = sums.entry(name.clone()).or_default();
                 *sum = sum.saturating_add(*value);
             }
@@ -64,19 +66,8 @@ impl Validator {
         before: &[Retransmissions],
         after: &[Retransmissions],
     ) -> Finding {
-        if nodes.iter().all(|&node| after[node].is_empty()) {
-            return Finding::skipped(
-                "the driver has no counter of retransmissions that Twill knows",
-            );
-        }
-        let rises = nodes.iter().flat_map(|&node| {
-            after[node].iter().filter_map(move |(name, after)| {
-                let rise = after.checked_sub(*before[node].get(name)?).filter(|&rise| rise > 0)?;
-                Some((rise as f64, format!("{name} +{rise} on {}", self.host(node))))
-            })
-        });
-        let (counts, names): (Vec<_>, Vec<_>) = rises.unzip();
-        Finding { detail: names.join(", "), ..Finding::measured(Some(counts.iter().sum())) }
+        let hosts = nodes.iter().map(|&node| (self.host(node), &before[node], &after[node]));
+        check_retransmissions(&hosts.collect::<Vec<_>>(), &self.plan.criteria)
     }
 
     pub(super) fn check_counters(&mut self) {
@@ -101,6 +92,40 @@ impl Validator {
         for (node, errors) in errors.iter().enumerate() {
             self.record(group, NAME, &[node], check_errors(errors));
         }
+    }
+}
+
+fn is_sent(name: &str) -> bool {
+    CounterKind::of(name) == Some(CounterKind::Sent)
+}
+
+/// Of each host, with its counts before and after. The value is how many more were counted than are
+/// allowed.
+fn check_retransmissions(
+    hosts: &[(&str, &Retransmissions, &Retransmissions)],
+    criteria: &Criteria,
+) -> Finding {
+    if hosts.iter().all(|(_, _, after)| after.keys().all(|name| is_sent(name))) {
+        return Finding::skipped("the driver has no counter of retransmissions that Twill knows");
+    }
+    let (mut count, mut packets, mut names) = (0u64, 0u64, Vec::new());
+    for (host, before, after) in hosts {
+        let rises = after.iter().filter_map(|(name, after)| {
+            Some((name, after.checked_sub(*before.get(name)?).filter(|&rise| rise > 0)?))
+        });
+        let (sent, lost): (Vec<_>, Vec<_>) = rises.partition(|it| is_sent(it.0));
+        packets = packets.saturating_add(sent.iter().map(|it| it.1).max().unwrap_or(0));
+        for (name, rise) in lost {
+            count = count.saturating_add(rise);
+            names.push(format!("{name} +{rise} on {host}"));
+        }
+    }
+    let allowed = criteria.allowed_retransmissions(packets);
+    let among = if packets > 0 { format!(" in {packets} packets") } else { String::new() };
+    let names = if count > allowed { format!(": {}", names.join(", ")) } else { String::new() };
+    Finding {
+        detail: format!("{count} were counted{among}, and {allowed} are allowed{names}"),
+        ..Finding::measured(Some(count as f64 - allowed as f64))
     }
 }
 
@@ -135,6 +160,23 @@ mod tests {
     use twill_report::Outcome;
 
     use super::*;
+
+    #[test]
+    fn retransmissions_are_judged_against_the_packets_sent_unless_a_number_is_given() {
+        let fails = |lost: u64, sent: u64, most| {
+            let counts = |lost, sent| {
+                let all =
+                    [("packet_seq_err", lost), ("port_xmit_packets", sent), ("tx_pkts", sent)];
+                Retransmissions::from(all.map(|(name, value)| (name.into(), value)))
+            };
+            let criteria = Criteria::new(Default::default(), None, 0.2, 1.5, most);
+            let hosts = [("a", &counts(7, 9), &counts(7 + lost, 9 + sent))];
+            check_retransmissions(&hosts, &criteria).value > Some(0.0)
+        };
+        assert!(!fails(100, 1_000_000, None) && fails(101, 1_000_000, None));
+        assert!(!fails(10, 0, None) && fails(24, 1200, None));
+        assert!(!fails(0, 1_000_000, Some(0)) && fails(1, 1_000_000, Some(0)));
+    }
 
     #[test]
     fn only_a_rise_fails_and_a_counter_that_cannot_rise_is_no_pass() {

@@ -76,11 +76,11 @@ impl Validator {
         self.record(NODES, "has a usable port", &[node], finding);
         // A second port is often left without a cable, but then on every node.
         for (name, fault) in ports.into_iter().filter(|_| chosen.is_ok()) {
-            let others = self.inspected().filter(|it| it.ports.get(&name) == Some(&None)).count();
+            let others = self.inspected().filter(|it| it.relies_on(&name)).count();
             let finding = match fault {
                 None => Finding::passed(""),
                 Some(why) if others == 0 => {
-                    Finding::skipped(format!("on no node is it usable: {why}"))
+                    Finding::skipped(format!("no node relies on it: {why}"))
                 }
                 Some(why) => {
                     Finding::failed(format!("{why} (nodes on which it is usable: {others})"))

@@ -15,6 +15,7 @@ use crate::{
 /// What is done to each pair, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Test {
+    Datagrams,
     VerbsLatency,
     VerbsBandwidth,
     Latency,
@@ -30,6 +31,7 @@ impl Test {
 
     pub fn group(self) -> Group {
         match self {
+            Self::Datagrams => Group::Verbs,
             Self::VerbsLatency | Self::Latency => Group::Latency,
             Self::VerbsBandwidth | Self::Bandwidth => Group::Bandwidth,
             Self::Integrity | Self::Soak => Group::Integrity,
@@ -39,6 +41,7 @@ impl Test {
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Datagrams => "datagrams between nodes",
             Self::VerbsLatency => "verbs send",
             Self::VerbsBandwidth => "verbs RDMA write",
             Self::Latency => criteria::LATENCY,
@@ -88,7 +91,7 @@ impl PairResults {
         old.seconds = seconds;
     }
 
-    /// Records a count of retransmissions, keeping the higher.
+    /// Records the retransmissions beyond those allowed, keeping the higher.
     pub fn record_max(&mut self, key: Key, new: Finding) {
         if self.0.get(&key).is_none_or(|old| new.value > old.value) {
             self.0.insert(key, new);
@@ -122,13 +125,9 @@ impl PairResults {
                 violations.extend(text.map(|text| ((test, from, to), direction + &text)));
             }
         }
-        let most = criteria.max_retransmissions;
-        for (from, to, count) in self.values(Test::Retransmissions).filter(|it| it.2 > most as f64)
-        {
+        for (from, to, _) in self.values(Test::Retransmissions).filter(|it| it.2 > 0.0) {
             let key = (Test::Retransmissions, from, to);
-            let text =
-                format!("{count} were counted, and {most} are allowed: {}", self.0[&key].detail);
-            violations.insert(key, text);
+            violations.insert(key, self.0[&key].detail.clone());
         }
         violations
     }
@@ -153,7 +152,7 @@ impl PairResults {
             } else if let (Outcome::Pass, Some(value)) = (finding.outcome, finding.value) {
                 finding.detail = match key.0.unit() {
                     Some(unit) => unit.show(value),
-                    None if key.0 == Test::Retransmissions => format!("{}", value as u64),
+                    None if key.0 == Test::Retransmissions => finding.detail,
                     None => format!("{:.0} MB checked", value / 1e6),
                 };
             }
@@ -223,7 +222,7 @@ mod tests {
         }
         (
             results,
-            Criteria::new(Limits::default(), None, 0.2, 1.5, 0),
+            Criteria::new(Limits::default(), None, 0.2, 1.5, None),
             ["a", "b", "c"].map(String::from),
         )
     }

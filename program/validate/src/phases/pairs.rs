@@ -72,6 +72,7 @@ impl PairRounds<'_> {
             return vec![((Test::Soak, a, b), integrity(cycle, time))];
         }
         let mut steps = vec![
+            ((Test::Datagrams, a, b), Step::Datagrams),
             ((Test::VerbsLatency, a, b), Step::VerbsLatency),
             ((Test::VerbsBandwidth, a, b), Step::VerbsBandwidth { sender: 0, bytes }),
             ((Test::VerbsBandwidth, b, a), Step::VerbsBandwidth { sender: 1, bytes }),
@@ -125,8 +126,9 @@ impl PairRounds<'_> {
         }
         let after = self.validator.retransmissions();
         for ((&(a, b), keys), findings) in round.iter().zip(keys).zip(found) {
-            let has_stopped = |it: &&Finding| it.fatal || it.outcome == Outcome::Skipped;
-            let stop = findings.iter().find(has_stopped).cloned();
+            // An earlier step alone is skipped for what an adapter lacks.
+            let skip = findings.last().filter(|it| it.outcome == Outcome::Skipped);
+            let stop = findings.iter().find(|it| it.fatal).or(skip).cloned();
             if self.validator.checks_counters() {
                 let (key, nodes) =
                     ((Test::Retransmissions, a, b), &[a, b][..1 + usize::from(a != b)]);

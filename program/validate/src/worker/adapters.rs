@@ -33,6 +33,7 @@ pub fn inventory(settings: &Settings) -> Inventory {
         node: Node::inspect_with(&sources),
         has_device: !matches!(adapters, Err(Error::Absent { .. })),
         ports: adapters.iter().flat_map(|it| &it.survey.ports).map(fault).collect(),
+        slow_standbys: adapters.iter().flat_map(Adapters::slow_standbys).collect(),
         chosen: names.map_err(|error| error.to_string()),
     }
 }
@@ -48,24 +49,38 @@ impl Adapters {
         Ok(Self { survey: Survey::take(&library, &options)?, library, options })
     }
 
+    pub fn slow_standbys(&self) -> Vec<String> {
+        let ports = self.survey.choose().unwrap_or_default();
+        let is_slow = |it: &&Chosen<'_>| {
+            it.is_standby && it.candidate.megabits() < ports[0].candidate.megabits()
+        };
+        ports.iter().filter(is_slow).map(|it| it.candidate.to_string()).collect()
+    }
+
+    /// The allowed CPUs that are near all its ports but the standbys.
+    pub fn near_cpus(&self) -> Vec<usize> {
+        let mut ports = self.survey.choose().unwrap_or_default();
+        ports.retain(|it| !it.is_standby);
+        let is_near =
+            |cpu: &usize| ports.iter().all(|it| it.candidate.device.is_near(&[*cpu]) == Some(true));
+        self.options.cpus.iter().copied().filter(is_near).collect()
+    }
+
     /// Keeps this process in the NUMA node of its ports, if they share one, so that its figures
     /// do not depend on where it happened to start.
     pub fn bind_to_numa_node(&self) {
-        let ports = self.survey.choose().unwrap_or_default();
-        let is_near = |cpu: &&usize| {
-            ports.iter().all(|it| it.candidate.device.is_near(&[**cpu]) == Some(true))
-        };
         let mut near = CpuSet::new();
-        self.options.cpus.iter().filter(is_near).for_each(|cpu| near.set(*cpu));
+        self.near_cpus().into_iter().for_each(|cpu| near.set(cpu));
         // Two ranks on one node need a CPU each.
         if near.count() >= 2 {
             _ = sched_setaffinity(None, &near);
         }
     }
 
-    /// The port that carries a job's messages.
-    pub fn first(&self, timeout: Duration) -> Result<TestPort, Error> {
-        Ok(TestPort::new(&self.survey.choose()?[0], &self.options, timeout))
+    /// The ports that a job opens, the preferred one first.
+    pub fn chosen(&self, timeout: Duration) -> Result<Vec<TestPort>, Error> {
+        let chosen = self.survey.choose()?;
+        Ok(chosen.iter().map(|it| TestPort::new(it, &self.options, timeout)).collect())
     }
 
     pub fn named(&self, name: &str, timeout: Duration) -> Result<TestPort, String> {

@@ -20,7 +20,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use twill::{Communicator, Universe, collective::Kind};
 use twill_benches::{Benchmark, Samples, Traffic};
 use twill_bootstrap::Bootstrap;
-use twill_hw_tests::{CheckError, conformance::CHECKS, counters, speed};
+use twill_hw_tests::{
+    CheckError,
+    conformance::CHECKS,
+    counters,
+    reach::{self, PortPair},
+    speed::{self, Exchange},
+};
 use twill_launcher::remote::frame;
 use twill_report::Distribution;
 use twill_transport::{Identity, settings::Settings};
@@ -39,9 +45,10 @@ struct Worker {
     output: File,
     /// Until the engine takes it over.
     bootstrap: RefCell<Option<Box<dyn Bootstrap>>>,
-    /// Both are opened by the first step that needs them.
+    /// Each is made by the first step that needs them.
     universe: OnceCell<Universe>,
     adapters: OnceCell<Adapters>,
+    port_pair: OnceCell<PortPair>,
 }
 
 /// Why a step did not pass.
@@ -104,6 +111,7 @@ fn run_steps(
         bootstrap: RefCell::new(Some(bootstrap)),
         universe: OnceCell::new(),
         adapters,
+        port_pair: OnceCell::new(),
     };
     for step in &worker.assignment.steps {
         let finding = worker.run(step).unwrap_or_else(|error| *error.0);
@@ -145,9 +153,7 @@ impl Worker {
         let exchange = |data: &[u8]| {
             self.exchange(data).map_err(|error| CheckError::Failed(error.to_string()))
         };
-        // Shorter than the job's timeout, so that the worker's more specific error is the one
-        // reported.
-        let first_port = || self.adapters()?.first(method.timeout * 2 / 3).map_err(StepError::own);
+        let ports = || self.port_pair(&exchange);
         let sample = |world: &Communicator, traffic, bytes| {
             twill_benches::sample(world, traffic, bytes, method.time)
         };
@@ -169,15 +175,16 @@ impl Worker {
                 // The next check starts afresh.
                 Finding { fatal: false, ..finding.map_or_else(|it| *it.0, Finding::passed) }
             }
+            Step::Datagrams => Finding::passed(ports()?.check_datagrams(&exchange)?),
             Step::VerbsLatency => {
-                let trips = speed::round_trips(&first_port()?, rank == 0, method.time, &exchange)?;
+                let trips = speed::round_trips(&ports()?.here, rank == 0, method.time, &exchange)?;
                 let halves = trips.iter().map(|trip| trip / 2.0).collect();
                 latency((rank == 0).then_some(Samples(halves)))
             }
             Step::VerbsBandwidth { sender, bytes } => {
-                let (port, leads) = (first_port()?, rank == sender);
+                let (port, leads) = (&ports()?.here, rank == sender);
                 Finding::measured(speed::write_bandwidth(
-                    &port,
+                    port,
                     leads,
                     bytes,
                     method.time,
@@ -220,6 +227,19 @@ impl Worker {
         adapters.bind_to_numa_node();
         binding::bind(self.identity.name.rank(), &self.assignment.first_hosts);
         Ok(self.adapters.get_or_init(|| adapters))
+    }
+
+    /// The ports by which the two ranks of a pair reach each other.
+    fn port_pair(&self, exchange: Exchange<'_>) -> Result<&PortPair, StepError> {
+        if let Some(pair) = self.port_pair.get() {
+            return Ok(pair);
+        }
+        // Shorter than the job's timeout, so that the worker's more specific error is the one
+        // reported.
+        let timeout = self.assignment.method.timeout * 2 / 3;
+        let ports = self.adapters()?.chosen(timeout).map_err(StepError::own)?;
+        let pair = reach::find(&ports, self.identity.name.rank() == 0, exchange)?;
+        Ok(self.port_pair.get_or_init(|| pair))
     }
 
     fn world(&self) -> Result<Communicator<'_>, StepError> {

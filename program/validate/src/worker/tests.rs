@@ -36,12 +36,12 @@ fn start(
     id: ProcessId,
     size: u32,
     assignment: String,
-    fabric: &strict::Fabric,
+    host: strict::Host,
     reports: &Sender<Report>,
 ) -> UnixStream {
     let (pmi, their_pmi) = UnixStream::pair().unwrap();
     let (mut output, their_output) = io::pipe().unwrap();
-    let library = fabric.host(|host| vec![Adapter::routed_roce(host)]).library();
+    let library = host.library();
     let options = Options { locked_memory: None, ..Options::new(&Settings::default()) };
     let worker = thread::spawn(move || {
         let client = Box::new(Client::join(their_pmi, id.rank, size).unwrap());
@@ -65,6 +65,15 @@ fn start(
 }
 
 fn run(fabric: &strict::Fabric, ranks: usize, steps: &[Step]) -> Vec<Finding> {
+    run_on(fabric, Adapter::routed_roce, ranks, steps)
+}
+
+fn run_on(
+    fabric: &strict::Fabric,
+    adapter: fn(u16) -> Adapter,
+    ranks: usize,
+    steps: &[Step],
+) -> Vec<Finding> {
     let hosts = ["a", "b", "c"].map(String::from);
     let task = Task { nodes: (0..ranks).collect(), steps: steps.into() };
     let mut job = Job::new(0, task, &hosts, METHOD, "worker".as_ref(), Instant::now());
@@ -74,7 +83,8 @@ fn run(fabric: &strict::Fabric, ranks: usize, steps: &[Step]) -> Vec<Finding> {
             match order {
                 Order::Start { id, launch, .. } => {
                     let assignment = launch.arguments[1].display().to_string();
-                    sockets.push(start(id, ranks as u32, assignment, fabric, &sender));
+                    let host = fabric.host(|number| vec![adapter(number)]);
+                    sockets.push(start(id, ranks as u32, assignment, host, &sender));
                 }
                 Order::Reply(_, line) => writeln!(sockets[node], "{line}").unwrap(),
                 other => panic!("{other:?}"),
@@ -105,6 +115,55 @@ fn every_step_passes_and_keeps_the_rules_of_verbs() {
             assert!(finding.outcome == Outcome::Pass && finding.value > Some(0.0), "{finding:?}");
         }
     }
+}
+
+const OF_A_PAIR: [Step; 4] = [
+    Step::Datagrams,
+    Step::VerbsLatency,
+    Step::VerbsBandwidth { sender: 1, bytes: BYTES },
+    Step::Latency { bytes: 8 },
+];
+
+#[test]
+fn first_ports_on_different_planes_are_no_failure() {
+    let crossed = |number| {
+        let mut adapter = Adapter::routed_roce(number);
+        adapter.ports.extend(Adapter::routed_roce(number + 8).ports);
+        adapter.ports[usize::from(number % 2)].network = 1;
+        adapter
+    };
+    let findings = run_on(&strict::Fabric::default(), crossed, 2, &OF_A_PAIR);
+    assert!(findings.iter().all(|it| it.outcome == Outcome::Pass), "{findings:?}");
+    assert!(findings[0].detail.contains("roce0:1 and RoCE v2 10.0.10.1"), "{findings:?}");
+}
+
+#[test]
+fn without_connections_only_the_raw_timings_are_skipped() {
+    use Outcome::{Pass, Skipped};
+    let adapter = |number| Adapter { reads_in_flight: 0, ..Adapter::routed_roce(number) };
+    let findings = run_on(&strict::Fabric::default(), adapter, 2, &OF_A_PAIR);
+    assert!(
+        findings.iter().map(|it| it.outcome).eq([Pass, Skipped, Skipped, Pass]),
+        "{findings:?}"
+    );
+}
+
+#[test]
+fn a_slow_standby_in_another_numa_node_does_not_decide_the_binding() {
+    let (fabric, class) = (strict::Fabric::default(), tempfile::tempdir().unwrap());
+    let adapter = |(name, rate, cpus): (&str, &str, &str)| {
+        let directory = class.path().join(name);
+        for (file, text) in [("ports/1/rate", rate), ("device/local_cpulist", cpus)] {
+            std::fs::create_dir_all(directory.join(file).parent().unwrap()).unwrap();
+            std::fs::write(directory.join(file), text).unwrap();
+        }
+        let directory = directory.display().to_string();
+        Adapter { name: name.into(), directory, ..Adapter::routed_roce(1) }
+    };
+    let host = fabric.host(|_| [("a", "25", "0-1"), ("b", "200", "2-3")].map(adapter).into());
+    let options = Options { cpus: (0..4).collect(), ..Options::new(&Settings::default()) };
+    let adapters = Adapters::of(host.library(), options).unwrap();
+    assert_eq!((adapters.near_cpus(), adapters.slow_standbys()), (vec![2, 3], vec!["a:1".into()]));
 }
 
 #[test]
