@@ -98,9 +98,12 @@ static void use_userfaultfd(void) {
     require(own >= 0 && ioctl(own, UFFDIO_API, &api) == 0, "this machine does not allow userfaultfd");
     require(syscall(SYS_ioctl, own, UFFDIO_REGISTER, &wanted) == -1 && errno == EBUSY, "Twill did not watch");
     require(ioctl(own, UFFDIO_REGISTER, &wanted) == 0, "the program's userfaultfd was refused");
-    long before = count("registrations") + count("wqes_send");
-    shift(pages, in, MIB);
-    require(count("registrations") + count("wqes_send") > before + 2, "a registration that is not watched was used");
+    /* Each round now registers, or else copies in many fragments. */
+    char *usual = out;
+    out = pages;
+    require(growth("registrations", message_1m, 0, 2) + growth("wqes_send", message_1m, 0, 2) / 100 >= 2 * size,
+            "a registration that is not watched was used");
+    out = usual;
     require(ioctl(own, UFFDIO_UNREGISTER, &wanted.range) == 0, "the program's userfaultfd lost its range");
     close(own);
     munmap(pages, MIB);

@@ -200,9 +200,21 @@ fn discarding(len: usize) -> Buffer {
 /// Each thread keeps a few scratch areas, so that a repeated collective does not allocate.
 const KEPT_AREAS: usize = 4;
 const LARGEST_KEPT: usize = 8 << 20;
+/// It also keeps one large area, which `malloc` would map anew each time, and an adapter register. But
+/// only from the second that is needed within this many areas, and for as long as that goes on.
+const LARGE_INTERVAL: u32 = 64;
+const LARGEST_REPEATED: usize = 256 << 20;
+
+struct Spare {
+    small: Vec<Vec<u128>>,
+    large: Option<Vec<u128>>,
+    /// The areas that have been given back since the last large one.
+    since_large: u32,
+}
 
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<u128>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Spare> =
+        const { RefCell::new(Spare { small: Vec::new(), large: None, since_large: u32::MAX }) };
 }
 
 /// A span with its own memory, or one that borrows the caller's.
@@ -223,7 +235,10 @@ impl Scratch {
 
     fn owning(team: Subteam<'_>, len: usize) -> Self {
         let words = len.div_ceil(size_of::<u128>());
-        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+        let take = |spare: &mut Spare| {
+            if len > LARGEST_KEPT { spare.large.take() } else { spare.small.pop() }
+        };
+        let spare = SPARE.try_with(|spare| take(&mut spare.borrow_mut())).ok().flatten();
         match spare
             .filter(|memory| memory.len() >= words)
             .map_or_else(|| fallible::zeroed(words), Ok)
@@ -276,9 +291,18 @@ impl Scratch {
 
     fn recycle(memory: Vec<u128>) {
         let _ = SPARE.try_with(|spare| {
-            let mut spare = spare.borrow_mut();
-            if spare.len() < KEPT_AREAS && size_of_val(&memory[..]) <= LARGEST_KEPT {
-                spare.push(memory);
+            let (spare, len) = (&mut *spare.borrow_mut(), size_of_val(&memory[..]));
+            if len > LARGEST_KEPT {
+                let is_repeated = std::mem::take(&mut spare.since_large) < LARGE_INTERVAL;
+                spare.large = (is_repeated && len <= LARGEST_REPEATED).then_some(memory);
+                return;
+            }
+            spare.since_large = spare.since_large.saturating_add(1);
+            if spare.since_large == LARGE_INTERVAL {
+                spare.large = None;
+            }
+            if spare.small.len() < KEPT_AREAS {
+                spare.small.push(memory);
             }
         });
     }
