@@ -51,6 +51,8 @@ pub struct Sender {
     pub failure: Option<Failure>,
     /// The link has used atomics, so a window's lock may depend on this connection.
     pub has_atomics: bool,
+    /// The peer has been told that it may close it, so no first atomic may use it.
+    pub is_offered: bool,
     peer: ProcessName,
     id: u64,
     /// The credits that were given back, and whether none has been requested since.
@@ -87,6 +89,7 @@ impl Connection {
             mode: Mode::Transfers,
             failure: None,
             has_atomics: false,
+            is_offered: false,
             peer,
             id,
             returned: 0,
@@ -173,7 +176,7 @@ impl Sender {
         resources.commands.push(Command::Close(self.peer, self.id));
     }
 
-    fn drain(&mut self) {
+    pub fn drain(&mut self) {
         self.mode = if self.mode == Mode::Closed { Mode::Closed } else { Mode::Draining };
         self.queues.iter_mut().for_each(|queue| queue.inline_until = 0);
     }
@@ -209,10 +212,14 @@ impl Sender {
         let mut datagrams = resources.datagrams.lock();
         let (arrived, rest) = queues[0].unacknowledged_messages();
         datagrams.send_control(self.peer, kind.about(self.id, arrived), &[]);
-        for (header, payload) in rest {
+        for &(header, payload) in &rest {
             datagrams.send(self.peer, &header, payload.len(), &mut |space| {
                 space.copy_from_slice(payload)
             });
+        }
+        // While it is unacknowledged, no other transport takes over what the peer may have had already.
+        if !rest.is_empty() {
+            datagrams.send_control(self.peer, kind.about(self.id, arrived), &[]);
         }
         datagrams.connections.remove(&self.peer);
         datagrams.set_flags(self.peer, Flags::IS_CONNECTED, false);

@@ -9,7 +9,7 @@ mod vci;
 
 use std::{
     io,
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd, RawFd},
     process,
     sync::{Arc, mpsc},
     thread::JoinHandle,
@@ -121,6 +121,7 @@ impl Drop for Thread {
 }
 
 fn run(mut vcis: Vec<Vci>) {
+    let mut broken = Vec::new();
     while let Some(any) = vcis.first().map(|vci| vci.resources.clone()) {
         any.commands.1.clear();
         any.registrations.release_stale();
@@ -132,25 +133,32 @@ fn run(mut vcis: Vec<Vci>) {
         drop(any);
         let is_new = !added.is_empty();
         vcis.extend(added);
-        vcis.retain(|vci| !vci.has_shut_down());
+        // Their descriptors' numbers may be given out again.
+        vcis.extract_if(.., |vci| vci.has_shut_down()).for_each(|_| broken.clear());
         if !is_new {
-            sleep(&mut vcis);
+            sleep(&mut vcis, &mut broken);
         }
     }
 }
 
-fn sleep(vcis: &mut [Vci]) {
+/// The descriptors of a device that was removed stay ready for ever, so they are noted as `broken`.
+fn sleep(vcis: &mut [Vci], broken: &mut Vec<RawFd>) {
     let all: Vec<_> = vcis.iter().map(|vci| vci.resources.clone()).collect();
     let Some(first) = all.first() else { return };
     let devices = first.rails.iter().map(|rail| rail.domain.device());
     let sources = devices.clone().map(AsFd::as_fd).chain([first.commands.1.as_fd()]);
     let sources = sources.chain(all.iter().flat_map(|resources| resources.datagrams.descriptors()));
+    let sources = sources
+        .map(|fd| if broken.contains(&fd.as_raw_fd()) { first.commands.1.as_fd() } else { fd });
     let mut watched: Vec<_> =
         sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
     let limit =
         vcis.iter().map(Vci::deadline).min().map(|it| it.saturating_duration_since(Instant::now()));
     // An early return only costs one more round.
     _ = poll(&mut watched, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
+    let have_failed =
+        watched.iter().filter(|it| it.revents().intersects(PollFlags::ERR | PollFlags::HUP));
+    broken.extend(have_failed.map(|it| it.as_fd().as_raw_fd()));
     let mut are_ready = watched.iter().map(|it| !it.revents().is_empty());
     for (device, _) in devices.zip(&mut are_ready).filter(|(_, is_ready)| *is_ready) {
         while let Some(event) = device.next_event() {

@@ -197,6 +197,7 @@ impl Locked<'_> {
                     Frame::Damaged => {
                         return ended.push((peer, Status::Failed, "it sent a damaged frame"));
                     }
+                    Frame::Restart => return inbox.push_back(Event::Restart(peer)),
                     Frame::Control(control, payload) => (control, payload),
                 };
                 if matches!(control.kind, Open | Returned | CreditRequest) || control.kind.closes()
@@ -252,9 +253,11 @@ impl Locked<'_> {
     }
 
     pub fn forget(&mut self, peer: ProcessName) {
+        let was_reported = matches!(self.streams.status(peer), Status::Silent | Status::Failed);
         self.streams.forget(peer);
-        self.errors.remove(&peer);
-        self.inbox.retain(|event| !matches!(event, Event::Lost(lost, _) if *lost == peer));
+        if self.errors.remove(&peer).is_some() && was_reported {
+            self.inbox.retain(|event| !matches!(event, Event::Lost(lost, _) if *lost == peer));
+        }
     }
 
     /// Why `peer` takes no more, unless it does.

@@ -268,6 +268,9 @@ impl Drop for VerbsLink {
     /// The control thread sees to the remaining messages. This waits only for the requests of
     /// transfers, since the adapter is using the caller's memory for them.
     fn drop(&mut self) {
+        if self.transfers.as_ref().is_some_and(|it| it.has_atomics()) {
+            self.resources.datagrams.lock().set_flags(self.peer, Flags::HAS_ATOMICS, false);
+        }
         let (Some(connection), Some(_)) = (&self.connection, &self.transfers) else { return };
         let deadline = Instant::now() + self.resources.options.timeout;
         loop {

@@ -66,14 +66,14 @@ impl Rail {
         })
     }
 
-    /// Makes a queue pair in `domain` with as much inline data as is useful and allowed.
+    /// Makes a queue pair in `domain`, in the reset state, with as much inline data as is useful and allowed.
     pub fn queue_pair_with_inline(
         &self,
         domain: &ProtectionDomain,
         config: QueuePairConfig,
     ) -> io::Result<QueuePair> {
         let make = |inline: usize| {
-            QueuePair::new(domain, QueuePairConfig { inline: inline as u32, ..config.clone() })
+            QueuePair::in_reset(domain, QueuePairConfig { inline: inline as u32, ..config.clone() })
         };
         // ibv_query_device(3) has no limit for inline data, so try smaller sizes in turn.
         make(MAX_INLINE).or_else(|_| make(96)).or_else(|_| make(0))

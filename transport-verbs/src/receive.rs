@@ -50,6 +50,8 @@ const BATCH: usize = 32;
 pub enum Event {
     Message(ProcessName, Header, Box<[u8]>),
     Control(ProcessName, Control),
+    /// The peer's later messages are from a new stream.
+    Restart(ProcessName),
     /// The first connection on a rail is about to be made.
     Queue(Box<Queue>),
     /// A connection has been made on the rail with this index.
@@ -172,6 +174,7 @@ impl Endpoint {
                     queue.refill(&self.resources, None);
                 }
             }
+            Event::Restart(peer) => drop(self.repeats.remove(&peer)),
             Event::Queue(queue) => self.queues.push(*queue),
             Event::Connected(rail, incoming) => {
                 if let Some(queue) = self.queues.iter_mut().find(|queue| queue.rail == rail) {

@@ -185,19 +185,21 @@ impl Registrations {
         let span = merged.iter().fold(range.clone(), |span, it| {
             span.start.min(it.range.start)..span.end.max(it.range.end)
         });
-        let watch = |range: &_| match promise {
+        let watch = |range: &_, own| match promise {
             Some(_) => Some(None),
-            None => self.watcher().ok()?.watch(range).map(Some),
+            None => self.watcher().ok()?.watch(range, own).map(Some),
         };
         // The neighbours' pages are not the caller's. If their own watches are intact once the new one
         // is in place, no change to them has gone unseen.
-        let widened = (span != range).then(|| watch(&span)).flatten();
+        let widened = (span != range && (promise.is_some() || watch(&range, true).is_some()))
+            .then(|| watch(&span, false))
+            .flatten();
         let watch = match widened.filter(|_| !merged.iter().any(|it| it.is_stale())) {
             Some(watch) => {
                 range = span;
                 watch
             }
-            None => watch(&range)?,
+            None => watch(&range, true)?,
         };
         drop(merged);
         // It is pinned for writing, or a later store could replace a page through copy-on-write.

@@ -49,8 +49,15 @@ pub struct Datagram<'a> {
     pub data: &'a [u8],
     /// It wakes the receiver's control thread.
     pub is_solicited: bool,
-    /// Another path is more likely to work.
-    pub is_speculative: bool,
+    pub confidence: Confidence,
+}
+
+/// How likely a datagram's path is to work.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Confidence {
+    HasAnswered,
+    BestGuess,
+    OtherGuess,
 }
 
 #[derive(Clone, Copy)]
@@ -61,12 +68,14 @@ pub struct Timeouts {
     pub brief: Micros,
 }
 
-/// The ticks after which a quiet peer is probed, and after which an unused one is removed.
+/// The ticks after which a quiet peer is probed, and after which an unused one is. That is removed
+/// once it has left or does not answer: while it lives, it may repeat a datagram.
 const TICKS_TO_PROBE: u16 = 4;
 const TICKS_TO_REMOVE: u16 = 32;
 /// The most peers that a tick probes, and that it looks at.
 const PROBES_PER_TICK: usize = 32;
 const VISITS_PER_TICK: usize = 1024;
+const MOST_TOLD_AT_ONCE: usize = 256;
 
 pub struct Streams<W> {
     pub wire: W,
@@ -86,6 +95,8 @@ pub struct Streams<W> {
     /// Kept for their memory.
     spare: Vec<Outbound>,
     reassembly: FxHashMap<ProcessName, Reassembly>,
+    /// The bytes in all of those that came after a gap.
+    early_bytes: usize,
     due: Vec<receiving::Due>,
     /// The peers that wait for room, in order.
     refused: VecDeque<ProcessName>,
@@ -97,6 +108,8 @@ pub struct Streams<W> {
     has_heard: bool,
     has_timed_out: bool,
     is_shutting_down: bool,
+    /// The peers that have yet to be sent this process's last frame, once that has begun.
+    untold: Option<Vec<ProcessName>>,
 }
 
 impl<W: Wire> Streams<W> {
@@ -119,6 +132,7 @@ impl<W: Wire> Streams<W> {
             unacknowledged: 0,
             spare: Vec::new(),
             reassembly: FxHashMap::default(),
+            early_bytes: 0,
             due: Vec::new(),
             refused: VecDeque::new(),
             round_trip: Default::default(),
@@ -127,6 +141,7 @@ impl<W: Wire> Streams<W> {
             has_heard: false,
             has_timed_out: false,
             is_shutting_down: false,
+            untold: None,
         }
     }
 
@@ -144,10 +159,6 @@ impl<W: Wire> Streams<W> {
 
     pub fn node(&mut self, name: ProcessName) -> Option<(&mut Node, &Local)> {
         Some((&mut self.nodes[self.peers.get(&name)?.node], &self.local))
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = ProcessName> {
-        self.visit_order.iter().copied()
     }
 
     pub fn ticks(&self) -> u16 {
@@ -185,7 +196,7 @@ impl<W: Wire> Streams<W> {
             return;
         }
         self.discard_outbound(name);
-        self.reassembly.remove(&name);
+        self.discard_reassembly(name);
         self.last_stream += 1;
         let peer = Peer {
             instance,
@@ -212,9 +223,11 @@ impl<W: Wire> Streams<W> {
             self.discard_outbound(name);
         }
         let Some(peer) = self.peers.get_mut(&name) else { return };
-        if !std::mem::replace(&mut peer.status, status).is_alive() {
+        let before = std::mem::replace(&mut peer.status, status);
+        if !before.is_alive() {
             self.last_stream += 1;
             (peer.out_stream, peer.sent, peer.flags) = (self.last_stream, 0, Flags::default());
+            peer.flags.set(Flags::HAS_LEFT, before == Status::Left);
         }
         peer.heard_at = self.ticks;
     }
@@ -234,6 +247,10 @@ impl<W: Wire> Streams<W> {
             Some(outbound) if status == Status::Silent => outbound.deadline = Micros::MAX,
             _ => drop(self.discard_outbound(name)),
         }
+    }
+
+    fn discard_reassembly(&mut self, name: ProcessName) {
+        self.early_bytes -= self.reassembly.remove(&name).map_or(0, |it| it.early_bytes());
     }
 
     fn discard_outbound(&mut self, name: ProcessName) -> Option<Outbound> {
@@ -289,22 +306,22 @@ impl<W: Wire> Streams<W> {
             let (peer, is_busy) = (entry.get(), self.outbound.contains_key(&name));
             let quiet = self.ticks.wrapping_sub(peer.heard_at);
             let is_watched = is_busy || peer.flags.has(Flags::IS_CONNECTED);
-            match peer.status {
-                Status::Unused if !is_watched && quiet >= TICKS_TO_REMOVE => {
-                    self.nodes.leave(entry.remove().node);
-                    self.reassembly.remove(&name);
-                    continue;
-                }
-                // One that has never been heard does not know this process, and may leave without a word.
-                Status::InUse
-                    if !is_watched
-                        && quiet >= TICKS_TO_PROBE
-                        && peer.flags.has(Flags::WAS_HEARD) =>
-                {
-                    self.send_control(name, FrameType::Probe.about(0, 0), &[], now);
-                    probes += 1;
-                }
-                _ => {}
+            // One that has never been heard does not know this process, and may leave without a word.
+            let knows = peer.flags.has(Flags::WAS_HEARD) && !peer.flags.has(Flags::HAS_LEFT);
+            let is_due = !is_watched
+                && match peer.status {
+                    Status::InUse => knows && quiet >= TICKS_TO_PROBE,
+                    Status::Unused => quiet >= TICKS_TO_REMOVE,
+                    _ => false,
+                };
+            if is_due && !knows {
+                self.nodes.leave(entry.remove().node);
+                self.discard_reassembly(name);
+                continue;
+            }
+            if is_due {
+                self.send_control(name, FrameType::Probe.about(0, 0), &[], now);
+                probes += 1;
             }
             self.visit_order.push_back(name);
         }
@@ -319,17 +336,37 @@ impl<W: Wire> Streams<W> {
         self.is_shutting_down = true;
     }
 
-    /// Sends this process's last frame to `name`, if that knows of it.
-    pub fn send_shutdown(&mut self, name: ProcessName, now: Micros) {
-        let knows =
-            |peer: &Peer| peer.flags.has(Flags::WAS_HEARD) || self.outbound.contains_key(&name);
-        if self.peers.get(&name).is_some_and(knows) {
-            self.send_control(name, FrameType::Shutdown.about(0, 0), &[], now);
+    /// Sends this process's last frame to the next few peers that know of it. Returns whether all have
+    /// had all that was sent. Unless it `tells_idle` peers, only those that have yet to are told.
+    pub fn advance_shutdown(&mut self, tells_idle: bool, now: Micros) -> bool {
+        let shutdown = FrameType::Shutdown.about(0, 0);
+        let mut untold = self.untold.take().unwrap_or_else(|| {
+            // They come first and all at once, since the frame makes a receiver without room take the rest.
+            let awaited: Vec<_> = self.outbound.keys().copied().collect();
+            awaited.into_iter().for_each(|name| self.send_control(name, shutdown, &[], now));
+            self.visit_order
+                .iter()
+                .copied()
+                .filter(|name| !self.outbound.contains_key(name))
+                .collect()
+        });
+        untold.truncate(if tells_idle { usize::MAX } else { 0 });
+        let mut awaited = self.awaited();
+        while awaited < MOST_TOLD_AT_ONCE
+            && let Some(name) = untold.pop()
+        {
+            let knows =
+                |peer: &Peer| peer.flags.has(Flags::WAS_HEARD) && !peer.flags.has(Flags::HAS_LEFT);
+            if self.peers.get(&name).is_some_and(|peer| peer.status.is_alive() && knows(peer)) {
+                self.send_control(name, shutdown, &[], now);
+                awaited += 1;
+            }
         }
+        self.untold.insert(untold).is_empty() && awaited == 0
     }
 
     /// The number of peers that have yet to acknowledge something.
-    pub fn awaited(&self) -> usize {
+    fn awaited(&self) -> usize {
         self.outbound.values().filter(|it| it.deadline != Micros::MAX).count()
     }
 }

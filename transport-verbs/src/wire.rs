@@ -236,7 +236,8 @@ pub enum FrameType {
     Returned,
     /// The sender has returned its credit, and needs some again.
     CreditRequest,
-    /// The sender has not used the connection for `value` probe intervals. Close it if the same holds there.
+    /// The sender has not used the connection for `value` probe intervals. Close it if the same holds
+    /// there. With 0, the sender wants to make a faster one.
     Idle,
     /// The sender's first `value` messages on the connection have arrived. The rest come again, next.
     Close,

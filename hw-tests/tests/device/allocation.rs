@@ -60,5 +60,12 @@ fn messages_and_their_grants_allocate_nothing_once_connected() {
         });
         ALLOCATIONS.get()
     };
-    assert_eq!(stream(1), stream(1000));
+    // Datagrams allocate, so wait for a stretch that a connection has carried.
+    let (mut total, mut before) = (0, 0);
+    until("1,000 messages allocate nothing", || {
+        total += 1000;
+        assert!(total <= 20_000, "messages keep allocating");
+        let now = stream(total);
+        std::mem::replace(&mut before, now) == now
+    });
 }

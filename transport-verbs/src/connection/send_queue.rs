@@ -151,7 +151,7 @@ impl SendQueue {
         };
         let pair = match is_first {
             true => rail.queue_pair_with_inline(&domain, config)?,
-            false => QueuePair::new(&domain, config)?,
+            false => QueuePair::in_reset(&domain, config)?,
         };
         Ok(Self {
             inline_until: 0,
@@ -191,6 +191,7 @@ impl SendQueue {
         index: usize,
     ) -> io::Result<()> {
         self.max_message = self.max_message.min(other.max_message as usize).max(sizes::BUFFER);
+        self.pair.initialise()?;
         self.pair.connect(&resources.rails[self.path.here()].path(other, connection, index))
     }
 

@@ -27,6 +27,8 @@ const IDLE_TICKS: u64 = 8;
 const IDLE_TICKS_WHEN_SCARCE: u64 = 1;
 /// The failures in a row after which a peer is given up, although its datagrams arrive.
 const MOST_FAILURES: u32 = 4;
+/// The probe intervals that a connection must last to end such a series.
+const TICKS_TO_TRUST: u64 = 16;
 /// How soon to try again what needs a link's lock, or waits for this node's adapter.
 const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
@@ -55,6 +57,9 @@ pub struct Entry {
     /// [`Sender::uses`] at the last tick, and the ticks for which that has not changed.
     uses: u64,
     idle_ticks: u64,
+    /// The ticks since it was made, and their number when it was last offered back.
+    age: u64,
+    offered_at: u64,
     /// Set once this side is to close, with whether it gives up on what is in flight.
     closing: Option<bool>,
     /// A failure that has yet to be passed to the sender, with its lane and whether the path is at fault.
@@ -95,6 +100,8 @@ impl Entry {
             stage: stage(queues),
             uses: 0,
             idle_ticks: 0,
+            age: 0,
+            offered_at: 0,
             closing: None,
             failure: None,
             is_recalled: false,
@@ -129,13 +136,32 @@ impl Entry {
         connection.sender.try_with(|sender| work(sender, connection), || resources.wake.notify())
     }
 
-    /// Whether it has not been used for `ticks`, and may be given back.
-    fn is_idle(&self, resources: &Resources, ticks: u64) -> bool {
-        let is_unused =
-            |sender: &mut Sender, _: &_| sender.uses() == self.uses && !sender.has_atomics;
+    /// Runs `then` under the link's lock if it has not been used for `ticks`, and may be given back.
+    fn if_idle(&self, resources: &Resources, ticks: u64, then: fn(&mut Sender)) -> bool {
+        let check = |sender: &mut Sender, _: &_| {
+            ((ticks == 0 || sender.uses() == self.uses) && !sender.has_atomics)
+                .then(|| then(sender))
+        };
         self.closing.is_none()
             && self.idle_ticks >= ticks
-            && self.try_with(resources, is_unused) == Some(true)
+            && self.try_with(resources, check).flatten().is_some()
+    }
+
+    /// Asks the peer to close it if neither side has used it for `ticks`. Only the peer knows its own use,
+    /// and one that is stopped keeps its connection. Returns whether it asked.
+    fn offer(&mut self, resources: &Resources, peer: ProcessName, ticks: u64) -> bool {
+        let offers = self.idle_ticks >= ticks
+            && !resources.datagrams.lock().streams.is_awaited(peer)
+            && self.if_idle(resources, ticks, |sender| sender.is_offered = true);
+        if offers {
+            self.offered_at = self.age;
+            resources.datagrams.lock().send_control(
+                peer,
+                FrameType::Idle.about(self.id, ticks),
+                &[],
+            );
+        }
+        offers
     }
 }
 
@@ -226,10 +252,18 @@ impl Connections {
                 }
             }
             FrameType::Recall => entry.is_recalled = true,
-            FrameType::Idle if entry.is_idle(resources, control.value) => entry.close(false),
+            FrameType::Idle if entry.if_idle(resources, control.value, Sender::drain) => {
+                entry.close(false)
+            }
             FrameType::Close | FrameType::Abort | FrameType::Fatal => {
                 entry.close(control.kind != FrameType::Close);
                 entry.has_peer_closed = true;
+                // The peer does not say which path failed. Those that work will answer again.
+                if let (FrameType::Abort, Some((node, _))) =
+                    (control.kind, resources.datagrams.lock().streams.node(peer))
+                {
+                    entry.paths.iter().skip(1).for_each(|path| node.doubt(*path));
+                }
                 if control.kind == FrameType::Fatal {
                     entry.fail(0, false, "the peer has found a fault on the connection");
                 }
@@ -261,31 +295,45 @@ impl Connections {
     /// Probes the connections, offers idle ones back, and replaces those for which better paths have answered.
     pub fn tick(&mut self) {
         let resources = &*self.resources;
-        for (&peer, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.closing.is_none()) {
-            let Stage::Open(connection) = &entry.stage else { continue };
-            let seen = entry.try_with(resources, |sender, _| {
+        for (&peer, entry) in &mut self.entries {
+            let mut datagrams = resources.datagrams.lock();
+            let (is_known, is_awaited) =
+                (datagrams.streams.peer(peer).is_some(), datagrams.streams.is_awaited(peer));
+            drop(datagrams);
+            if !is_known {
+                entry.close(true);
+                entry.has_peer_closed = true;
+            }
+            let (Stage::Open(connection), None) = (&entry.stage, entry.closing) else { continue };
+            entry.age += 1;
+            let is_declined = !is_awaited && entry.age > entry.offered_at + 1;
+            let uses = entry.try_with(resources, |sender, _| {
+                sender.is_offered &= !is_declined;
                 sender.poll_completions(resources);
                 sender.probe(resources);
-                (sender.uses(), sender.has_atomics)
+                sender.uses()
             });
-            connection.is_probe_due.store(seen.is_none(), Relaxed);
-            entry.idle_ticks =
-                if seen.is_some_and(|it| it.0 == entry.uses) { entry.idle_ticks + 1 } else { 0 };
-            entry.uses = seen.map_or(entry.uses, |it| it.0);
+            connection.is_probe_due.store(uses.is_none(), Relaxed);
+            entry.idle_ticks = if uses == Some(entry.uses) { entry.idle_ticks + 1 } else { 0 };
+            entry.uses = uses.unwrap_or(entry.uses);
+            if entry.age == TICKS_TO_TRUST {
+                self.failures.remove(&peer);
+            }
             let mut datagrams = resources.datagrams.lock();
             let now = datagrams.now();
             datagrams.streams.probe_lanes(peer, false, now);
-            let may_upgrade =
-                entry.may_upgrade && entry.idle_ticks == 0 && seen.is_none_or(|it| !it.1);
             let is_outdone = |(node, local): (&mut Node, &Local)| {
                 node.total_rate(local, &node.lanes(local)) > node.total_rate(local, &entry.paths)
             };
-            if may_upgrade && datagrams.streams.node(peer).is_some_and(is_outdone) {
-                tracing::debug!(%peer, "replacing a connection by a faster one");
-                entry.close(false);
+            let upgrades = entry.may_upgrade
+                && entry.idle_ticks == 0
+                && datagrams.streams.node(peer).is_some_and(is_outdone);
+            drop(datagrams);
+            // While one side only receives, it asks seldom.
+            if upgrades || entry.idle_ticks.is_multiple_of(IDLE_TICKS) {
+                entry.offer(resources, peer, if upgrades { 0 } else { IDLE_TICKS });
             }
         }
-        self.offer_idle(IDLE_TICKS, usize::MAX);
         self.failures
             .retain(|_, failure| failure.at.elapsed() < 4 * self.resources.options.timeout);
         self.retry = Some((Instant::now(), FIRST_PAUSE));
@@ -293,22 +341,13 @@ impl Connections {
 
     /// Makes room in the pool for a later request.
     pub(super) fn relieve(&mut self) {
-        self.offer_idle(IDLE_TICKS_WHEN_SCARCE, 4);
-    }
-
-    /// Asks the peers of up to `most` connections that this side has not used for `ticks` to close them.
-    /// Only they know whether they use them, and one that is stopped keeps its connection.
-    fn offer_idle(&mut self, ticks: u64, most: usize) {
-        let resources = &*self.resources;
-        let mut idle: Vec<_> =
-            self.entries.iter().filter(|(_, entry)| entry.is_idle(resources, ticks)).collect();
+        let mut entries: Vec<_> = self.entries.iter_mut().collect();
         // Those that are busy the other way must not always be the ones asked.
-        fastrand::shuffle(&mut idle);
-        let mut datagrams = resources.datagrams.lock();
-        idle.retain(|(peer, _)| !datagrams.streams.is_awaited(**peer));
-        for (peer, entry) in idle.into_iter().take(most) {
-            datagrams.send_control(*peer, FrameType::Idle.about(entry.id, ticks), &[]);
-        }
+        fastrand::shuffle(&mut entries);
+        let offers = entries
+            .into_iter()
+            .map(|(peer, entry)| entry.offer(&self.resources, *peer, IDLE_TICKS_WHEN_SCARCE));
+        offers.filter(|offered| *offered).nth(3);
     }
 
     /// Does what is due. Returns whether the engine may have something new to do.
@@ -353,7 +392,9 @@ impl Connections {
             if let Some(Failure { reason, path: Some(path) }) =
                 failure.filter(|_| !entry.has_peer_closed)
             {
-                let count = self.failures.get(&peer).map_or(0, |it| it.count) + 1;
+                // One that this side gave up for its port's sake says nothing of the peer.
+                let count = self.failures.get(&peer).map_or(0, |it| it.count)
+                    + u32::from(entry.failure.is_none());
                 if count >= MOST_FAILURES {
                     resources.datagrams.lock().end(peer, Status::Failed, reason.clone());
                 }

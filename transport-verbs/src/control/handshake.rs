@@ -12,7 +12,7 @@ use twill_transport::ProcessName;
 
 use super::connections::{Connections, Entry, Stage};
 use crate::{
-    connection::{Connection, SendQueue},
+    connection::{Connection, SendQueue, Sender},
     receive::{Event, Incoming, Queue},
     sizes,
     stream::{Flags, Path},
@@ -181,13 +181,16 @@ impl Connections {
     pub(super) fn accept(&mut self, peer: ProcessName, id: u64, payload: &[u8]) {
         let resources = self.resources.clone();
         let mut theirs = read_list::<Lane>(payload).unwrap_or_default();
+        let is_down = resources.datagrams.lock().streams.local.is_down;
         let is_usable = |lane: &Lane| {
             let rail = resources.rails.get(usize::from(lane.other_rail));
             let is_here = rail.is_some_and(|it| {
                 it.address.has(PortAddress::HAS_CONNECTIONS)
                     && it.address.may_reach(&lane.address.port)
             });
-            is_here && usize::from(lane.rail) < crate::select::MAX_PORTS
+            is_here
+                && !is_down[usize::from(lane.other_rail)]
+                && usize::from(lane.rail) < crate::select::MAX_PORTS
         };
         theirs.truncate(theirs.iter().take_while(|lane| is_usable(lane)).count());
         // The peer has had this side's close, or it would not ask. That may just not have been handled.
@@ -199,6 +202,8 @@ impl Connections {
                     self.entries.remove(&peer)
                 {
                     self.discard(queues);
+                    // In case the other request comes to nothing.
+                    self.wanted.push((peer, None));
                 }
             }
             Some(_) => theirs.clear(),
@@ -267,12 +272,15 @@ impl Connections {
             return;
         };
         let Stage::Accepted(connection) = &entry.stage else { return };
-        // No link has it yet.
-        let Some(pair) = connection.sender.try_with(|sender| sender.queues[0].pair.clone(), || ())
-        else {
-            return;
-        };
         let mut datagrams = self.resources.datagrams.lock();
+        let has_atomics =
+            datagrams.streams.peer(peer).is_some_and(|it| it.flags.has(Flags::HAS_ATOMICS));
+        let prepare = |sender: &mut Sender| {
+            sender.has_atomics = has_atomics;
+            sender.queues[0].pair.clone()
+        };
+        // No link has it yet.
+        let Some(pair) = connection.sender.try_with(prepare, || ()) else { return };
         datagrams.push(Event::Connected(
             entry.paths[0].here(),
             Box::new(Incoming::new(peer, entry.id, pair)),

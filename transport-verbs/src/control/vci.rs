@@ -18,8 +18,6 @@ use crate::{
 /// While only a solicited datagram would wake the thread, it looks this often anyway: that datagram
 /// is dropped if others have filled the receive queue.
 const BACKSTOP: Duration = Duration::from_millis(200);
-/// The most peers that are told of the shutdown at a time.
-const MOST_AWAITED: usize = 256;
 
 pub struct Vci {
     /// One of its descriptors is readable.
@@ -36,8 +34,8 @@ pub struct Vci {
 enum Shutdown {
     /// Those that have not closed by then are aborted.
     ClosingConnections(Instant),
-    /// These peers have yet to be told.
-    Telling(Vec<ProcessName>),
+    /// Peers that are only idle are told of it until then.
+    Telling(Instant),
     /// The last acknowledgements have until then to leave.
     Flushing(Instant),
     Done,
@@ -163,19 +161,12 @@ impl Vci {
         if let (Shutdown::ClosingConnections(_), true) =
             (&shutdown, self.connections.have_all_closed())
         {
-            *shutdown = Shutdown::Telling(datagrams.streams.names().collect());
+            *shutdown = Shutdown::Telling(now + self.resources.options.timeout);
         }
-        if let Shutdown::Telling(peers) = shutdown {
-            let (micros, mut awaited) = (datagrams.now(), datagrams.streams.awaited());
-            while awaited < MOST_AWAITED
-                && let Some(peer) = peers.pop()
-            {
-                datagrams.streams.send_shutdown(peer, micros);
-                awaited += usize::from(datagrams.streams.is_awaited(peer));
-            }
-            if datagrams.streams.awaited() == 0 && peers.is_empty() {
-                *shutdown = Shutdown::Flushing(now + Duration::from_millis(100));
-            }
+        if let (Shutdown::Telling(until), micros) = (&shutdown, datagrams.now())
+            && datagrams.streams.advance_shutdown(now < *until, micros)
+        {
+            *shutdown = Shutdown::Flushing(now + Duration::from_millis(100));
         }
         if let Shutdown::Flushing(until) = *shutdown {
             let wire = &mut datagrams.streams.wire;

@@ -1,6 +1,10 @@
 //! The [`Wire`] of real ports: a queue pair on each rail, and the address handles of peers' ports.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytemuck::bytes_of;
 use rustc_hash::FxHashMap;
@@ -20,6 +24,9 @@ const MAX_HANDLES: usize = 4096;
 /// The most datagrams that wait for one address handle.
 const MAX_WAITING: usize = 512;
 
+/// How long a route that was unreachable is not tried again.
+const RESOLVE_PAUSE: Duration = Duration::from_secs(2);
+
 type Key = (usize, Route);
 
 pub struct AdapterWire {
@@ -29,6 +36,8 @@ pub struct AdapterWire {
     rails: Arc<[Rail]>,
     handles: FxHashMap<Key, Arc<AddressHandle>>,
     resolving: FxHashMap<Key, Vec<(Destination, Vec<u8>)>>,
+    /// When each route was last found to be unreachable.
+    unreachable: FxHashMap<Key, Instant>,
     resolver: Resolver,
 }
 
@@ -50,6 +59,7 @@ impl AdapterWire {
             rails: rails.clone(),
             handles: FxHashMap::default(),
             resolving: FxHashMap::default(),
+            unreachable: FxHashMap::default(),
             resolver: Resolver::new(on_result),
         })
     }
@@ -59,6 +69,10 @@ impl AdapterWire {
     pub fn flush(&mut self) -> bool {
         if !self.resolving.is_empty() {
             for (rail, route, handle) in self.resolver.take_results() {
+                if handle.is_err() {
+                    self.unreachable.retain(|_, at| at.elapsed() < RESOLVE_PAUSE);
+                    self.unreachable.insert((rail, route), Instant::now());
+                }
                 let waiting = self.resolving.remove(&(rail, route)).unwrap_or_default();
                 if let Some(handle) = self.keep((rail, route), handle) {
                     waiting
@@ -88,7 +102,7 @@ impl AdapterWire {
 impl Wire for AdapterWire {
     fn send(
         &mut self,
-        Datagram { rail: index, to, header, data, is_solicited, is_speculative }: Datagram<'_>,
+        Datagram { rail: index, to, header, data, is_solicited, confidence }: Datagram<'_>,
     ) {
         let (rail, parts) = (&self.rails[index], [bytes_of(&header), data]);
         let (key, to) =
@@ -99,7 +113,8 @@ impl Wire for AdapterWire {
             let handle = AddressHandle::new(&rail.domain, &key.1);
             self.keep(key, handle).inspect(|handle| self.queues[index].send(handle, to, parts));
         } else if self.resolving.contains_key(&key)
-            || self.resolver.start(index, &rail.domain, key.1, is_speculative)
+            || self.unreachable.get(&key).is_none_or(|at| at.elapsed() >= RESOLVE_PAUSE)
+                && self.resolver.start(index, &rail.domain, key.1, confidence)
         {
             let waiting = self.resolving.entry(key).or_default();
             waiting.extend((waiting.len() < MAX_WAITING).then(|| (to, parts.concat())));

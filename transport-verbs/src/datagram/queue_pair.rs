@@ -70,6 +70,7 @@ impl DatagramQueuePair {
                 inline: 0,
             },
         )?;
+        pair.initialise()?;
         let buffer_len = (ROUTE_HEADER + rail.port.mtu.bytes()).next_multiple_of(64);
         let count = (receive_depth + send_depth) as usize;
         let queue = Self {
@@ -101,6 +102,10 @@ impl DatagramQueuePair {
 
     /// Sends `parts` as one datagram, now or once there is a slot.
     pub fn send(&mut self, route: &Arc<AddressHandle>, to: Destination, parts: [&[u8]; 2]) {
+        // After one failed send an adapter flushes the rest, so a retransmission checks for that.
+        if to.is_solicited {
+            self.poll_sends();
+        }
         if self.flush() && self.has_slot() {
             self.post(route, to, parts);
         } else if self.backlog.len() < MAX_BACKLOG {

@@ -1,7 +1,7 @@
 //! Makes address handles on threads of their own.
 //!
 //! On RoCE the kernel looks for the next hop, and takes a second to give up on one that is
-//! unreachable. Neither the program nor the control thread may wait for that.
+//! unreachable. Neither the program nor the control thread may wait for that, nor may a likelier route.
 
 use std::{
     collections::VecDeque,
@@ -10,15 +10,17 @@ use std::{
     thread::JoinHandle,
 };
 
+use rustc_hash::FxHashMap;
+
 use crate::{
     control::{Command, Commands},
     device::{AddressHandle, ProtectionDomain, Route},
     lock,
+    stream::Confidence,
 };
 
+/// For each rail and confidence.
 const MAX_THREADS: usize = 16;
-/// Guesses get no more, so that unreachable ones never hold up the rest.
-const MAX_THREADS_FOR_GUESSES: usize = 8;
 
 pub type Resolved = (usize, Route, io::Result<AddressHandle>);
 
@@ -31,8 +33,13 @@ pub struct Resolver {
 
 #[derive(Default)]
 struct Work {
-    waiting: VecDeque<(usize, ProtectionDomain, Route)>,
+    queues: FxHashMap<(usize, Confidence), Queue>,
     resolved: Vec<Resolved>,
+}
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Route>,
     threads: usize,
 }
 
@@ -47,26 +54,23 @@ impl Resolver {
         rail: usize,
         domain: &ProtectionDomain,
         route: Route,
-        is_guess: bool,
+        confidence: Confidence,
     ) -> bool {
         let mut work = lock(&self.shared);
-        if is_guess && work.threads >= MAX_THREADS_FOR_GUESSES {
-            return false;
-        }
-        if work.threads < MAX_THREADS {
-            let (shared, on_result) = (self.shared.clone(), self.on_result.clone());
-            let spawned = twill_transport::threads::spawn("twill-resolve", move || {
-                resolve(&shared, &on_result)
-            });
+        let queue = work.queues.entry((rail, confidence)).or_default();
+        if queue.threads < MAX_THREADS {
+            let (shared, domain, on_result) =
+                (self.shared.clone(), domain.clone(), self.on_result.clone());
+            let resolve = move || resolve(&shared, (rail, confidence), &domain, &on_result);
+            let spawned = twill_transport::threads::spawn("twill-resolve", resolve);
             self.threads
                 .extract_if(.., |thread| thread.is_finished())
                 .for_each(|thread| _ = thread.join());
-            work.threads += usize::from(spawned.is_ok());
+            queue.threads += usize::from(spawned.is_ok());
             self.threads.extend(spawned);
         }
-        let will_run = work.threads > 0;
-        work.waiting.extend(will_run.then(|| (rail, domain.clone(), route)));
-        will_run
+        queue.waiting.extend((queue.threads > 0).then_some(route));
+        queue.threads > 0
     }
 
     pub fn take_results(&self) -> Vec<Resolved> {
@@ -74,21 +78,26 @@ impl Resolver {
     }
 }
 
-fn resolve(shared: &Mutex<Work>, on_result: &Commands) {
+fn resolve(
+    shared: &Mutex<Work>,
+    queue: (usize, Confidence),
+    domain: &ProtectionDomain,
+    on_result: &Commands,
+) {
     let mut work = lock(shared);
-    while let Some((rail, domain, route)) = work.waiting.pop_front() {
+    while let Some(route) = work.queues.entry(queue).or_default().waiting.pop_front() {
         drop(work);
-        let handle = AddressHandle::new(&domain, &route);
+        let handle = AddressHandle::new(domain, &route);
         work = lock(shared);
-        work.resolved.push((rail, route, handle));
+        work.resolved.push((queue.0, route, handle));
         on_result.push(Command::Resolved);
     }
-    work.threads -= 1;
+    work.queues.entry(queue).or_default().threads -= 1;
 }
 
 impl Drop for Resolver {
     fn drop(&mut self) {
-        lock(&self.shared).waiting.clear();
+        lock(&self.shared).queues.values_mut().for_each(|queue| queue.waiting.clear());
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Device, Raw, check, context::extended, mlx5, never_block};
+use super::{Device, Raw, check, context::extended, never_block};
 use crate::sys::{self, Blank};
 
 /// A descriptor that becomes readable when one of its queues, once armed, gets a completion.
@@ -105,7 +105,10 @@ impl CompletionQueue {
         };
         // SAFETY: the context and the channel are alive.
         let raw = unsafe {
-            let wide = for_messages.then(|| mlx5::create_wide_queue(device, &mut wanted));
+            let wide = device
+                .wide_queues()
+                .filter(|_| for_messages)
+                .map(|it| it.create(device.raw(), &mut wanted));
             wide.and_then(|raw| Raw::new(raw).ok()).or_else(|| {
                 Raw::new(extended!(device, create_cq_ex)?(device.raw(), &mut wanted)).ok()
             })

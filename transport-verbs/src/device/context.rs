@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Library, Raw, check, never_block, text};
+use super::{Library, Raw, check, mlx5::WideQueues, never_block, text};
 use crate::sys::{self, Api, Blank};
 
 /// An open adapter. Its descriptor is readable while an asynchronous [`Event`](super::Event) waits.
@@ -21,6 +21,7 @@ struct Context {
     name: String,
     directory: PathBuf,
     attributes: DeviceAttributes,
+    wide_queues: Option<WideQueues>,
 }
 
 /// A device's identity and limits, from ibv_query_device(3).
@@ -64,10 +65,19 @@ impl Device {
     pub(super) unsafe fn open(library: Library, device: *mut sys::ibv_device) -> io::Result<Self> {
         let api = library.api;
         // SAFETY: the caller's promise.
+        let wide_queues =
+            library.provider.is_none().then(|| unsafe { WideQueues::find(device) }).flatten();
+        // SAFETY: the caller's promise.
         let (raw, device) = unsafe { (Raw::new((api.ibv_open_device)(device))?, &*device) };
         let (name, directory) = (text(&device.name), text(&device.ibdev_path).into());
-        let mut context =
-            Context { raw, library, name, directory, attributes: DeviceAttributes::default() };
+        let mut context = Context {
+            raw,
+            library,
+            name,
+            directory,
+            attributes: DeviceAttributes::default(),
+            wide_queues,
+        };
         let mut found = sys::ibv_device_attr::blank();
         // SAFETY: the context is open.
         check(unsafe { (api.ibv_query_device)(context.raw.get(), &mut found) })?;
@@ -128,8 +138,8 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(super) fn is_of_the_system(&self) -> bool {
-        self.0.library.provider.is_none()
+    pub(super) fn wide_queues(&self) -> Option<WideQueues> {
+        self.0.wide_queues
     }
 
     pub(super) fn api(&self) -> &'static Api {

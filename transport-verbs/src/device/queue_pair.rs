@@ -145,7 +145,13 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// Makes a queue pair that takes receives. A datagram one can also send at once.
-    pub fn new(domain: &ProtectionDomain, mut config: QueuePairConfig) -> io::Result<Self> {
+    pub fn new(domain: &ProtectionDomain, config: QueuePairConfig) -> io::Result<Self> {
+        let pair = Self::in_reset(domain, config)?;
+        pair.initialise().map(|()| pair)
+    }
+
+    /// The first half of [`Self::new`], for a thread that must not be the one to drop it.
+    pub fn in_reset(domain: &ProtectionDomain, mut config: QueuePairConfig) -> io::Result<Self> {
         let device = domain.device();
         let is_foreign =
             matches!(&config.receives, ReceiveQueue::Shared(queue) if !queue.device().is(device));
@@ -183,9 +189,7 @@ impl QueuePair {
         // SAFETY: it was just made.
         let number = unsafe { (*raw.get()).qp_num };
         config.inline = wanted.cap.max_inline_data;
-        let pair = Self { raw, extended, post_send, domain: domain.clone(), config, number };
-        pair.initialise()?;
-        Ok(pair)
+        Ok(Self { raw, extended, post_send, domain: domain.clone(), config, number })
     }
 
     /// The number by which peers address it.
@@ -262,7 +266,8 @@ impl QueuePair {
         self.initialise()
     }
 
-    fn initialise(&self) -> io::Result<()> {
+    /// The second half of [`Self::new`].
+    pub fn initialise(&self) -> io::Result<()> {
         let mut set = sys::ibv_qp_attr::blank();
         (set.port_num, set.pkey_index) = (self.config.port, self.config.partition);
         let place = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;

@@ -74,6 +74,10 @@ impl Transfers {
         self.is_empty() && self.atomics.is_none()
     }
 
+    pub fn has_atomics(&self) -> bool {
+        self.atomics.is_some()
+    }
+
     pub fn needs_connection(&self) -> bool {
         !self.open.is_empty()
     }
@@ -226,6 +230,7 @@ impl Transfers {
             && queue.port.has(PortAddress::HAS_ATOMICS);
         match (has_atomics, &self.atomics) {
             (true, Some(_)) => {}
+            (true, None) if sender.is_offered => {}
             (true, None) => {
                 self.atomics = resources.atomic_links.take(1);
                 resources.datagrams.lock().set_flags(

@@ -47,7 +47,7 @@ impl Cache {
 
     /// Adds an entry, and takes out what must go for the cache to stay within `most_bytes`.
     pub fn insert(&mut self, new: Arc<Registration>, most_bytes: usize) -> Removed {
-        if new.promise.is_some_and(|it| !self.promises.contains_key(&it)) {
+        if new.is_stale() || new.promise.is_some_and(|it| !self.promises.contains_key(&it)) {
             return Vec::new();
         }
         let contains = |a: &Range<usize>, b: &Range<usize>| a.start <= b.start && b.end <= a.end;

@@ -16,10 +16,11 @@ use std::{
     ops::Range,
     process, ptr,
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Mutex, MutexGuard, Weak,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst},
     },
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use crossbeam_queue::ArrayQueue;
@@ -36,8 +37,10 @@ use crate::{lock, resources::Eventfd};
 
 /// A mapping can have only one userfaultfd, so a process has one watcher.
 static WATCHER: Mutex<Weak<Watcher>> = Mutex::new(Weak::new());
-/// The process that it belongs to. A forked child has the descriptor, but not the thread.
+/// The process that has one, or 0. A forked child has the descriptor, but not the thread.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+/// Pages have gone by a call that gives no event.
+static HAS_SILENT_CHANGE: AtomicBool = AtomicBool::new(false);
 
 pub struct Watcher {
     events: Arc<Events>,
@@ -60,6 +63,7 @@ struct Events {
     rounds: AtomicU64,
     queued: AtomicU64,
     stop: Eventfd,
+    on_change: Eventfd,
 }
 
 struct State {
@@ -86,10 +90,10 @@ struct Pages {
 impl Watcher {
     /// The process's watcher. If this starts it, it notifies `on_change` after each change.
     pub fn get(on_change: &Eventfd) -> io::Result<Arc<Self>> {
-        let mut known = lock(&WATCHER);
-        if let Some(watcher) = known.upgrade().filter(|_| OWNER.load(SeqCst) == process::id()) {
-            return Ok(watcher);
-        }
+        let mut known = match Self::current() {
+            Ok(watcher) => return Ok(watcher),
+            Err(none) => none,
+        };
         if valgrind::is_running() {
             return Err(io::Error::other("Valgrind does not know userfaultfd"));
         }
@@ -103,16 +107,18 @@ impl Watcher {
             rounds: 0.into(),
             queued: 0.into(),
             stop: Eventfd::new()?,
+            on_change: on_change.clone(),
         });
         descriptors::announce(&events.source);
         // SAFETY: the kernel chooses the address. With no access it merges with no watched mapping.
         let page = unsafe {
             mm::mmap_anonymous(ptr::null_mut(), page_size(), ProtFlags::empty(), MapFlags::PRIVATE)
         }?;
-        let (shared, on_change) = (events.clone(), on_change.clone());
-        let thread = Some(threads::spawn("twill-unmaps", move || shared.read(&on_change))?);
-        // Starting a thread frees memory, which would wait for itself once anything is registered.
-        while events.rounds.load(SeqCst) == 0 {
+        let shared = events.clone();
+        let thread = Some(threads::spawn("twill-unmaps", move || shared.read())?);
+        // It cannot start while this thread is in a constructor that `dlopen` runs.
+        let began = Instant::now();
+        while events.rounds.load(SeqCst) == 0 && began.elapsed() < Duration::from_millis(100) {
             thread::yield_now();
         }
         OWNER.store(process::id(), SeqCst);
@@ -129,18 +135,38 @@ impl Watcher {
         Ok(watcher)
     }
 
+    /// The watcher, or else the lock under which there is none. It waits for one that is ending.
+    fn current() -> Result<Arc<Self>, MutexGuard<'static, Weak<Self>>> {
+        loop {
+            let known = lock(&WATCHER);
+            if OWNER.load(SeqCst) != process::id() {
+                return Err(known);
+            }
+            if let Some(watcher) = known.upgrade() {
+                return Ok(watcher);
+            }
+            drop(known);
+            thread::yield_now();
+        }
+    }
+
     /// Whether `bytes` can be watched. It may say no to save time.
     pub fn can_watch(&self, bytes: &Range<usize>) -> bool {
         self.apply_events();
         self.cover(&mut lock(&self.state), bytes).is_some()
     }
 
-    /// Watches the pages of `bytes`, which no other thread changes meanwhile.
-    pub fn watch(self: &Arc<Self>, bytes: &Range<usize>) -> Option<Watch> {
+    /// Watches the pages of `bytes`. Unless they are all the caller's `own`, so that no other thread
+    /// changes them meanwhile, their mappings must be registered already.
+    pub fn watch(self: &Arc<Self>, bytes: &Range<usize>, own: bool) -> Option<Watch> {
         // The record of what is registered may be from an earlier mapping at this address.
         self.catch_up().then_some(())?;
         let mut state = lock(&self.state);
-        let range = self.cover(&mut state, bytes)?;
+        let range = if own {
+            self.cover(&mut state, bytes)
+        } else {
+            pages_of(bytes).filter(|it| state.has(it))
+        }?;
         let pages = Arc::new(Pages { range, is_stale: false.into(), was_reused: false.into() });
         if state.watches.len() == state.watches.capacity() {
             state.watches.retain(|it| it.strong_count() > 0);
@@ -151,8 +177,8 @@ impl Watcher {
 
     /// Registers the mappings of `bytes` unless they are, and returns the pages to watch.
     fn cover(&self, state: &mut State, bytes: &Range<usize>) -> Option<Range<usize>> {
-        let page = page_size();
-        let pages = bytes.start / page * page..bytes.end.checked_next_multiple_of(page)?;
+        // Starting a thread frees memory, which would wait for itself once anything is registered.
+        let pages = pages_of(bytes).filter(|_| self.events.rounds.load(SeqCst) > 0)?;
         if state.has(&pages) {
             return Some(pages);
         }
@@ -163,14 +189,10 @@ impl Watcher {
         if *lookups > 8 && !lookups.is_power_of_two() && !lookups.is_multiple_of(256) {
             return None;
         }
-        // A static array may begin in the last page of its file's data. Other variables live there,
-        // so that page goes only with the rest.
-        let may_skip = pages.len() > page && bytes.start != pages.start && is_static(bytes.start);
-        let rest = pages.start + if may_skip { page } else { 0 }..pages.end;
-        let around = mappings::anonymous_around(&rest)?;
+        let around = mappings::anonymous_around(&pages)?;
         self.events.source.register(&around).ok()?;
         // Another thread may have replaced a part just before, which gave no event.
-        let still = mappings::anonymous_around(&rest)?;
+        let still = mappings::anonymous_around(&pages)?;
         state.add(around.start.max(still.start).min(pages.start)..around.end.min(still.end));
         Some(pages)
     }
@@ -190,9 +212,15 @@ impl Watcher {
 
     /// Marks the watches that the queued events are about. Returns a count that changes with each.
     pub fn apply_events(&self) -> u64 {
-        let queued = self.events.queued.load(SeqCst);
-        if self.applied.load(SeqCst) < queued {
+        let (is_silent, queued) = (HAS_SILENT_CHANGE.load(SeqCst), self.events.queued.load(SeqCst));
+        if is_silent || self.applied.load(SeqCst) < queued {
             let mut state = lock(&self.state);
+            if HAS_SILENT_CHANGE.load(SeqCst) {
+                // Until this is applied, other threads must come here and wait.
+                self.events.queued.fetch_add(1, SeqCst);
+                HAS_SILENT_CHANGE.store(false, SeqCst);
+                state.remove(&(0..usize::MAX));
+            }
             // No more than it held on entry, since this may itself free watched memory.
             for _ in 0..self.events.changed.len() {
                 self.events.changed.pop().inspect(|pages| state.remove(pages));
@@ -208,11 +236,11 @@ impl Watcher {
     /// Runs `call` while none of `pages` is registered.
     fn without<T>(pages: Range<usize>, call: impl FnOnce() -> T) -> T {
         let is_owner = OWNER.load(SeqCst) == process::id();
-        let Some(watcher) = is_owner.then(|| lock(&WATCHER).upgrade()).flatten() else {
-            return call();
-        };
+        let Some(watcher) = is_owner.then(|| Self::current().ok()).flatten() else { return call() };
         let mut state = lock(&watcher.state);
         state.remove(&pages);
+        watcher.events.queued.fetch_add(1, SeqCst);
+        watcher.events.on_change.notify();
         let parts =
             mappings::anonymous().map(|it| it.start.max(pages.start)..it.end.min(pages.end));
         parts.filter(|it| !it.is_empty()).for_each(|it| watcher.events.source.unregister(&it));
@@ -229,13 +257,13 @@ impl Drop for Watcher {
         let (_no_successor, source) = (lock(&WATCHER), &self.events.source);
         // Closing would unregister nothing while a forked child has the descriptor.
         mappings::anonymous().for_each(|pages| source.unregister(&pages));
-        source.unregister(&self.sentinel);
         let is_changing = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
         while source.check_for_changes(&self.sentinel).is_err_and(is_changing) {
             thread::yield_now();
         }
         self.events.stop.notify();
         thread.map(JoinHandle::join);
+        OWNER.store(0, SeqCst);
         // SAFETY: it is this watcher's own page.
         _ = unsafe {
             mm::munmap(ptr::with_exposed_provenance_mut(self.sentinel.start), page_size())
@@ -244,7 +272,7 @@ impl Drop for Watcher {
 }
 
 impl Events {
-    fn read(&self, on_change: &Eventfd) {
+    fn read(&self) {
         self.rounds.store(2, SeqCst);
         loop {
             let mut sources =
@@ -261,7 +289,7 @@ impl Events {
             if read == Err(Errno::BADF) {
                 return;
             }
-            on_change.notify();
+            self.on_change.notify();
         }
     }
 }
@@ -332,9 +360,10 @@ impl Watch {
     }
 }
 
-/// Whether `address` is in a segment of the program or of a shared library.
-fn is_static(address: usize) -> bool {
-    let mut found = std::mem::MaybeUninit::uninit();
-    // SAFETY: the address is only compared, and the result is written and not read.
-    unsafe { libc::dladdr(ptr::without_provenance(address), found.as_mut_ptr()) != 0 }
+fn pages_of(bytes: &Range<usize>) -> Option<Range<usize>> {
+    let page = page_size();
+    Some(bytes.start / page * page..bytes.end.checked_next_multiple_of(page)?)
 }
+
+#[cfg(test)]
+mod tests;

@@ -41,6 +41,11 @@ impl Path {
 
 pub type Paths = SmallVec<[Path; MAX_PORTS * MAX_PORTS]>;
 
+/// The most bytes of a stream that a datagram between two ports carries.
+pub fn max_data(here: PortAddress, there: PortAddress) -> u16 {
+    (here.mtu.min(there.mtu).bytes() - size_of::<DatagramHeader>()) as u16
+}
+
 /// This process's ports.
 pub struct Local {
     pub ports: SmallVec<[PortAddress; MAX_PORTS]>,
@@ -52,8 +57,6 @@ pub struct Node {
     pub ports: Box<[PortAddress]>,
     /// Unknown until this process has the address of one of them.
     pub key: Option<JobKey>,
-    /// The most bytes of a stream that a datagram carries on every path.
-    pub max_data: u16,
     pub has_answered: bool,
     /// A peer there has timed out, and none has ever answered.
     pub is_unreachable: bool,
@@ -82,13 +85,9 @@ impl Node {
                 (here.kind() == GidKind::RoceV2).then(|| differing.leading_zeros().min(120) / 8);
             (Reverse(here.rate.min(there.rate)), path.here(), Reverse(prefix), path.there())
         });
-        let mtu = local.ports.iter().chain(&ports).map(|port| port.mtu.bytes());
-        let used = order.iter().map(|path| ends(path).0.mtu.min(ends(path).1.mtu).bytes());
-        let max_data = used.min().or(mtu.min()).unwrap_or(256) - size_of::<DatagramHeader>();
         Self {
             ports,
             key,
-            max_data: max_data as u16,
             has_answered: false,
             is_unreachable: false,
             order,
@@ -105,7 +104,11 @@ impl Node {
         self.order.iter().copied().filter(move |path| are_all_down || !local.is_down[path.here()])
     }
 
-    fn works(&self, path: Path) -> bool {
+    pub fn max_data(&self, local: &Local, path: Option<Path>) -> u16 {
+        path.map_or(u16::MAX, |path| max_data(local.ports[path.here()], self.ports[path.there()]))
+    }
+
+    pub fn works(&self, path: Path) -> bool {
         self.answered & path.bit() != 0
     }
 

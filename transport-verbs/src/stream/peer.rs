@@ -28,7 +28,7 @@ const _: () = assert!(size_of::<Peer>() <= 56);
 pub enum Status {
     /// The engine has a link to it, or has had a message from it.
     InUse,
-    /// The engine does not care for it. It is kept for a while, to recognise repeated datagrams.
+    /// The engine does not care for it. It is kept while it lives, to recognise repeated datagrams.
     Unused,
     /// It has shut down.
     Left,
@@ -63,6 +63,8 @@ impl Flags {
     pub const IS_SUSPECT: u16 = 1 << 6;
     /// A window's lock may be held through the adapter, which no other transport could release.
     pub const HAS_ATOMICS: u16 = 1 << 7;
+    /// It was forgotten after it had shut down.
+    pub const HAS_LEFT: u16 = 1 << 8;
 
     pub fn has(self, any: u16) -> bool {
         self.0 & any != 0

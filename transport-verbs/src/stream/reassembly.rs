@@ -23,6 +23,10 @@ impl Reassembly {
         !self.early.is_empty()
     }
 
+    pub fn early_bytes(&self) -> usize {
+        self.early.iter().map(|(_, data)| data.len()).sum()
+    }
+
     pub fn partial_len(&self) -> u32 {
         self.partial.len() as u32
     }

@@ -9,12 +9,17 @@ use crate::{
     wire::{Control, DatagramHeader, FrameType, Ports, QueuePairAddress, read_list},
 };
 
+/// The most that is kept, for all peers together, of what has come after a gap.
+const MAX_EARLY_BYTES: usize = 16 << 20;
+
 /// What has come from a peer.
 pub enum Frame<'a> {
     Message(Header, &'a [u8]),
     Control(Control, &'a [u8]),
     /// It is neither.
     Damaged,
+    /// The peer has given up its stream, and what follows is from a new one.
+    Restart,
 }
 
 /// An acknowledgement to send, on the path by which its datagram came.
@@ -46,6 +51,9 @@ impl<W: Wire> Streams<W> {
         }
         let Some(peer) = self.peers.get_mut(&name) else { return };
         (peer.heard_at, self.has_heard) = (self.ticks, true);
+        if let (Some(untold), false) = (&mut self.untold, peer.flags.has(Flags::WAS_HEARD)) {
+            untold.push(name);
+        }
         peer.flags.set(Flags::WAS_HEARD, true);
         self.nodes[peer.node].heard(rail, &source.port);
         if header.has(DatagramHeader::ACKNOWLEDGES) {
@@ -59,8 +67,11 @@ impl<W: Wire> Streams<W> {
         if header.has(DatagramHeader::FIRST)
             && (peer.in_stream == 0 || is_before(peer.in_stream, header.stream))
         {
+            if peer.in_stream != 0 {
+                take(name, Frame::Restart);
+            }
             (peer.in_stream, peer.received) = (header.stream, header.position);
-            self.reassembly.remove(&name);
+            self.early_bytes -= self.reassembly.remove(&name).map_or(0, |it| it.early_bytes());
         }
         if header.stream != peer.in_stream || data.is_empty() {
             return;
@@ -73,7 +84,11 @@ impl<W: Wire> Streams<W> {
             return;
         }
         peer.flags.set(Flags::IS_REFUSED, false);
+        if is_before(peer.received, header.position) && self.early_bytes >= MAX_EARLY_BYTES {
+            return;
+        }
         let (mut reassembly, mut ports) = (self.reassembly.remove(&name).unwrap_or_default(), None);
+        self.early_bytes -= reassembly.early_bytes();
         reassembly.add(&mut peer.received, header.position, data, &mut |header, payload| {
             let frame = match Control::read(&header) {
                 Some(Control { kind: FrameType::Ports, .. }) => return ports = read_list(payload),
@@ -91,6 +106,7 @@ impl<W: Wire> Streams<W> {
             }
             take(name, frame);
         });
+        self.early_bytes += reassembly.early_bytes();
         if !reassembly.is_empty() {
             self.reassembly.insert(name, reassembly);
         }

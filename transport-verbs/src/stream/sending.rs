@@ -3,8 +3,9 @@
 use twill_transport::{Header, Identity, ProcessName};
 
 use super::{
-    Datagram, Flags, Micros, Node, Path, Paths, Peer, Status, Streams, Wire,
+    Confidence, Datagram, Flags, Micros, Node, Path, Paths, Peer, Status, Streams, Wire,
     outbound::{MAX_WINDOW, Segment, is_before},
+    paths::max_data,
 };
 use crate::wire::{Address, Control, DatagramHeader, FrameType, QueuePairAddress};
 
@@ -60,7 +61,14 @@ impl Signer<'_> {
             self.node.key.map_or((self.identity.key, DatagramHeader::OWN_KEY), |key| (key, 0));
         let header =
             header.signed(self.address.ports[rail], flags, &key, self.peer.instance, data.len());
-        Datagram { rail, to, header, data, is_solicited: false, is_speculative: false }
+        Datagram {
+            rail,
+            to,
+            header,
+            data,
+            is_solicited: false,
+            confidence: Confidence::HasAnswered,
+        }
     }
 
     pub fn on_path<'a>(&self, path: Path, header: DatagramHeader, data: &'a [u8]) -> Datagram<'a> {
@@ -86,12 +94,20 @@ impl Signer<'_> {
         let header =
             DatagramHeader::new(self.peer.out_stream, segment.position, (now as u32).max(1), flags);
         for path in best.into_iter().chain(others.iter().copied().filter(|it| Some(*it) != best)) {
-            let (is_solicited, is_speculative) =
-                (is_retry || segment.is_urgent, Some(path) != best);
+            let confidence = match (self.node.works(path), Some(path) == best) {
+                (true, _) => Confidence::HasAnswered,
+                (false, true) => Confidence::BestGuess,
+                (false, false) => Confidence::OtherGuess,
+            };
+            // A copy on a path with a smaller MTU is cut short.
+            let room =
+                max_data(self.address.ports[path.here()].port, self.node.ports[path.there()]);
+            let datagram =
+                self.on_path(path, header, &segment.data[..segment.data.len().min(room.into())]);
             wire.send(Datagram {
-                is_solicited,
-                is_speculative,
-                ..self.on_path(path, header, segment.data)
+                is_solicited: is_retry || segment.is_urgent,
+                confidence,
+                ..datagram
             });
         }
     }
@@ -114,7 +130,8 @@ impl<W: Wire> Streams<W> {
 
     /// Whether `name` has acknowledged all before `position`.
     pub fn has_acknowledged(&self, name: ProcessName, position: u32) -> bool {
-        self.outbound.get(&name).is_none_or(|it| !is_before(it.acknowledged, position))
+        self.status(name).is_alive()
+            && self.outbound.get(&name).is_none_or(|it| !is_before(it.acknowledged, position))
     }
 
     pub fn is_awaited(&self, name: ProcessName) -> bool {
@@ -198,7 +215,7 @@ impl<W: Wire> Streams<W> {
         let tries_all = is_retry
             && (retries >= RETRIES_ON_ONE_PATH
                 || retries > 0 && !node.has_working_path(&self.local));
-        while let Some(segment) = outbound.take_segment(node.max_data) {
+        while let Some(segment) = outbound.take_segment(node.max_data(&self.local, best)) {
             let others: Paths = match tries_all {
                 true => node.candidates(&self.local).collect(),
                 false => node.take_probes(&self.local, now),
@@ -264,7 +281,8 @@ impl<W: Wire> Streams<W> {
         if outbound.is_refused {
             outbound.go_back();
         } else if header.has(DatagramHeader::GAP)
-            && let Some(segment) = outbound.repair_gap(node.max_data)
+            && let Some(segment) =
+                outbound.repair_gap(node.max_data(&self.local, node.best(&self.local)))
         {
             let signer = Signer { identity: &self.identity, address: &self.address, peer, node };
             signer.send(&mut self.wire, &segment, node.best(&self.local), &[], false, now);
@@ -280,10 +298,9 @@ impl<W: Wire> Streams<W> {
         for (&name, outbound) in &mut self.outbound {
             if outbound.deadline <= now {
                 let peer = &self.peers[&name];
-                // It may be gone without having heard this process's last frames, or any.
+                // It may be gone without having acknowledged frames that no longer matter.
                 let may_have_left = || {
                     outbound.frames().all(|(_, header, _)| Control::read(&header).is_some())
-                        || !peer.flags.has(Flags::WAS_HEARD)
                         || peer.status == Status::Unused
                 };
                 let is_brief =
@@ -308,6 +325,8 @@ impl<W: Wire> Streams<W> {
             }
             self.deadline = self.deadline.min(outbound.deadline);
         }
+        // Each call looks at every peer that is awaited, which must stay a small part of the time.
+        self.deadline = self.deadline.max(now + self.outbound.len() as Micros / 2);
         overdue.into_iter().for_each(|name| self.transmit(name, true, now));
         silent
     }

@@ -34,8 +34,8 @@ pub fn linker_script(abi: Abi) -> String {
     };
     let mut script = format!("EXTERN({constants})\nHIDDEN(TWILL_ABI = {constants});\n");
     let mut exported = String::new();
-    // The verbs transport's `ioctl` gives way to a program that uses userfaultfd.
-    for symbol in symbols.iter().chain(&["ioctl"]) {
+    // The verbs transport defines the last three, to keep its registrations from going stale.
+    for symbol in symbols.iter().chain(&["ioctl", "madvise", "shmat"]) {
         let _ = writeln!(script, "EXTERN({symbol})");
         let _ = writeln!(exported, "{symbol};");
     }

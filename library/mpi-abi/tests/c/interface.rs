@@ -14,7 +14,7 @@ fn the_manual_lists_what_is_not_implemented() {
 }
 
 #[test]
-fn each_library_exports_all_of_mpi_and_ioctl_and_nothing_else() {
+fn each_library_exports_all_of_mpi_the_three_interposed_calls_and_nothing_else() {
     for library in ["lib/libmpi_abi.so.1", "lib/mpich/libmpich.so.12"] {
         let listing =
             succeeds(Command::new("nm").args(["-D", "--defined-only"]).arg(PREFIX.join(library)));
@@ -23,7 +23,7 @@ fn each_library_exports_all_of_mpi_and_ioctl_and_nothing_else() {
         for name in functions().iter().map(|function| function.c_name()) {
             assert!(symbols.remove(&*name) && symbols.remove(&*format!("P{name}")), "{name}");
         }
-        assert!(symbols.remove("ioctl"));
+        assert!(["ioctl", "madvise", "shmat"].iter().all(|name| symbols.remove(name)));
         assert!(symbols.iter().all(|symbol| symbol.starts_with("MPI")), "{symbols:?}");
     }
 }

@@ -1,17 +1,20 @@
-//! Gives way to a program that uses userfaultfd itself.
+//! The three functions of the C library that Twill defines. Each passes its call on.
 //!
 //! A page can be registered with only one userfaultfd, and the kernel tells the holder nothing when it
-//! refuses another. So Twill defines `ioctl`. It passes every call on, and repeats one that was refused
-//! because of Twill.
+//! refuses another. So `ioctl` repeats a call that was refused because of Twill. `madvise` and `shmat`
+//! each have one use that takes pages with no event.
 
 use std::{
     ffi::{c_int, c_ulong, c_void},
     fs, io,
     mem::transmute,
-    sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicBool, AtomicPtr,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
-use super::{Watcher, userfaultfd};
+use super::{HAS_SILENT_CHANGE, Watcher, userfaultfd};
 
 type Ioctl = unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int;
 
@@ -63,4 +66,31 @@ unsafe extern "C" fn ioctl(descriptor: c_int, request: c_ulong, argument: *mut c
         _ => {}
     }
     result
+}
+
+/// Not through the next definition: allocators call it, and looking for that may allocate.
+///
+/// # Safety
+/// As for madvise(2).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int {
+    const MADV_GUARD_INSTALL: c_int = 102;
+    // SAFETY: the arguments are the caller's.
+    let result = unsafe { libc::syscall(libc::SYS_madvise, start, len, advice) };
+    if advice == MADV_GUARD_INSTALL {
+        HAS_SILENT_CHANGE.store(true, SeqCst);
+    }
+    result as c_int
+}
+
+/// # Safety
+/// As for shmat(2).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn shmat(id: c_int, at: *const c_void, flags: c_int) -> *mut c_void {
+    // SAFETY: the arguments are the caller's.
+    let start = unsafe { libc::syscall(libc::SYS_shmat, id, at, flags) };
+    if flags & libc::SHM_REMAP != 0 {
+        HAS_SILENT_CHANGE.store(true, SeqCst);
+    }
+    std::ptr::with_exposed_provenance_mut(start as usize)
 }
