@@ -68,11 +68,14 @@ impl<T> Raw<T> {
 /// Takes the result of a call that returns an error number, or, with some providers, -1.
 #[inline]
 fn check(code: c_int) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    #[cold]
+    fn error(code: c_int) -> io::Error {
+        match code {
+            -1 => io::Error::last_os_error(),
+            _ => io::Error::from_raw_os_error(code.saturating_abs()),
+        }
     }
+    if code == 0 { Ok(()) } else { Err(error(code)) }
 }
 
 fn text(characters: &[c_char]) -> String {

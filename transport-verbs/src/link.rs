@@ -188,10 +188,10 @@ impl Link for VerbsLink {
             && let Some(queue) = sender.queues.first_mut()
             && queue.posted < queue.inline_until
         {
-            if let Err(error) = queue.send_unsignalled(header, payload) {
-                sender.follow_up(connection, &self.resources, Err(error));
-            }
             self.is_refused = false;
+            if let Err(error) = queue.send_unsignalled(header, payload) {
+                sender.fail_to_post(&self.resources, error);
+            }
             return Sent::Done;
         }
         self.send_long(header, payload)

@@ -118,6 +118,22 @@ impl Endpoint {
         open().map_err(|error| resources.cannot_make("its queues", &error))
     }
 
+    /// The rest of a poll whose look at the `first` queue did not end it.
+    #[inline(never)]
+    fn poll_further(&mut self, sink: &mut dyn Sink, first: Polled) -> bool {
+        let mut moved = first != Polled::Nothing;
+        let looks_for_datagrams = self.countdown == 0 || self.resources.datagrams.has_events();
+        self.countdown = self.countdown.max(1);
+        for queue in &mut self.queues[usize::from(!moved)..] {
+            match queue.poll(sink, &self.resources) {
+                Polled::Nothing => {}
+                Polled::Something => moved = true,
+                Polled::Paused => return true,
+            }
+        }
+        moved | (looks_for_datagrams && self.poll_datagrams(sink))
+    }
+
     /// Takes datagrams, and handles a batch of events. Returns whether anything happened.
     #[inline(never)]
     fn poll_datagrams(&mut self, sink: &mut dyn Sink) -> bool {
@@ -140,11 +156,7 @@ impl Endpoint {
             }
         }
         self.quiet_polls = if moved { 0 } else { self.quiet_polls.saturating_add(1) };
-        self.countdown = if self.queues.is_empty() || self.quiet_polls < ATTENTIVE_POLLS {
-            1
-        } else {
-            QUIET_POLLS
-        };
+        self.countdown = if self.quiet_polls < ATTENTIVE_POLLS { 1 } else { QUIET_POLLS };
         moved
     }
 
@@ -315,19 +327,14 @@ impl Transport for Endpoint {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut moved = false;
-        for queue in &mut self.queues {
-            match queue.poll(sink, &self.resources) {
-                Polled::Nothing => {}
-                Polled::Something => moved = true,
-                Polled::Paused => return true,
-            }
+        let Some(first) = self.queues.first_mut() else { return self.poll_datagrams(sink) };
+        let polled = first.poll_one(sink, &self.resources);
+        if polled == Polled::Paused {
+            return true;
         }
         self.countdown -= 1;
-        if self.countdown == 0 || self.resources.datagrams.has_events() {
-            moved |= self.poll_datagrams(sink);
-        }
-        moved
+        let is_all = polled == Polled::Nothing && self.queues.len() == 1 && self.countdown > 0;
+        (!is_all || self.resources.datagrams.has_events()) && self.poll_further(sink, polled)
     }
 
     fn progress_slow(&mut self, sink: &mut dyn Sink) -> bool {

@@ -16,6 +16,7 @@ pub const MAX_PAYLOAD: usize = 8 << 10;
 pub const BUFFER: usize = (HEADER + MAX_PAYLOAD).next_multiple_of(64);
 /// The longest inline message, which fills a 256-byte request of common adapters.
 pub const MAX_INLINE: usize = 220;
+pub const MAX_SEND_QUEUE: usize = 128;
 /// The depth of a connection's own receive queue, where there is no shared one.
 pub const OWN_RECEIVES: u32 = 32;
 
@@ -103,9 +104,9 @@ impl Sizes {
     }
 }
 
-/// The depth of a connection's send queue, which is a power of two.
+/// The depth of a connection's send queue.
 pub fn send_queue_depth(device: &DeviceAttributes) -> u32 {
-    1 << device.queue_depth.min(device.completions).clamp(1, 128).ilog2()
+    device.queue_depth.min(device.completions).clamp(1, MAX_SEND_QUEUE as u32)
 }
 
 /// Explains a failure to make something on the device, where a bare `ENOMEM` would not.

@@ -78,7 +78,8 @@ impl Engine {
                     DirectSink { router, id, pattern, buffer, open: true, received: None };
                 // Not `any`, which the compiler leaves out of line.
                 for _ in 0..MOST_POLLS {
-                    if transports.poll(&mut sink) {
+                    // On a core that others want, it takes only what has come already.
+                    if transports.poll(&mut sink) || self.is_core_contended() {
                         break;
                     }
                 }

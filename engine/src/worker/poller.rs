@@ -240,7 +240,7 @@ impl<P: Protocols> Worker<P> {
         &self,
         body: impl FnOnce(&mut P::Routes, ActiveTransports<'_>) -> Option<T>,
     ) -> Option<T> {
-        if self.has_scheduled_work() | self.is_core_contended() | self.vcis.are_in_use() {
+        if self.has_scheduled_work() | self.vcis.are_in_use() {
             return None;
         }
         let poller = &mut *self.poller.enter()?;

@@ -125,7 +125,7 @@ impl Sender {
 
     /// Polls after a signalled send, when the message is already on its way. A message that could not
     /// be posted goes again with all that are not acknowledged.
-    pub fn follow_up(
+    fn follow_up(
         &mut self,
         connection: &Connection,
         resources: &Resources,
@@ -133,14 +133,18 @@ impl Sender {
     ) {
         match signalled {
             Ok(signalled) => _ = signalled && self.poll_completions(resources),
-            Err(error) => {
-                self.fail(resources, 0, true, format_args!("a send cannot be posted: {error}"))
-            }
+            Err(error) => self.fail_to_post(resources, error),
         }
         if self.mode == Mode::Messages {
             let credits = self.credits(connection);
             self.queues[0].allow_inline(credits);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn fail_to_post(&mut self, resources: &Resources, error: io::Error) {
+        self.fail(resources, 0, true, format_args!("a send cannot be posted: {error}"));
     }
 
     /// Returns all unused credits to the peer.

@@ -16,7 +16,7 @@ use crate::{
     receive::RailQueues,
     registry::Registration,
     resources::Resources,
-    sizes::{self, HEADER, MAX_INLINE},
+    sizes::{self, HEADER, MAX_INLINE, MAX_SEND_QUEUE},
     stream::Path,
     wire::{Lane, PortAddress, payload_len},
 };
@@ -41,8 +41,8 @@ pub struct SendQueue {
     signalled: u64,
     completed: u64,
     depth: u64,
-    /// The inline messages, by id modulo the depth. Only the first lane has any.
-    ring: Box<[Slot]>,
+    /// The inline messages, by id. Lanes but the first leave its pages untouched.
+    ring: Box<[Slot; MAX_SEND_QUEUE]>,
     /// Every other request that has not completed, by id.
     in_flight: VecDeque<(u64, InFlight)>,
     /// The last of them, which wait for [`Self::ring_doorbell`].
@@ -161,7 +161,7 @@ impl SendQueue {
             signalled: 0,
             completed: 0,
             depth: depth.into(),
-            ring: bytemuck::zeroed_slice_box(if is_first { depth as usize } else { 0 }),
+            ring: bytemuck::zeroed_box(),
             in_flight: VecDeque::with_capacity(depth as usize),
             chain: SmallVec::new(),
             probes: 0,
@@ -266,13 +266,12 @@ impl SendQueue {
         fill: impl FnOnce(&mut [u8]),
     ) -> (u64, Sge) {
         self.posted += 1;
-        let slot = &mut self.ring[self.posted as usize & self.ring.len().wrapping_sub(1)];
-        slot.header = Header { frame: len as u32, ..*header };
+        let slot = &mut self.ring[self.posted as usize % MAX_SEND_QUEUE];
+        let id = self.posted;
+        slot.header = *header;
         fill(&mut slot.payload[..len]);
-        (
-            self.posted,
-            Sge { address: ptr::from_mut(slot) as u64, len: (HEADER + len) as u32, key: 0 },
-        )
+        slot.header.frame = len as u32;
+        (id, Sge { address: ptr::from_mut(slot) as u64, len: (HEADER + len) as u32, key: 0 })
     }
 
     /// Sends a message that [`Self::inline_until`] allows.
@@ -280,15 +279,8 @@ impl SendQueue {
     pub fn send_unsignalled(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
         let (id, segment) =
             self.stage_inline(header, payload.len(), |space| copy_short(space, payload));
-        let request = SendRequest {
-            id,
-            opcode: Opcode::Send,
-            segments: &[segment],
-            signalled: false,
-            inline: true,
-        };
         // SAFETY: the segment is in the ring.
-        unsafe { self.pair.post(request) }
+        unsafe { self.pair.send_inline(id, segment) }
     }
 
     /// Sends a message that fits inline, and returns whether it was signalled. There is a slot.

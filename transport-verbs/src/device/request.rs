@@ -204,6 +204,36 @@ impl QueuePair {
         }
     }
 
+    /// [`Self::post`] of an unsignalled inline send, with the plain call out of line.
+    ///
+    /// # Safety
+    /// The segment can be read now.
+    #[inline(always)]
+    pub unsafe fn send_inline(&self, id: u64, Sge { address, len, .. }: Sge) -> io::Result<()> {
+        #[inline(always)]
+        fn post(pair: &QueuePair, id: u64, address: u64, len: u32) -> io::Result<()> {
+            let segments = &[Sge { address, len, key: 0 }];
+            // SAFETY: the caller's promise.
+            unsafe {
+                pair.post(SendRequest {
+                    id,
+                    opcode: Opcode::Send,
+                    segments,
+                    signalled: false,
+                    inline: true,
+                })
+            }
+        }
+        #[inline(never)]
+        fn post_plain(pair: &QueuePair, id: u64, address: u64, len: u32) -> io::Result<()> {
+            post(pair, id, address, len)
+        }
+        match self.extended {
+            Some(_) => post(self, id, address, len),
+            None => post_plain(self, id, address, len),
+        }
+    }
+
     /// Posts up to [`Self::CHAIN`] requests of at most one segment each, with one doorbell.
     ///
     /// # Safety

@@ -136,9 +136,10 @@ impl IncomingSet {
 
     #[inline(always)]
     pub fn get(&mut self, number: u32) -> Option<&mut Incoming> {
-        if self.list.get(self.last).is_none_or(|it| it.number != number) {
-            self.last = *self.indices.get(&number)?;
+        if self.list.get(self.last).is_some_and(|it| it.number == number) {
+            return self.list.get_mut(self.last);
         }
+        self.last = *self.indices.get(&number)?;
         self.list.get_mut(self.last)
     }
 

@@ -2,7 +2,7 @@
 
 use std::{io, slice, sync::Arc};
 
-use twill_transport::{Flow, Header, Sink};
+use twill_transport::{Flow, Header, Region, Sink};
 
 use super::incoming::{IncomingSet, State};
 use crate::{
@@ -46,6 +46,8 @@ pub struct ReceiveBuffers {
     shared: Option<(SharedReceiveQueue, Option<Share>)>,
     /// A buffer's index is the id of its receive.
     buffers: Buffers,
+    first_region: Region,
+    key: u32,
     /// Those that are not posted.
     spent: Vec<u32>,
     /// Of those on the shared queue, the number for which no peer holds a credit.
@@ -98,10 +100,13 @@ impl Queue {
             )?,
             most_connections: if shared.is_some() { usize::MAX } else { (count / own) as usize },
         };
+        let buffers = Buffers::new(&rail.domain, count as usize, BUFFER, AccessFlags::LOCAL_WRITE)?;
         let mut buffers = ReceiveBuffers {
             most_credits: if shared.is_some() { u64::MAX } else { own.into() },
             shared,
-            buffers: Buffers::new(&rail.domain, count as usize, BUFFER, AccessFlags::LOCAL_WRITE)?,
+            first_region: buffers.region(0, 0),
+            key: buffers.segment(0, 0).key,
+            buffers,
             spent: (0..count).collect(),
             uncredited: 0,
         };
@@ -118,27 +123,32 @@ impl Queue {
     }
 
     /// Delivers a batch of messages.
-    #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink, resources: &Resources) -> Polled {
-        if self.held.is_some() {
-            return self.retry_held(sink, resources);
-        }
         for taken in 0..BATCH {
-            match self.completions.next() {
-                Ok(Some(completion)) => match self.deliver(completion, sink, resources) {
-                    Polled::Something => {}
-                    end => return end,
-                },
-                empty => {
-                    self.position.times_empty += 1;
-                    if empty.is_err() || self.buffers.is_worth_refilling() {
-                        self.refill(resources, empty.err());
-                    }
-                    return if taken == 0 { Polled::Nothing } else { Polled::Something };
-                }
+            match self.poll_one(sink, resources) {
+                Polled::Something => {}
+                Polled::Nothing if taken > 0 => break,
+                end => return end,
             }
         }
         Polled::Something
+    }
+
+    #[inline(always)]
+    pub fn poll_one(&mut self, sink: &mut dyn Sink, resources: &Resources) -> Polled {
+        if self.held.is_some() {
+            return self.retry_held(sink, resources);
+        }
+        match self.completions.next() {
+            Ok(Some(completion)) => self.deliver(completion, sink, resources),
+            empty => {
+                self.position.times_empty += 1;
+                if empty.is_err() || self.buffers.is_worth_refilling() {
+                    self.refill(resources, empty.err());
+                }
+                Polled::Nothing
+            }
+        }
     }
 
     #[cold]
@@ -155,18 +165,21 @@ impl Queue {
         sink: &mut dyn Sink,
         resources: &Resources,
     ) -> Polled {
-        let (Ok(len @ HEADER..), Some(incoming)) =
-            (completion.outcome(), self.connections.get(completion.queue_pair))
-        else {
+        let incoming = self
+            .connections
+            .get(completion.queue_pair)
+            .filter(|it| matches!(it.state, State::Open));
+        let (Ok(len @ HEADER..=BUFFER), Some(incoming)) = (completion.outcome(), incoming) else {
             return self.handle_unusual(completion, resources);
         };
-        if !matches!(incoming.state, State::Open) {
-            return self.handle_unusual(completion, resources);
-        }
         incoming.received += 1;
         let (peer, needs_credit) = (incoming.peer, incoming.received >= incoming.next_grant_at);
-        let start = self.buffers.buffers.region(completion.id as usize, len).start;
-        // SAFETY: the buffer is aligned and `len` long, and is not posted again while borrowed.
+        let start = self.buffers.start_of(completion.id as u32);
+        // Only `refill` posts it again, after the delivery.
+        self.recycle(completion.id);
+        let due = (needs_credit || self.buffers.needs_refilling())
+            .then_some((completion.queue_pair, needs_credit));
+        // SAFETY: the buffer is aligned and `len` long, and is not posted while borrowed.
         let flow = unsafe {
             sink.deliver(
                 peer,
@@ -174,18 +187,17 @@ impl Queue {
                 slice::from_raw_parts(start.add(HEADER), len - HEADER),
             )
         };
-        self.recycle(completion);
-        if needs_credit || self.buffers.needs_refilling() {
-            self.connections.want_credit(completion.queue_pair, needs_credit);
+        if let Some((number, needs_credit)) = due {
+            self.connections.want_credit(number, needs_credit);
             self.refill(resources, None);
         }
         if flow == Flow::Pause { Polled::Paused } else { Polled::Something }
     }
 
     #[inline(always)]
-    fn recycle(&mut self, completion: WorkCompletion) {
+    fn recycle(&mut self, id: u64) {
         self.position.taken += 1;
-        self.buffers.spent.push(completion.id as u32);
+        self.buffers.spent.push(id as u32);
     }
 
     /// Handles any completion but a valid message on an open connection.
@@ -201,7 +213,7 @@ impl Queue {
         if let Some(incoming) = incoming {
             incoming.discard(completion, resources);
         }
-        self.recycle(completion);
+        self.recycle(completion.id);
         Polled::Something
     }
 
@@ -253,7 +265,14 @@ impl ReceiveBuffers {
     }
 
     fn receive(&self, index: u32) -> (u64, Sge) {
-        (index.into(), self.buffers.segment(index as usize, HEADER + MAX_PAYLOAD))
+        let (address, len) = (self.start_of(index) as u64, (HEADER + MAX_PAYLOAD) as u32);
+        (index.into(), Sge { address, len, key: self.key })
+    }
+
+    /// A completion's id is one that was posted, so it needs no check.
+    #[inline(always)]
+    fn start_of(&self, index: u32) -> *mut u8 {
+        self.first_region.start.wrapping_add(index as usize * BUFFER)
     }
 
     fn refill(&mut self) -> io::Result<()> {

@@ -187,11 +187,20 @@ impl Type {
     #[inline(always)]
     pub unsafe fn plain_buffer(&self, base: Address, count: usize) -> Option<Buffer> {
         let len = count.wrapping_mul(self.plain_size as usize);
-        if self.plain_size != 0 && count < 1 << 56 && (count == 0 || is_memory(base.value())) {
-            // SAFETY: the caller's terms.
-            return Some(unsafe { Buffer::contiguous(base.start, len) });
+        if self.plain_size == 0 || count >= 1 << 56 {
+            return None;
         }
-        None
+        if !is_memory(base.value()) {
+            return Self::no_buffer(count);
+        }
+        // SAFETY: the caller's terms.
+        Some(unsafe { Buffer::contiguous(base.start, len) })
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn no_buffer(count: usize) -> Option<Buffer> {
+        (count == 0).then_some(Buffer::EMPTY)
     }
 
     #[inline(never)]
