@@ -41,6 +41,13 @@ counter() {
             END { if (found) print sum; else exit 1 }'
 }
 
+# lose_packets PERCENT: from node0 and node1, until the script ends.
+lose_packets() {
+    local host
+    for host in node0 node1; do node-sh "$host" "tc qdisc add dev eth0 root handle 1: netem loss $1%"; done
+    trap 'for host in node0 node1; do node-sh "$host" tc qdisc del dev eth0 root; done' EXIT
+}
+
 # across HOSTS: the transport's own test between processes.
 across() {
     local folder

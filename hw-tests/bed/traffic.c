@@ -5,6 +5,8 @@
  *   traffic pingpong COUNT   the first and last ranks exchange COUNT small messages each way
  *   traffic allreduce COUNT  that many checked sums of 16 KiB
  *   traffic cut COMMAND      rank 0 runs COMMAND, and then all pass a token forever
+ *   traffic waves COUNT COMMAND   two ranks exchange COUNT bursts of checked messages. Halfway through each but
+ *                            the last, rank 0 runs COMMAND with $wave set
  *   traffic turns SLOT SLOTS ROUNDS   times small messages in one of SLOTS turns, and sleeps in the others
  *   traffic counted COUNT    rank 0 calls counted_send and counted_receive, for callgrind
  */
@@ -94,6 +96,35 @@ static void cut(const char *command) {
     for (;;) pingpong(1);
 }
 
+/* One tag serves all, so a message that is lost, repeated or overtaken shows. */
+static void waves(int count, const char *command) {
+    enum { BURST = 100, LONGEST = 100000 };
+    static unsigned char out[BURST][LONGEST], in[BURST][LONGEST];
+    MPI_Request requests[2 * BURST];
+    MPI_Status statuses[2 * BURST];
+    for (int wave = 0; wave < count; wave++) {
+        int lengths[BURST], peer = 1 - rank;
+        for (int i = 0; i < BURST; i++) {
+            lengths[i] = i % 50 == 49 ? LONGEST : i % 10 == 9 ? 5000 + i : 8 + i;
+            for (int at = 0; at < lengths[i]; at++) out[i][at] = byte_at(rank, wave * BURST + i, at);
+            MPI_Irecv(in[i], LONGEST, MPI_BYTE, peer, 0, WORLD, &requests[i]);
+            MPI_Isend(out[i], lengths[i], MPI_BYTE, peer, 0, WORLD, &requests[BURST + i]);
+            if (rank == 0 && i == BURST / 2 && wave < count - 1) {
+                char line[4096];
+                snprintf(line, sizeof line, "wave=%d; %s", wave, command);
+                require(system(line) == 0, "the command failed");
+            }
+        }
+        MPI_Waitall(2 * BURST, requests, statuses);
+        for (int i = 0, length; i < BURST; i++) {
+            MPI_Get_count(&statuses[i], MPI_BYTE, &length);
+            require(length == lengths[i], "a message is lost or out of order");
+            for (int at = 0; at < length; at++)
+                require(in[i][at] == byte_at(peer, wave * BURST + i, at), "a message is corrupted");
+        }
+    }
+}
+
 static long microseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -150,9 +181,10 @@ int main(int argc, char **argv) {
     else if (!strcmp(mode, "pingpong")) pingpong(atoi(argument));
     else if (!strcmp(mode, "allreduce")) allreduce(atoi(argument));
     else if (!strcmp(mode, "cut")) cut(argument);
+    else if (!strcmp(mode, "waves") && argc == 4 && size == 2) waves(atoi(argument), argv[3]);
     else if (!strcmp(mode, "counted")) counted(atoi(argument));
     else if (!strcmp(mode, "turns") && argc == 5) turns(atoi(argument), atoi(argv[3]), atoi(argv[4]));
-    else require(0, "expected integrity, flood, pingpong, allreduce, cut, turns or counted");
+    else require(0, "expected integrity, flood, pingpong, allreduce, cut, waves, turns or counted");
     MPI_Finalize();
     return 0;
 }
