@@ -3,6 +3,7 @@
  *   traffic integrity        every pair exchanges checked messages of many sizes
  *   traffic flood COUNT      every rank sends COUNT small messages to rank 0, which starts late
  *   traffic pingpong COUNT   the first and last ranks exchange COUNT small messages each way
+ *       either, then COMMAND   after a warm-up, and rank 0 runs COMMAND before and after
  *   traffic allreduce COUNT  that many checked sums of 16 KiB
  *   traffic cut COMMAND      rank 0 runs COMMAND, and then all pass a token forever
  *   traffic waves COUNT COMMAND   two ranks exchange COUNT bursts of checked messages. Halfway through each but
@@ -87,6 +88,18 @@ static void allreduce(int count) {
         for (int at = 0; at < TERMS; at++)
             require(sums[at] == (long)(i + at) * size * (size + 1) / 2, "a sum is wrong");
     }
+}
+
+static void run_between_barriers(const char *command) {
+    MPI_Barrier(WORLD);
+    if (rank == 0) require(system(command) == 0, "the command failed");
+    MPI_Barrier(WORLD);
+}
+
+static void measure(void (*pattern)(int), int count, const char *command) {
+    if (command) pattern(200), run_between_barriers(command);
+    pattern(count);
+    if (command) run_between_barriers(command);
 }
 
 static void cut(const char *command) {
@@ -177,8 +190,8 @@ int main(int argc, char **argv) {
     MPI_Comm_size(WORLD, &size);
     const char *mode = argc > 1 ? argv[1] : "", *argument = argc > 2 ? argv[2] : "0";
     if (!strcmp(mode, "integrity")) integrity();
-    else if (!strcmp(mode, "flood")) flood(atoi(argument));
-    else if (!strcmp(mode, "pingpong")) pingpong(atoi(argument));
+    else if (!strcmp(mode, "flood")) measure(flood, atoi(argument), argc > 3 ? argv[3] : NULL);
+    else if (!strcmp(mode, "pingpong")) measure(pingpong, atoi(argument), argc > 3 ? argv[3] : NULL);
     else if (!strcmp(mode, "allreduce")) allreduce(atoi(argument));
     else if (!strcmp(mode, "cut")) cut(argument);
     else if (!strcmp(mode, "waves") && argc == 4 && size == 2) waves(atoi(argument), argv[3]);

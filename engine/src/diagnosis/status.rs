@@ -11,6 +11,7 @@ use twill_diagnosis::{
     SendBlocker, Wait,
 };
 use twill_matching::{ContextId, Envelope, Pattern};
+use twill_transport::threads;
 
 use super::{Diagnosis, listener::is_readable};
 use crate::{
@@ -19,8 +20,6 @@ use crate::{
     worker::{Detail, Sleeping, WaitReason, collect_wait_reasons},
 };
 
-/// The threads that Twill starts. They act only for a call or a peer of the process.
-const OWN_THREADS: [&[u8]; 3] = [b"twill-progress\n", b"twill-verbs\n", b"twill-spawn\n"];
 /// How many communicators are listed beyond those that the status names.
 const MOST_IDLE_COMMS: usize = 64;
 
@@ -244,7 +243,8 @@ fn program_threads() -> Option<usize> {
     let mut count = 0;
     for thread in fs::read_dir("/proc/self/task").ok()? {
         let name = fs::read(thread.ok()?.path().join("comm")).unwrap_or_default();
-        count += usize::from(!OWN_THREADS.contains(&&name[..]));
+        count +=
+            usize::from(threads::NAMES.iter().all(|own| own.as_bytes() != name.trim_ascii_end()));
     }
     Some(count)
 }

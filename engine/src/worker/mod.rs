@@ -44,6 +44,7 @@ mod vci;
 mod wait;
 mod wait_reason;
 mod watchdog;
+mod yield_cost;
 
 use std::{
     fmt,

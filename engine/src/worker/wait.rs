@@ -6,9 +6,11 @@ use std::{
     time::Duration,
 };
 
+use twill_transport::threads;
+
 use super::{
     Outcome, Protocols, Request, Worker, progress::SLOW_PATH_INTERVAL, task::without_unwinding,
-    watchdog::Watchdog,
+    watchdog::Watchdog, yield_cost::YieldCost,
 };
 
 /// The idle rounds, some tens of microseconds' worth, before the first yield.
@@ -38,11 +40,10 @@ pub(super) struct Contention {
     extra_sleeps: AtomicU16,
     /// The job's other ranks for each core, where it has more ranks than cores.
     sharers: AtomicU16,
+    yields: YieldCost,
 }
 
 impl Contention {
-    /// A yield that takes longer than this ran another thread.
-    const SWITCH: Duration = Duration::from_nanos(1500);
     const MOST_SCORE: u8 = 32;
     const SLEEPS: u16 = 24;
     const MOST_EXTRA_SLEEPS: u16 = 2048;
@@ -73,7 +74,7 @@ impl Contention {
     fn record_yield(&self, took: Duration) {
         let extra = self.extra_sleeps.load(Relaxed);
         self.extra_sleeps.store(extra - extra.div_ceil(8), Relaxed);
-        match took > Self::SWITCH {
+        match self.yields.has_switched(took, threads::involuntary_switches) {
             true => self.raise_score(),
             false => self.score.store(self.score.load(Relaxed).saturating_sub(1), Relaxed),
         }

@@ -7,11 +7,17 @@ use std::{
     thread::{Builder, JoinHandle},
 };
 
+/// The names of Twill's threads. Each acts only for a call or a peer of the process, so none keeps
+/// a deadlock from being proved.
+pub const NAMES: [&str; 5] =
+    ["twill-progress", "twill-resolve", "twill-spawn", "twill-unmaps", "twill-verbs"];
+
 /// Starts a thread that takes none of the program's signals, but for its own faults.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
+    debug_assert!(NAMES.contains(&name), "{name} would count as a thread of the program");
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is written before it is read. A new thread inherits the mask.
     unsafe {
@@ -56,4 +62,14 @@ pub fn unsanitized(body: impl FnOnce()) {
     annotate([c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreWritesBegin"]);
     body();
     annotate([c"AnnotateIgnoreReadsEnd", c"AnnotateIgnoreWritesEnd"]);
+}
+
+/// How often this thread has lost its processor to another while it could have run.
+pub fn involuntary_switches() -> u64 {
+    // SAFETY: all zeros is a valid `rusage`, and the call writes only that.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw as u64
+    }
 }

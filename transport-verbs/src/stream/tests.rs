@@ -298,3 +298,74 @@ fn an_idle_peer_costs_at_most_256_bytes_and_a_tick_probes_few() {
         assert_eq!(root.wire.0.len(), PROBES_PER_TICK.min(peers as usize));
     }
 }
+
+/// Passes the datagrams of `from` to `to`, and returns the number of messages that they complete.
+fn pass(from: &mut Streams<Outbox>, to: &mut Streams<Outbox>, has_room: bool) -> usize {
+    let mut messages = 0;
+    for (_, datagram) in std::mem::take(&mut from.wire.0) {
+        to.receive(0, &datagram, has_room, 2, |_, frame| {
+            messages += usize::from(matches!(frame, Frame::Message(..)))
+        });
+    }
+    to.acknowledge_all();
+    messages
+}
+
+#[test]
+fn a_forgotten_peer_that_lives_cannot_repeat_a_message() {
+    let (mut root, mut peer) = (process(0), process(1));
+    send(&mut peer, 0, 0, 8, 1);
+    let first = peer.wire.0.clone();
+    assert_eq!(pass(&mut peer, &mut root, true), 1);
+    root.forget(identity(1).name);
+    (0..4 * TICKS_TO_REMOVE).for_each(|_| root.tick(3));
+    peer.wire.0 = first;
+    assert_eq!(pass(&mut peer, &mut root, true), 0);
+}
+
+#[test]
+fn what_has_come_after_gaps_is_bounded_for_all_peers_together() {
+    let mut root = process(0);
+    for rank in 1..=5000 {
+        let mut peer = process(rank);
+        send(&mut peer, 0, 0, 8192, 1);
+        peer.wire.0.remove(1);
+        send(&mut peer, 0, 1, 4000, 1);
+        assert_eq!(pass(&mut peer, &mut root, true), 0);
+    }
+    let held: usize = root.reassembly.values().map(|it| it.early_bytes()).sum();
+    assert!((15 << 20..17 << 20).contains(&held), "{held}");
+}
+
+#[test]
+fn a_first_message_gets_its_whole_timeout_although_its_sender_shuts_down() {
+    let mut sender = process(1);
+    send(&mut sender, 0, 0, 8, 1);
+    sender.begin_shutdown();
+    assert!(!sender.advance_shutdown(true, 1));
+    let mut now = 1;
+    while sender.retransmit(now).is_empty() {
+        now = sender.deadline;
+    }
+    assert!(now >= 12_500_000, "{now}");
+}
+
+#[test]
+fn a_shutdown_reaches_every_receiver_without_room_at_once() {
+    let mut root = process(0);
+    let mut peers: Vec<_> = (1..=2 * MOST_TOLD_AT_ONCE as u32).map(process).collect();
+    for (peer, rank) in peers.iter_mut().zip(1..) {
+        send(&mut root, rank, 0, 8, 1);
+        assert_eq!(pass(&mut root, peer, false), 0);
+        pass(peer, &mut root, true);
+    }
+    root.begin_shutdown();
+    root.advance_shutdown(true, 3);
+    let mut messages = 0;
+    for (rank, datagram) in std::mem::take(&mut root.wire.0) {
+        let mut relay = process(0);
+        relay.wire.0.push((rank, datagram));
+        messages += pass(&mut relay, &mut peers[rank as usize - 1], false);
+    }
+    assert_eq!(messages, peers.len());
+}

@@ -140,3 +140,29 @@ fn a_peer_that_has_no_locked_memory_for_a_connection_is_served_by_datagram() {
     a.receive(&mut *b.connect(&a).unwrap(), 2000, 100);
     assert_eq!(a.sends() + b.sends(), 0);
 }
+
+#[test]
+fn a_first_atomic_that_meets_an_offer_to_close_is_done_once() {
+    let (fabric, mut old, mut word) = (Fabric::default(), [0; 8], [0u64]);
+    let quick = Options {
+        timeout: Duration::from_millis(160),
+        tolerated_silence: Duration::from_secs(60),
+        ..options()
+    };
+    for round in 1..=5 {
+        let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, Adapter::routed_roce, &quick));
+        let registration =
+            register(&b, bytemuck::cast_slice_mut(&mut word), Access::ReadWrite).unwrap();
+        let mut link = a.busy_link(&mut b);
+        let datagrams = a.datagrams();
+        until("the connection is offered back", || a.datagrams() > datagrams);
+        start(&mut *link, Operation::FetchAdd(1), &mut old, registration.key);
+        let mut outcome = None;
+        until("it ends", || {
+            _ = a.progress() | b.progress();
+            !link.advance(&mut |_, end| outcome = Some(end)).unwrap().unfinished
+        });
+        drop(registration);
+        assert!(outcome.unwrap().is_ok() && word == [round]);
+    }
+}
