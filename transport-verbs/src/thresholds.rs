@@ -37,7 +37,9 @@ impl Costs {
     /// Takes the best of three for each.
     pub(crate) fn measure(domain: &ProtectionDomain) -> io::Result<Self> {
         const LEN: usize = 256 << 10;
-        let mut memory = vec![1u8; 4 * LEN];
+        let mut memory = Vec::new();
+        memory.try_reserve_exact(4 * LEN)?;
+        memory.resize(4 * LEN, 1u8);
         let (first, rest) = memory.split_at_mut(LEN);
         let [mut page, mut whole, mut copy] = [f64::MAX; 3];
         let since = |began: Instant| began.elapsed().as_nanos() as f64;
