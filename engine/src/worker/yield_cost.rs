@@ -34,9 +34,10 @@ impl YieldCost {
         if let limit @ 1.. = self.limit.load(Relaxed) {
             return took > limit;
         }
-        let mut series = LONG_YIELDS.take();
-        if took <= USUAL_LIMIT {
-            return false;
+        let mut series = LONG_YIELDS.replace(Series::default());
+        // A seeded schedule must not depend on the kernel's count.
+        if took <= USUAL_LIMIT || cfg!(shuttle) {
+            return took > USUAL_LIMIT;
         }
         series.shortest = if series.len == 0 { took } else { series.shortest.min(took) };
         series.len += 1;
