@@ -1,11 +1,11 @@
 /* Interposes between a process and libibverbs, by LD_PRELOAD, and flips bit 4 of byte 3,000 in the
- * first send that is longer than that. The adapter then delivers it with a good checksum. */
+ * first send on a connection that is longer than that. The adapter then delivers it with a good checksum. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <string.h>
 
-enum { OFFSET = 3000, DATAGRAM_HEADER = 64 };
+enum { OFFSET = 3000 };
 
 static struct ibv_context *(*real_open)(struct ibv_device *);
 static int (*real_post)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
@@ -13,11 +13,9 @@ static int (*real_post)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_w
 static int post(struct ibv_qp *pair, struct ibv_send_wr *request, struct ibv_send_wr **bad) {
     static int flipped;
     int sends = request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM;
-    unsigned offset = OFFSET + (pair->qp_type == IBV_QPT_UD ? DATAGRAM_HEADER : 0);
-    /* A solicited one is a retransmission, which its receiver may drop. */
-    sends = sends && !(request->send_flags & IBV_SEND_SOLICITED);
-    if (!flipped && sends && request->num_sge == 1 && request->sg_list->length > offset) {
-        ((unsigned char *)request->sg_list->addr)[offset] ^= 0x10;
+    if (!flipped && sends && pair->qp_type == IBV_QPT_RC &&
+        request->num_sge == 1 && request->sg_list->length > OFFSET) {
+        ((unsigned char *)request->sg_list->addr)[OFFSET] ^= 0x10;
         flipped = 1;
     }
     return real_post(pair, request, bad);
