@@ -25,7 +25,12 @@ pub fn id() -> usize {
 #[cfg(any(not(any(target_arch = "x86_64", target_arch = "aarch64")), loom, shuttle))]
 pub fn id() -> usize {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-    static NEXT: AtomicUsize = AtomicUsize::new(1 << (usize::BITS - 1));
+    const FIRST: usize = 1 << (usize::BITS - 1);
+    #[cfg(not(shuttle))]
+    static NEXT: AtomicUsize = AtomicUsize::new(FIRST);
+    // Which ids share a bucket must not depend on the schedules that run beside this one.
+    #[cfg(shuttle)]
+    static NEXT: std::thread::PerRun<AtomicUsize> = std::thread::PerRun(|| AtomicUsize::new(FIRST));
     thread_local!(static ID: Cell<usize> = Cell::new(0));
     if ID.with(Cell::get) == 0 {
         let id = NEXT.fetch_add(8, Relaxed);

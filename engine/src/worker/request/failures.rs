@@ -6,8 +6,10 @@ use std::sync::atomic::{
     Ordering::{Acquire, Release},
 };
 
-/// How often a request of this process has failed or stalled.
-static FAILURES: AtomicU64 = AtomicU64::new(0);
+statics! {
+    /// How often a request of this process has failed or stalled.
+    static FAILURES: AtomicU64 = AtomicU64::new(0);
+}
 
 /// Follows a request's failure, once that can be seen in the request.
 #[cold]
