@@ -68,7 +68,7 @@ settings! {
     /// How long a peer's machine may be silent, on any transport, before it counts as failed.
     PEER_TIMEOUT: std::time::Duration = peer_timeout;
     /// The seconds of silence after which a fault-tolerant job treats a host as failed.
-    HOST_TIMEOUT: u8 = |value| byte(value, 1, 255);
+    HOST_TIMEOUT: u8 = |value| whole_number(value, 1, 255);
     /// Whether collectives' arguments are compared between ranks, and leftovers listed at the end.
     CHECK: bool = switch;
     /// Whether a world prints its traffic, queue lengths and algorithms at the end.
@@ -94,7 +94,7 @@ settings! {
     /// Whether a thread makes progress while the program is outside Twill.
     PROGRESS_THREAD: bool = on_or_off;
     /// The most virtual communication interfaces that a process with threads opens.
-    VCIS: u8 = |value| byte(value, 1, 64);
+    VCIS: u8 = |value| whole_number(value, 1, 64);
     /// Whether large messages on one node may be copied directly between processes.
     SHM_SINGLE_COPY: bool = on_or_off;
     /// Whether buffers that such copies use repeatedly may be moved to huge pages.
@@ -104,11 +104,11 @@ settings! {
     /// The RDMA ports to use, each a device's name and perhaps a port's number.
     VERBS_PORTS: Vec<(String, Option<u8>)> = rdma_ports;
     /// The entry of the GID table to send from.
-    VERBS_GID_INDEX: u8 = |value| byte(value, 0, 255);
+    VERBS_GID_INDEX: u8 = |value| whole_number(value, 0, 255);
     /// The service level of all verbs traffic.
-    VERBS_SERVICE_LEVEL: u8 = |value| byte(value, 0, 15);
+    VERBS_SERVICE_LEVEL: u8 = |value| whole_number(value, 0, 15);
     /// The traffic class of all verbs traffic that has a global route header.
-    VERBS_TRAFFIC_CLASS: u8 = |value| byte(value, 0, 255);
+    VERBS_TRAFFIC_CLASS: u8 = |value| whole_number(value, 0, 255);
     /// The partition of all verbs traffic, without the bit of membership.
     VERBS_PARTITION: u16 = partition;
     /// Whether registrations are cached, with `userfaultfd` to watch their pages.
@@ -116,9 +116,9 @@ settings! {
     /// Whether the adapter may write the data of large messages in any order.
     VERBS_RELAXED_ORDERING: bool = on_or_off;
     /// The most reliable connections of a process.
-    VERBS_CONNECTIONS: u64 = |value| count(value, 1 << 16);
+    VERBS_CONNECTIONS: u64 = |value| whole_number(value, 0, 1 << 16);
     /// The seconds within which a silent peer or link is reported as failed.
-    VERBS_TIMEOUT: u8 = |value| byte(value, 1, 255);
+    VERBS_TIMEOUT: u8 = |value| whole_number(value, 1, 255);
     /// The memory of the shared receive queue.
     VERBS_RECEIVE_MEMORY: u64 = |value| size(value, 256 << 10, 1 << 30);
 }
@@ -239,7 +239,7 @@ fn rdma_ports(value: &str) -> Result<Vec<(String, Option<u8>)>, String> {
     let port = |word: &str| match word.split_once([':', '/']) {
         None if !word.is_empty() => Ok((word.to_owned(), None)),
         Some((device, port)) if !device.is_empty() => {
-            Ok((device.into(), Some(byte(port, 1, 255)?)))
+            Ok((device.into(), Some(whole_number(port, 1, 255)?)))
         }
         _ => Err("expected devices or ports, such as mlx5_0:1,mlx5_1".to_owned()),
     };
@@ -253,12 +253,10 @@ fn partition(value: &str) -> Result<u16, String> {
     partition.ok_or_else(|| "expected a partition key in hexadecimal, such as 0x8001".into())
 }
 
-fn count(value: &str, most: u64) -> Result<u64, String> {
-    let number = value.parse().ok().filter(|&number| number <= most);
-    number.ok_or_else(|| format!("expected a whole number from 0 to {most}"))
-}
-
-fn byte(value: &str, least: u8, most: u8) -> Result<u8, String> {
+fn whole_number<T>(value: &str, least: T, most: T) -> Result<T, String>
+where
+    T: std::str::FromStr + PartialOrd + std::fmt::Display + Copy,
+{
     let number = value.parse().ok().filter(|number| (least..=most).contains(number));
     number.ok_or_else(|| format!("expected a whole number from {least} to {most}, not {value:?}"))
 }

@@ -8,7 +8,7 @@ use twill_transport_verbs::{
     strict::{Adapter, Fabric},
 };
 
-use crate::process::{Process, finish, options, register, send_tags, start, until};
+use crate::process::{Process, finish, options, quick_ticks, register, send_tags, start, until};
 
 #[test]
 fn two_peers_that_are_busy_at_once_share_one_connection() {
@@ -39,11 +39,7 @@ fn an_idle_connection_is_given_back_and_order_holds_across_every_change() {
     {
         let fabric = Fabric::default();
         fabric.disturb_datagrams(5);
-        let quick = Options {
-            timeout: Duration::from_millis(400),
-            tolerated_silence: Duration::from_secs(60),
-            ..options()
-        };
+        let quick = quick_ticks(400);
         let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, adapter, &quick));
         let (mut link, mut next) = (a.connect(&b).unwrap(), 1);
         for _ in 0..3 {
@@ -112,11 +108,7 @@ fn a_full_pool_refuses_transfers_until_an_idle_connection_makes_room() {
 #[test]
 fn a_connection_that_has_had_an_atomic_is_not_given_back() {
     let (fabric, mut old, mut word) = (Fabric::default(), [0; 8], [0u64]);
-    let quick = Options {
-        timeout: Duration::from_millis(160),
-        tolerated_silence: Duration::from_secs(60),
-        ..options()
-    };
+    let quick = quick_ticks(160);
     let [mut a, mut b, mut c] =
         [(); 3].map(|()| Process::with(&fabric, Adapter::routed_roce, &quick));
     let registration =
@@ -144,11 +136,7 @@ fn a_peer_that_has_no_locked_memory_for_a_connection_is_served_by_datagram() {
 #[test]
 fn a_first_atomic_that_meets_an_offer_to_close_is_done_once() {
     let (fabric, mut old, mut word) = (Fabric::default(), [0; 8], [0u64]);
-    let quick = Options {
-        timeout: Duration::from_millis(160),
-        tolerated_silence: Duration::from_secs(60),
-        ..options()
-    };
+    let quick = quick_ticks(160);
     for round in 1..=5 {
         let [mut a, mut b] = [(); 2].map(|()| Process::with(&fabric, Adapter::routed_roce, &quick));
         let registration =

@@ -1,6 +1,6 @@
 //! Several ports: which a pair uses, and what happens when one dies.
 
-use std::{fs, time::Duration};
+use std::fs;
 
 use tempfile::TempDir;
 use twill_transport::{Access, Link, Operation};
@@ -10,8 +10,8 @@ use twill_transport_verbs::{
 };
 
 use crate::process::{
-    Process, assert_mentions, error_of, finish, get, options, pattern, register, send_tags, start,
-    until,
+    Process, assert_mentions, error_of, finish, get, options, pattern, quick_ticks, register,
+    send_tags, start, until,
 };
 
 /// Two equal ports, on the networks given.
@@ -79,11 +79,7 @@ fn ranks_on_one_fabric_send_from_the_port_that_is_their_turn() {
 #[test]
 fn the_slow_port_serves_only_until_the_fast_one_answers() {
     let (fabric, sysfs) = (Fabric::default(), tempfile::tempdir().unwrap());
-    let quick = Options {
-        timeout: Duration::from_millis(800),
-        tolerated_silence: Duration::from_secs(60),
-        ..options()
-    };
+    let quick = quick_ticks(800);
     let [mut a, mut b] =
         [0, 1].map(|network| Process::with(&fabric, fast_and_slow(&sysfs, network), &quick));
     let (mut link, mut next) = (a.busy_link(&mut b), 1);

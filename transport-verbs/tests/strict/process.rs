@@ -31,6 +31,12 @@ pub fn options() -> Options {
     }
 }
 
+/// Ticks follow the short timeout, but a slow machine's silence is no failure.
+pub fn quick_ticks(timeout_millis: u64) -> Options {
+    let timeout = Duration::from_millis(timeout_millis);
+    Options { timeout, tolerated_silence: Duration::from_secs(60), ..options() }
+}
+
 pub fn identity(rank: u32) -> Identity {
     Identity { name: ProcessName::new(WorldName::from_bits(7), rank), key: JobKey([9; 16]) }
 }
