@@ -41,12 +41,16 @@ counter() {
             END { if (found) print sum; else exit 1 }'
 }
 
-# lose_packets PERCENT: from node0 and node1, until the script ends.
-lose_packets() {
-    local host
-    for host in node0 node1; do node-sh "$host" "tc qdisc add dev eth0 root handle 1: netem loss $1%"; done
-    trap 'for host in node0 node1; do node-sh "$host" tc qdisc del dev eth0 root; done' EXIT
-}
+# impaired HOST NETEM COMMAND...: runs COMMAND while what HOST sends is delayed or lost.
+impaired() (
+    host=$1
+    node-sh "$host" "tc qdisc add dev eth0 root netem limit 100000 $2"
+    trap 'node-sh "$host" tc qdisc del dev eth0 root' EXIT
+    "${@:3}"
+)
+
+# with_loss COMMAND...: runs it while 5% of the packets between node0 and node1 are lost.
+with_loss() { impaired node0 'loss 5%' impaired node1 'loss 5%' "$@"; }
 
 # across HOSTS: the transport's own test between processes.
 across() {

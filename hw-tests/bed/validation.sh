@@ -16,11 +16,3 @@ validate() {
 blames_only() {
     expect_lines "^Failures point at $1 \([0-9]+ checks?\)\.$"
 }
-
-# impaired HOST NETEM COMMAND...: runs COMMAND while what HOST sends is delayed or lost.
-impaired() (
-    host=$1
-    node-sh "$host" "tc qdisc add dev eth0 root netem limit 100000 $2"
-    trap 'node-sh "$host" tc qdisc del dev eth0 root' EXIT
-    "${@:3}"
-)
