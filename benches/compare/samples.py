@@ -9,7 +9,7 @@ from pathlib import Path
 
 from libraries import PEERS, TWILL, Failure
 
-LABEL_WIDTH = 22
+LABEL_WIDTH = 24
 ORDER = [*PEERS, TWILL]
 
 

@@ -43,18 +43,32 @@ pub(crate) use fail;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorClass {
+    /// Permission for a file was denied, or its mode does not allow reading.
+    Access,
+    /// A file's mode contradicts itself.
+    Amode,
     /// An argument that no other class covers is wrong.
     Arg,
+    /// A name cannot be that of a regular file.
+    BadFile,
     /// A buffer is invalid, or the attached buffer is full.
     Buffer,
     /// The communicator is of the wrong kind.
     Comm,
+    /// A data representation could not convert data.
+    Conversion,
     /// A count or length is wrong.
     Count,
     /// A displacement in a window is negative.
     Disp,
     /// A grid's dimensions are wrong.
     Dims,
+    /// A data representation of this name exists already.
+    DupDatarep,
+    /// A file that was to be new exists.
+    FileExists,
+    /// A file is busy.
+    FileInUse,
     /// A group is unfit for the call.
     Group,
     /// An info key is empty or too long.
@@ -63,10 +77,18 @@ pub enum ErrorClass {
     InfoValue,
     /// A peer sent something that this version of Twill cannot have sent.
     Intern,
+    /// Reading or writing a file failed, or a view is invalid.
+    Io,
     /// No port is published under the service name.
     Name,
     /// Memory or another resource ran out.
     NoMem,
+    /// The file system is full.
+    NoSpace,
+    /// A file or its directory does not exist.
+    NoSuchFile,
+    /// Members disagree about a collective call on a file.
+    NotSame,
     /// The reduction does not apply to the type.
     Op,
     /// A setting, the launcher or the system has failed.
@@ -77,8 +99,12 @@ pub enum ErrorClass {
     ProcFailed,
     /// A process that could have sent to a wildcard receive died. The receive is still posted.
     ProcFailedPending,
+    /// A disk quota is used up.
+    Quota,
     /// A rank is out of range.
     Rank,
+    /// A file or its file system is read-only.
+    ReadOnly,
     /// A request is in the wrong state.
     Request,
     /// The communicator was revoked.
@@ -107,6 +133,8 @@ pub enum ErrorClass {
     Truncate,
     /// A datatype is unfit for the call.
     Type,
+    /// No data representation has this name.
+    UnsupportedDatarep,
     /// Twill does not implement this.
     UnsupportedOperation,
 }

@@ -31,6 +31,7 @@ mod ft;
 mod group;
 mod info;
 mod init;
+pub mod io;
 pub mod op;
 mod pt2pt;
 pub mod raw;

@@ -34,6 +34,7 @@ pub use crate::{
     dpm::{MAX_PORT_NAME, Program},
     group::{Address, Group, Likeness, RankRange},
     init::PROCESS_SETS,
+    io::exports::{Direction, File, Transfer},
     pt2pt::{Allocation, Engine, Pt2pt},
     rma::{Access, Flavor, Lock, Part, Source, Target, Window},
     worker::{Completer, FailureWatch, Outcome, Request, Status, Threads, Worker},

@@ -14,7 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["pt2pt"],
     &["collective"],
     &["comm"],
-    &["rma", "dpm", "ft", "topology", "diagnosis"],
+    &["rma", "io", "dpm", "ft", "topology", "diagnosis"],
     &["init"],
     &["raw"],
     &["api"],

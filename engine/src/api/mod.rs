@@ -6,6 +6,7 @@ mod completion;
 mod creation;
 mod dynamic;
 mod fault_tolerance;
+mod file;
 mod intercommunicator;
 mod locality;
 mod memory;
@@ -26,6 +27,7 @@ pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_som
 pub use creation::Duplication;
 pub use dynamic::Port;
 pub use fault_tolerance::Underway;
+pub use file::File;
 pub use intercommunicator::Intercommunicator;
 pub use locality::{Cpus, Locality, Resource};
 pub use memory::Memory;

@@ -83,6 +83,17 @@ impl Layout {
             .count()
     }
 
+    /// The ranks on each node. Nodes are in the order of their lowest ranks.
+    pub(crate) fn ranks_by_node(&self) -> Vec<Vec<u32>> {
+        match (self.top.placement, &self.top.split) {
+            (Placement::Disjoint, _) => (0..self.top.size as u32).map(|rank| vec![rank]).collect(),
+            (Placement::Nodes, Some(split)) => {
+                (0..split.parts()).map(|part| split.part(part).to_vec()).collect()
+            }
+            _ => vec![self.ranks_on_my_node()],
+        }
+    }
+
     /// The ranks on this member's node, in order.
     pub fn ranks_on_my_node(&self) -> Vec<u32> {
         match (self.top.placement, &self.top.split) {

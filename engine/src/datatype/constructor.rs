@@ -54,10 +54,10 @@ pub enum Constructor {
     Resized { lower_bound: isize, extent: isize, item: Datatype },
 }
 
-impl Constructor {
-    /// The types that it is made from.
-    pub fn items(&self) -> &[Datatype] {
-        match self {
+/// The types that a constructor is made from, borrowed as it is.
+macro_rules! items {
+    ($constructor:expr, $as_slice:path) => {
+        match $constructor {
             Self::Struct { items, .. } => items,
             Self::Dup { item }
             | Self::Contiguous { item, .. }
@@ -69,8 +69,19 @@ impl Constructor {
             | Self::HindexedBlock { item, .. }
             | Self::Subarray { item, .. }
             | Self::Darray { item, .. }
-            | Self::Resized { item, .. } => std::slice::from_ref(item),
+            | Self::Resized { item, .. } => $as_slice(item),
         }
+    };
+}
+
+impl Constructor {
+    /// The types that it is made from.
+    pub fn items(&self) -> &[Datatype] {
+        items!(self, std::slice::from_ref)
+    }
+
+    pub(super) fn items_mut(&mut self) -> &mut [Datatype] {
+        items!(self, std::slice::from_mut)
     }
 
     pub(super) fn depth(&self) -> usize {

@@ -10,6 +10,7 @@ mod constructor;
 mod contents;
 mod derived;
 mod external32;
+mod filetype;
 mod layout;
 mod long_double;
 #[cfg(test)]
@@ -28,8 +29,10 @@ pub use array::{Distribution, Order};
 pub use constructor::Constructor;
 pub use contents::{Combiner, Contents};
 pub use derived::MAX_DEPTH;
+pub(crate) use filetype::Ascent;
 pub(crate) use long_double::LongDouble;
 pub use primitive::{Element, Primitive};
+pub(crate) use walk::Runs;
 
 use crate::error::fail;
 use crate::{Buffer, Error, ErrorClass, Result};

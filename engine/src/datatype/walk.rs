@@ -1,7 +1,9 @@
 //! Copies any range of packed bytes to or from its places in memory.
 
+use std::ops::Range;
 use std::ptr::{self, with_exposed_provenance_mut};
 
+use super::Datatype;
 use super::derived::Map;
 use super::layout::Shape;
 use crate::Scatter;
@@ -22,6 +24,46 @@ trait Visitor {
 impl<F: FnMut(isize, usize)> Visitor for F {
     fn run(&mut self, address: usize, len: usize) {
         self(address as isize, len);
+    }
+}
+
+/// `count` runs of `len` bytes, `stride` apart. Neither `count` nor `len` is zero.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Runs {
+    pub offset: usize,
+    pub len: usize,
+    pub stride: isize,
+    pub count: usize,
+}
+
+impl Runs {
+    /// Copies the runs, whose offsets count from `base`, to `packed` if `PACK` and otherwise from it.
+    ///
+    /// # Safety
+    /// Both sides are valid for that, and do not overlap.
+    #[inline]
+    pub(crate) unsafe fn copy<const PACK: bool>(self, base: *mut u8, packed: *mut u8) {
+        let first = base.expose_provenance().wrapping_add(self.offset);
+        Copier::<PACK>(packed).runs(first, self.len, self.stride, self.count);
+    }
+}
+
+struct ByRuns<F>(F);
+
+impl<F: FnMut(Runs)> Visitor for ByRuns<F> {
+    fn run(&mut self, address: usize, len: usize) {
+        self.runs(address, len, len as isize, 1);
+    }
+
+    fn runs(&mut self, offset: usize, len: usize, stride: isize, count: usize) {
+        self.0(Runs { offset, len, stride, count });
+    }
+}
+
+impl Datatype {
+    /// Visits the places of the `packed` bytes of an array at the offset `base`. Offsets wrap.
+    pub(crate) fn for_each_runs(&self, base: usize, packed: Range<usize>, visit: impl FnMut(Runs)) {
+        self.map().walk(base, packed.start, packed.len(), &mut ByRuns(visit));
     }
 }
 
@@ -59,7 +101,7 @@ impl<const PACK: bool> Copier<PACK> {
     fn copy(address: usize, packed: *mut u8, len: usize) {
         let memory = with_exposed_provenance_mut(address);
         let (from, to) = if PACK { (memory, packed) } else { (packed, memory) };
-        // SAFETY: only `Scatter`'s methods make a copier, and their contract covers every run.
+        // SAFETY: whatever makes a copier is unsafe, and its contract covers every run.
         unsafe { ptr::copy_nonoverlapping(from, to, len) };
     }
 }

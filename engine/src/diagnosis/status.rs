@@ -40,6 +40,7 @@ struct StatusBuilder<'a> {
 pub(super) fn status(engine: &Engine, sleeping: Option<Sleeping<'_>>) -> RankStatus {
     // Threads are counted first: one that ends after this has written the doorbell for what it did.
     let threads = program_threads();
+    let was_busy = engine.chapters().any(Chapter::is_busy);
     let was_taken_over = engine.has_progress_thread_taken_over();
     engine.unpark_tasks();
     let (moved, background) = collect_wait_reasons(Detail::Brief, || engine.run_scheduled_work());
@@ -87,6 +88,7 @@ pub(super) fn status(engine: &Engine, sleeping: Option<Sleeping<'_>>) -> RankSta
             ActiveReason::Launcher,
         ),
         (in_flight || engine.has_busy_endpoints(), ActiveReason::InFlight),
+        (was_busy || engine.chapters().any(Chapter::is_busy), ActiveReason::OtherThread),
         (moved || was_taken_over || !sleeping.is_some_and(is_asleep), ActiveReason::Awake),
     ];
     status.active_reason = active_reasons.into_iter().find(|it| it.0).map(|it| it.1);

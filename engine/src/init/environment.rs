@@ -53,6 +53,7 @@ impl Engine {
         let launcher = twill_bootstrap::launcher_pid();
         let processors = sched_getaffinity(Pid::from_raw(launcher as i32)).ok();
         // A rank's own may be just the one that it is bound to.
+        engine.chapter::<crate::io::Files>().use_processors(processors);
         if let Some(processors) = processors.filter(|_| launcher != std::process::id()) {
             engine.share_processors(processors.count() as usize);
         }

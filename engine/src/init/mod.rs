@@ -14,6 +14,7 @@ use crate::{
     diagnosis::{self, Diagnosis},
     dpm::{self, DynamicProcesses},
     ft::FaultTolerance,
+    io::Files,
     pt2pt::{Chapter, CreditReview, Engine, IdlePeers, VirtualInterfaces},
     rma::OneSided,
     worker::{Parts, Threads},
@@ -37,6 +38,7 @@ impl Engine {
             Box::new(Diagnosis::default()),
             Box::new(CreditReview::default()),
             Box::new(IdlePeers::default()),
+            Box::new(Files::default()),
         ];
         // SAFETY: the caller's promise.
         unsafe { Self::with_chapters(parts, threads, chapters) }

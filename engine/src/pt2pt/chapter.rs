@@ -74,6 +74,11 @@ pub(crate) trait Chapter: Hooks<Pt2pt> + Any + Send + Sync {
         false
     }
 
+    /// Whether a thread of its own is at work, and may yet end a wait.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
     /// Adds what it holds to `inventory`.
     fn count(&self, routes: &mut Routes, inventory: &mut Inventory) {}
 

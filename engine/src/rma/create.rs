@@ -6,16 +6,21 @@
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
-use twill_transport::{Mapping, Region, SegmentKey};
+use twill_transport::{Mapping, Region};
 
 use super::{
     Flavor, Member, Window,
     completion::Outstanding,
     control::{Control, DIRECTORY_ENTRIES},
-    memory::{Attached, Guards, Memory, Private, Registrar},
+    memory::{Attached, Guards, Memory, Registrar},
     target::serve,
 };
-use crate::{Result, collective::Resources, comm::Comm, error::fail, pt2pt::RemoteKeys};
+use crate::{
+    Result,
+    comm::{Comm, Private},
+    error::fail,
+    pt2pt::RemoteKeys,
+};
 
 /// Where a new window's memory comes from. All members choose the same variant.
 #[derive(Clone, Copy)]
@@ -122,29 +127,6 @@ impl MappingLayout {
     }
 }
 
-/// Maps `layout` in all its members, or in none. Every member of `comm` takes part.
-async fn map_shared(comm: &Comm, layout: &MappingLayout) -> Result<Option<Box<dyn Mapping>>> {
-    if comm.layout().is_some_and(|it| it.most_on_a_node() == 1) {
-        return Ok(None);
-    }
-    let segments = comm.engine().chapter::<Resources>().segments.as_deref();
-    let segments = segments.filter(|_| layout.ranks.len() > 1);
-    let creator = layout.ranks[0];
-    let created = segments.filter(|_| creator == comm.rank()).and_then(|it| it.create(layout.len));
-    let (mut mapping, key) = created.unzip();
-    let keys = comm.allgather_values(key.unwrap_or_default().0).await?;
-    let key = SegmentKey(keys[creator as usize]);
-    if creator != comm.rank()
-        && key != SegmentKey::default()
-        && let Some(segments) = segments
-    {
-        mapping = segments.join(key, layout.len).await;
-    }
-    let joined = comm.allgather_values(u8::from(mapping.is_some())).await?;
-    mapping.iter_mut().for_each(|mapping| mapping.close_to_attach());
-    Ok(mapping.filter(|_| layout.ranks.iter().all(|&rank| joined[rank as usize] != 0)))
-}
-
 impl Window {
     /// Creates a window over the members of `parent`, whose displacements here count `unit` bytes.
     ///
@@ -177,7 +159,7 @@ impl Window {
         let mut neighbours = parent.layout().map_or(vec![me], |it| it.ranks_on_my_node());
         neighbours.sort_unstable();
         let mut layout = MappingLayout::new(flavor, neighbours, &parameters);
-        let mut mapping = map_shared(parent, &layout).await?;
+        let mut mapping = parent.map_shared(&layout.ranks, layout.len).await?;
         if mapping.is_none() {
             if layout.ranks.len() > 1 {
                 tracing::debug!(layout.len, "no shared segment; the window uses private memory");

@@ -1,9 +1,8 @@
 //! This process's memory in a window: its registration, and `MPI_Win_attach`.
 
-use std::{collections::BTreeMap, ptr, sync::Mutex};
+use std::{collections::BTreeMap, sync::Mutex};
 
 use bytemuck::Zeroable;
-use rustix::mm::{self, MapFlags, ProtFlags};
 use twill_transport::{Access, Atomics, Mapping, Region};
 
 use super::{
@@ -166,31 +165,5 @@ impl Window {
         // Deregistering is slow, and progress may be waiting to look an address up.
         drop(attached);
         Ok(())
-    }
-}
-
-/// Zeroed pages that only this process maps.
-pub(super) struct Private(Region);
-
-impl Private {
-    pub(super) fn map(len: usize) -> Option<Box<dyn Mapping>> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so no other mapping is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
-        Some(Box::new(Self(Region { start: start.ok()?.cast(), len })))
-    }
-}
-
-// SAFETY: only dropping it unmaps it.
-unsafe impl Mapping for Private {
-    fn region(&self) -> Region {
-        self.0
-    }
-}
-
-impl Drop for Private {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, which nothing uses any more.
-        let _ = unsafe { mm::munmap(self.0.start.cast(), self.0.len) };
     }
 }

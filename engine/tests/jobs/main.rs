@@ -6,6 +6,7 @@ mod descriptors;
 mod dynamic;
 mod endings;
 mod faults;
+mod files;
 mod harness;
 mod killing;
 mod listening;

@@ -77,6 +77,13 @@ impl HandleCell {
         }
     }
 
+    /// For a file, which is a pointer in both ABIs.
+    pub fn set_file(self, handle: Handle) -> Result {
+        // SAFETY: the terms of `from_c`.
+        unsafe { self.at.cast::<usize>().write(handle.widened()) };
+        Ok(())
+    }
+
     /// The object that the handle names.
     #[inline]
     pub unsafe fn object<'a, T: Object>(self) -> Result<&'a T> {

@@ -39,6 +39,11 @@ impl Handle {
         Self(1 << 31 | (kind as u32) << (INDEX_BITS + 4) | index as u32)
     }
 
+    /// Whether it has the form of a handle of `kind`, live or not.
+    pub fn is_of(self, kind: Kind) -> bool {
+        self.0 & !GENERATION == Self::first_at(kind, self.index()).0
+    }
+
     #[inline(always)]
     fn index(self) -> usize {
         self.0 as usize % CAPACITY

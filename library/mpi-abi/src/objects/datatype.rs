@@ -26,7 +26,11 @@ use crate::{
 
 static DERIVED: Table<Counted<Type>> = Table::new();
 static PREDEFINED: LazyLock<Vec<Type>> = LazyLock::new(|| {
-    let named = |(handle, name, datatype)| Type::new(handle, name, datatype, Origin::Named);
+    let named = |(handle, name, datatype): (Handle, _, Datatype)| {
+        // A data representation's callback is asked about each by its handle.
+        let labelled = datatype.primitive().map(|it| Datatype::labelled(it, handle.0));
+        Type::new(handle, name, labelled.unwrap_or(datatype), Origin::Named)
+    };
     predefined_types::all().into_iter().map(named).collect()
 });
 /// The predefined types in use, by the low byte of their handles, which few of them share.

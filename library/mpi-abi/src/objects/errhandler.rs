@@ -1,9 +1,9 @@
 //! Error handlers, and the choice of one for an error.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 use super::{
-    Communicator, Object, Session, Win, bad_handle,
+    Communicator, FileHandler, Object, Session, Win, bad_handle,
     counted::{Counted, Reference},
 };
 use crate::{
@@ -37,6 +37,8 @@ pub enum Handler {
     Fatal,
     Abort,
     Return,
+    /// The first handler of files. It is `Return`, though the program may not know that.
+    FileDefault,
     User(Reference<UserHandler>),
 }
 
@@ -57,7 +59,7 @@ impl Handler {
         match self {
             Self::Fatal => ABI.ERRORS_ARE_FATAL,
             Self::Abort => ABI.ERRORS_ABORT,
-            Self::Return => ABI.ERRORS_RETURN,
+            Self::Return | Self::FileDefault => ABI.ERRORS_RETURN,
             Self::User(user) => user.handle(),
         }
     }
@@ -98,35 +100,6 @@ pub trait HasHandler: Object {
     fn handler(&self) -> &Mutex<Handler>;
 }
 
-/// `MPI_FILE_NULL`, the only file, whose handler gets the errors of MPI-IO.
-pub struct NoFile(Mutex<Handler>);
-
-static NO_FILE: NoFile = NoFile(Mutex::new(Handler::Return));
-
-impl Object for NoFile {
-    const NOUN: &str = "file";
-
-    fn null() -> Handle {
-        ABI.FILE_NULL
-    }
-
-    fn class() -> i32 {
-        ABI.ERR_FILE
-    }
-
-    unsafe fn find(handle: Handle) -> Option<&'static Self> {
-        (handle == Self::null()).then_some(&NO_FILE)
-    }
-}
-
-impl HasHandler for NoFile {
-    const KIND: Kind = Kind::File;
-
-    fn handler(&self) -> &Mutex<Handler> {
-        &self.0
-    }
-}
-
 /// A handler, and the object that it is called with.
 pub struct ErrorTarget {
     pub handler: Handler,
@@ -143,7 +116,7 @@ impl ErrorTarget {
         let handler = Communicator::visit(owner, of)
             .or_else(|| Session::visit(owner, of))
             .or_else(|| Win::visit(owner, of))
-            .or_else(|| (owner == NoFile::null()).then(|| of(&NO_FILE)))?;
+            .or_else(|| FileHandler::visit(owner, of))?;
         Some(Self { handler, owner })
     }
 
@@ -164,10 +137,11 @@ impl ErrorTarget {
         chosen.or_else(|| Self::of(ABI.COMM_WORLD)).unwrap_or(fatal)
     }
 
-    /// Calls the handler.
-    pub fn invoke(self, mut code: i32, message: &str) {
+    /// Calls the handler, and gives the code to return, which one of the program's may have changed.
+    pub fn invoke(self, mut code: i32, message: &str) -> i32 {
         match self.handler {
             Handler::Return => {}
+            Handler::FileDefault => warn_of_lost_data(code, message),
             Handler::Fatal | Handler::Abort => {
                 let meaning = error_codes::meaning(code).unwrap_or_else(|_| format!("code {code}"));
                 process::abort(code, &format!("{message} [{meaning}]"))
@@ -175,5 +149,22 @@ impl ErrorTarget {
             // SAFETY: the program gave the function for this. It may read an `int` or a pointer.
             Handler::User(user) => unsafe { (user.function)(&mut self.owner.widened(), &mut code) },
         }
+        code
     }
+}
+
+/// Many programs check no result of a call on a file, and would end as if they had written it.
+fn warn_of_lost_data(code: i32, message: &str) {
+    static WARNING: Once = Once::new();
+    // A failed open may only be a test of whether the file exists, until the program uses the handle.
+    static FAILED_OPEN: Mutex<String> = Mutex::new(String::new());
+    let cause = match message.split_once(':') {
+        Some(("MPI_File_open", _)) => return *lock(&FAILED_OPEN) = format!(", after {message}"),
+        Some(("MPI_File_set_view", _)) if code != ABI.ERR_FILE => return,
+        _ if code == ABI.ERR_FILE => lock(&FAILED_OPEN).clone(),
+        _ if [ABI.ERR_NO_SPACE, ABI.ERR_QUOTA, ABI.ERR_IO].contains(&code) => String::new(),
+        _ => return,
+    };
+    let message = format!("{message}{cause}");
+    WARNING.call_once(|| eprintln!("twill: {}", twill::raw::visible_lines(&message)));
 }

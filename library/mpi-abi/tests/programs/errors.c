@@ -39,7 +39,7 @@ static void arguments(void) {
     FAILS(MPI_ERR_ARG, MPI_Waitall(1, NULL, MPI_STATUSES_IGNORE));
     FAILS(MPI_ERR_BASE, MPI_Free_mem(&value));
     FAILS(MPI_ERR_OTHER, MPI_Init(NULL, NULL));
-    FAILS(MPI_ERR_UNSUPPORTED_OPERATION, MPI_File_open(WORLD, "x", MPI_MODE_RDONLY, MPI_INFO_NULL, &file));
+    FAILS(MPI_ERR_NO_SUCH_FILE, MPI_File_open(WORLD, "x", MPI_MODE_RDONLY, MPI_INFO_NULL, &file));
     CHECK(says(MPI_Send(&value, 1, MPI_INT, 4711, 0, WORLD), "4711"));
 }
 

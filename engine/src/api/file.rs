@@ -1,0 +1,178 @@
+//! Typed access to files (MPI 4.1, chapter 14).
+
+use std::{io::SeekFrom, marker::PhantomData, path::Path, ptr::NonNull};
+
+use super::{Communicator, Funneled, Request, Scope, Threading, Universe};
+use crate::{
+    Group, Info, Result, Status,
+    datatype::{Datatype, Element},
+    io::{At, Items, Mode, View},
+    raw::{
+        self,
+        Direction::{self, Read, Write},
+        Transfer,
+    },
+};
+
+/// A file that the members of a communicator have opened together.
+///
+/// Each member sees it through a [`View`], at first as plain bytes. Methods that end in `_all`, and
+/// those that say so, are collective: all members call them, in the same order. End it with
+/// [`Self::close`], which reports the failures that dropping it would not.
+///
+/// ```
+/// # fn main() -> twill::Result<()> {
+/// use twill::io::{Mode, View};
+///
+/// let universe = twill::init()?;
+/// let world = universe.world();
+/// let path = std::env::temp_dir().join(format!("squares-{}", std::process::id()));
+/// let file = world.open(path, Mode::READ_WRITE | Mode::CREATE | Mode::DELETE_ON_CLOSE)?;
+/// file.set_view(View::of::<u32>(0))?;
+/// file.write_all(u64::from(world.rank()), &[world.rank().pow(2)])?;
+/// file.sync()?;
+/// let mut squares = [0u32; 1000];
+/// let status = file.read(0, &mut squares)?;
+/// assert_eq!(status.count::<u32>(), world.size() as usize);
+/// file.close()?;
+/// # universe.finalize() }
+/// ```
+pub struct File<'u, T: Threading = Funneled> {
+    raw: raw::File,
+    universe: PhantomData<&'u Universe<T>>,
+}
+
+impl<'u, T: Threading> Communicator<'u, T> {
+    /// Opens a file. Every member calls it, and it fails at all if it does at one.
+    #[doc(alias = "MPI_File_open")]
+    pub fn open(&self, path: impl AsRef<Path>, mode: Mode) -> Result<File<'u, T>> {
+        self.open_with_hints(path, mode, &Info::new())
+    }
+
+    /// As [`Self::open`], with hints such as `striping_factor`.
+    pub fn open_with_hints(
+        &self,
+        path: impl AsRef<Path>,
+        mode: Mode,
+        hints: &Info,
+    ) -> Result<File<'u, T>> {
+        let raw = raw::File::open(&self.raw, path.as_ref(), mode, hints)?;
+        Ok(File { raw, universe: PhantomData })
+    }
+}
+
+/// Defines the blocking and the nonblocking form of each access.
+macro_rules! accesses {
+    ($($(#[$doc:meta])* $name:ident, $start:ident: $direction:ident, $is_collective:literal $(, $mut:tt)?;)*) => {$(
+        $(#[$doc])*
+        pub fn $name<E: Element>(&self, at: impl Into<At>, data: &$($mut)? [E]) -> Result<Status> {
+            // SAFETY: the access ends before the borrow, which is mutable for a read.
+            let (transfer, items) = unsafe { describe($direction, at.into(), $is_collective, data.into()) }?;
+            self.raw.transfer(transfer, items).to_result()
+        }
+
+        #[doc = concat!("Starts a [`Self::", stringify!($name), "`], which goes on while the program computes.")]
+        pub fn $start<'s, E: Element>(
+            &self,
+            scope: &'s Scope<'s, '_>,
+            at: impl Into<At>,
+            data: &'s $($mut)? [E],
+        ) -> Result<Request<'s, E>> {
+            scope.operations.check_engine(self.raw.comm())?;
+            let data = NonNull::from(data);
+            let lent = if $direction == Read { data } else { Request::NO_DATA };
+            // SAFETY: the borrow outlasts the scope, which waits for the access. It is mutable for a read.
+            unsafe {
+                let (transfer, items) = describe($direction, at.into(), $is_collective, data)?;
+                Ok(Request::started(&scope.operations, self.raw.start(transfer, items), lent))
+            }
+        }
+    )*};
+}
+
+impl<T: Threading> File<'_, T> {
+    accesses! {
+        /// Fills `data` from `at` on. The status shows how much there was before the end of the file.
+        #[doc(alias("MPI_File_read", "MPI_File_read_at", "MPI_File_read_shared"))]
+        read, iread: Read, false, mut;
+        /// As [`Self::read`], together with all other members, which makes short runs much faster.
+        #[doc(alias("MPI_File_read_all", "MPI_File_read_at_all", "MPI_File_read_ordered"))]
+        read_all, iread_all: Read, true, mut;
+        /// Writes all of `data` from `at` on.
+        #[doc(alias("MPI_File_write", "MPI_File_write_at", "MPI_File_write_shared"))]
+        write, iwrite: Write, false;
+        /// As [`Self::write`], together with all other members, which makes short runs much faster.
+        #[doc(alias("MPI_File_write_all", "MPI_File_write_at_all", "MPI_File_write_ordered"))]
+        write_all, iwrite_all: Write, true;
+    }
+
+    /// Sets this member's view, and both file pointers to its start. It is collective.
+    pub fn set_view(&self, view: View) -> Result<()> {
+        self.raw.set_view(Ok(view), &Info::new())
+    }
+
+    /// Closes it. It is collective.
+    pub fn close(self) -> Result<()> {
+        self.raw.close()
+    }
+}
+
+/// Defines methods that are those of [`raw::File`].
+macro_rules! untyped {
+    ($($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty)?) -> $result:ty;)*) => {
+        impl<T: Threading> File<'_, T> {$(
+            $(#[$doc])*
+            pub fn $name(&self $(, $argument: $type)?) -> $result {
+                self.raw.$name($($argument)?)
+            }
+        )*}
+    };
+}
+
+untyped! {
+    /// This member's view.
+    view() -> View;
+    /// Its members.
+    group() -> &Group;
+    /// How it was opened.
+    mode() -> Mode;
+    /// Its length in bytes.
+    size() -> Result<u64>;
+    /// Cuts it off at `size` bytes, or extends it with zeros. It is collective.
+    set_size(size: u64) -> Result<()>;
+    /// Allocates storage for its first `size` bytes. It is collective.
+    preallocate(size: u64) -> Result<()>;
+    /// Has all members' writes reach the device, and makes them visible to all. It is collective.
+    sync() -> Result<()>;
+    /// Whether it is in atomic mode.
+    is_atomic() -> bool;
+    /// In atomic mode each access happens as a whole, and is then visible to all. It is collective.
+    set_atomic(is_atomic: bool) -> Result<()>;
+    /// The hints in effect.
+    hints() -> Result<Info>;
+    /// Changes these hints, and keeps the others. It is collective.
+    set_hints(hints: &Info) -> Result<()>;
+    /// The byte of the file at which the view's etype number `offset` begins.
+    byte_offset(offset: u64) -> Result<u64>;
+    /// The individual file pointer, in etypes.
+    position() -> Result<u64>;
+    /// Moves the individual file pointer, by etypes.
+    seek(to: SeekFrom) -> Result<()>;
+    /// The shared file pointer, in etypes.
+    shared_position() -> Result<u64>;
+    /// Moves the shared file pointer, by etypes. It is collective.
+    seek_shared(to: SeekFrom) -> Result<()>;
+}
+
+/// # Safety
+/// As for [`Items::new`].
+unsafe fn describe<E: Element>(
+    direction: Direction,
+    at: At,
+    is_collective: bool,
+    data: NonNull<[E]>,
+) -> Result<(Transfer, Items)> {
+    // SAFETY: the caller's promise, and any bytes make a valid element.
+    let items = unsafe { Items::new(data.as_ptr().cast(), data.len(), Datatype::of::<E>()) }?;
+    Ok((Transfer { direction, at, is_collective }, items))
+}
