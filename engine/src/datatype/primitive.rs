@@ -82,6 +82,8 @@ primitives! {
     LongDoubleInt "{long double, int}": 20, 32, 16, 20;
     TwoF32 "{float, float}": 8, 8, 4, 8;
     TwoF64 "{double, double}": 16, 16, 8, 16;
+    F128 "_Float128": 16, 16, 16, 16;
+    ComplexF128 "_Float128 _Complex": 32, 32, 16, 32;
 }
 
 impl Primitive {
@@ -106,6 +108,7 @@ impl Primitive {
             Self::ComplexF16 => Self::F16,
             Self::ComplexF32 => Self::F32,
             Self::ComplexF64 => Self::F64,
+            Self::ComplexF128 => Self::F128,
             Self::ComplexLongDouble => Self::LongDouble,
             _ => return None,
         })

@@ -5,6 +5,7 @@
 mod half;
 mod kernel;
 mod number;
+mod quad;
 mod reduction;
 mod table;
 #[cfg(test)]

@@ -9,6 +9,7 @@ use super::kernel::{Isa, Kernel, scalar, take_left, take_right};
 use super::number::{
     And, Complex, LogicalAnd, LogicalOr, LogicalXor, Max, Min, MinMaxLoc, Or, Pair, Prod, Sum, Xor,
 };
+use super::quad::Quad;
 use crate::datatype::LongDouble;
 use crate::datatype::Primitive;
 
@@ -68,6 +69,7 @@ pub(super) const fn choose(
                 P::F16 => vector!(Half, $combine),
                 P::F32 => vector!(f32, $combine),
                 P::F64 => vector!(f64, $combine),
+                P::F128 => scalar::<Quad, $combine>,
                 P::LongDouble => scalar::<LongDouble, $combine>,
             }
         };
@@ -84,6 +86,8 @@ pub(super) const fn choose(
                 P::F32 => vector!(f32, $combine),
                 P::F64 => vector!(f64, $combine),
                 P::LongDouble => scalar::<LongDouble, $combine>,
+                P::F128 => scalar::<Quad, $combine>,
+                P::ComplexF128 => scalar::<Complex<Quad>, $combine>,
                 P::ComplexF16 => scalar::<Complex<Half>, $combine>,
                 P::ComplexF32 => vector!(Complex<f32>, $combine),
                 P::ComplexF64 => vector!(Complex<f64>, $combine),

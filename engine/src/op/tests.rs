@@ -96,6 +96,26 @@ fn long_double_keeps_more_bits_than_double() {
 }
 
 #[test]
+fn binary128_keeps_all_its_bits_and_orders_as_numbers_do() {
+    let number = |exponent: i128, fraction: u128| ((16383 + exponent) as u128) << 112 | fraction;
+    let (one, tiny, minus_two) = (number(0, 0), number(-112, 0), 1 << 127 | number(1, 0));
+    for (operation, left, right, result) in [
+        (O::Sum, one, tiny, number(0, 1)),
+        (O::Prod, number(0, 1), minus_two, minus_two | 1),
+        (O::Max, minus_two, tiny, tiny),
+        (O::Max, number(0, 1), one, number(0, 1)),
+        (O::Min, minus_two, tiny, minus_two),
+    ] {
+        let (kernel, mut out) = (table::kernel(operation, P::F128).unwrap(), 0u128);
+        // SAFETY: each is one value.
+        unsafe {
+            kernel((&raw mut out).cast(), bytes_of(&left).as_ptr(), bytes_of(&right).as_ptr(), 16)
+        };
+        assert_eq!(out, result, "{operation:?}");
+    }
+}
+
+#[test]
 fn an_operation_that_does_not_apply_is_an_error_that_names_both() {
     for (op, primitive) in [(Op::BAND, P::F64), (Op::MAX, P::ComplexF32), (Op::SUM, P::TwoInt)] {
         let error = op.bind(&primitive.into()).err().unwrap();
