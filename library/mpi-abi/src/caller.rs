@@ -22,6 +22,8 @@ unsafe extern "C" {
 struct Walk {
     frames: usize,
     call: Option<Call>,
+    /// The file that the call is in.
+    library: String,
 }
 
 /// The innermost MPI call of this thread, and where it was made.
@@ -47,13 +49,16 @@ unsafe extern "C" fn visit(frame: *mut c_void, walk: *mut c_void) -> c_int {
     match &mut walk.call {
         // A profiling wrapper of the same name is not the caller that the user looks for.
         Some(call) if call.name == name => {}
+        // Nor is a procedure of the Fortran bindings.
+        Some(_) if walk.library == place.file => {}
         Some(call) => {
             let file = Path::new(&place.file).file_name().unwrap_or_default().display();
             call.site = Some(format!("{file}+{:#x}", place.address));
             return 1;
         }
         None if name.starts_with("MPI_") || name.starts_with("MPIX_") => {
-            walk.call = Some(Call { name: name.into(), site: None })
+            walk.call = Some(Call { name: name.into(), site: None });
+            walk.library = place.file;
         }
         None => {}
     }

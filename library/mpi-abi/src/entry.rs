@@ -59,7 +59,7 @@ fn fast_path(
 
 /// Compiled once, for all the calls that are not latency-critical.
 #[inline(never)]
-fn guard(name: &str, owner: Handle, call: &mut dyn FnMut() -> Result) -> i32 {
+pub fn guard(name: &str, owner: Handle, call: &mut dyn FnMut() -> Result) -> i32 {
     guard_inline(name, owner, call)
 }
 
@@ -84,8 +84,12 @@ unsafe fn guard_with_handler(
 }
 
 #[inline(never)]
-fn unsupported(name: &str, owner: Handle) -> i32 {
-    raise(name, owner, error!(ERR_UNSUPPORTED_OPERATION, "Twill does not implement this function"))
+fn unsupported(name: &str) -> i32 {
+    raise(
+        name,
+        Handle::NONE,
+        error!(ERR_UNSUPPORTED_OPERATION, "Twill does not implement this function"),
+    )
 }
 
 #[cold]

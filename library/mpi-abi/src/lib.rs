@@ -1,4 +1,4 @@
-//! Twill as an MPI library for C: argument checks and handle conversion, on top of the engine.
+//! Twill as an MPI library for C and Fortran: argument checks and handle conversion, on top of the engine.
 //!
 //! One compiled body of code serves both ABIs. Every handle fits in 32 bits, so it arrives in the
 //! same register whether C calls it a pointer or an `int`. All else that differs is data, in
@@ -11,7 +11,8 @@
 //! # The terms of a call
 //!
 //! A C library cannot check these, so an entry point assumes them. Every
-//! `unsafe fn` in `argument`, `calls` and `objects` has them, beside any that it states itself:
+//! `unsafe fn` in `argument`, `calls`, `fortran`, `mpich` and `objects` has them, beside
+//! any that it states itself:
 //!
 //! - A pointer is null, one of MPI's constants, or valid for as many items, and for as long, as the
 //!   standard says. A callback has the standard's type.
@@ -24,15 +25,21 @@ compile_error!("the two ABIs share entry points only on 64-bit little-endian mac
 mod abi;
 #[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
 mod argument;
+mod attribute;
 mod caller;
 #[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
 mod calls;
 mod entry;
 mod error;
+#[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
+mod fortran;
 mod handle;
 mod hints;
 #[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
+mod mpich;
+#[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
 mod objects;
+mod other_library;
 mod process;
 mod thread;
 

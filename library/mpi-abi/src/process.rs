@@ -15,6 +15,7 @@ use crate::{
     error::{Error, Result, error, fail},
     lock,
     objects::MpiRequest,
+    other_library,
 };
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
@@ -125,6 +126,9 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
         engine.name_calls_with(crate::caller::find);
         CHECKS.store(engine.is_checked(), Relaxed);
         HAS_THREADS.store(needs_threads, Relaxed);
+        if engine.job().identity.name.rank() == 0 {
+            other_library::describe().inspect(|it| eprintln!("twill: {}", visible_lines(it)));
+        }
         let starter = thread::current().id();
         PROCESS.get_or_init(|| Process { engine, level: level.into(), starter });
     }
@@ -185,6 +189,8 @@ pub fn abort(code: i32, reason: &str) -> ! {
     unsafe { libc::fflush(std::ptr::null_mut()) };
     // Only the low byte is an exit status, and a failure must not turn into a success.
     let status = if code != 0 && code % 256 == 0 { 1 } else { code };
+    // It is the likely cause, and may have been loaded after `MPI_Init`.
+    let reason = &other_library::describe().map_or(reason.into(), |it| format!("{reason}; {it}"));
     match running() {
         Ok(process) => process.engine.abort(status, reason),
         Err(_) => die(status, reason),

@@ -1,4 +1,7 @@
-//! `twill doctor`: inspects this node, or each of several hosts.
+//! `twill doctor`: inspects this node, each of several hosts, or a program.
+
+mod loader;
+mod program;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
@@ -10,6 +13,9 @@ use crate::{hosts::Hosts, report, units};
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// A program, library or Python extension, to be told whether it will run on Twill
+    #[arg(value_name = "PROGRAM", conflicts_with_all = ["hosts", "hostfile", "json", "html"])]
+    program: Option<PathBuf>,
     #[command(flatten)]
     hosts: Hosts,
     /// How long to wait for each host
@@ -34,6 +40,9 @@ fn inspect(options: &Options) -> Result<ExitCode> {
     if options.reply {
         reply(&serde_json::to_string(&Node::inspect())?)?;
         return Ok(ExitCode::SUCCESS);
+    }
+    if let Some(path) = &options.program {
+        return program::inspect(path);
     }
     let names = options.hosts.names()?;
     let named = [(Format::Json, &options.json), (Format::Html, &options.html)];

@@ -1,5 +1,5 @@
 /* Loads Twill wherever a program requests an MPI library of an ABI that Twill has. `twill run`
- * names this library in LD_PRELOAD, so it is in every process of a script, and defines no MPI symbol.
+ * names this library in LD_PRELOAD, so it is in every process of a script, and defines no MPI function.
  *
  * The loader looks for a soname among the loaded libraries before it follows an RPATH. So each
  * soname NAME has a stub, twill-NAME, which is empty, has that soname, and needs Twill's library.
@@ -7,6 +7,9 @@
  *
  * - A program that has started with another library is executed again, with the stubs preloaded.
  * - The first dlopen loads the stubs, outside the global scope.
+ *
+ * It is linked with Fortran's common blocks. Each Fortran library defines those too, and would
+ * otherwise bind to another definition than Twill, which then mistook its MPI_IN_PLACE for data.
  *
  * LD_AUDIT could rename libraries instead. But with it the loader sizes static TLS before it has
  * seen the program's libraries, and loads a second libc, which Valgrind does not expect. */
@@ -23,9 +26,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "served.h"
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-static const char *const served[] = {"libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"};
 static const char *const open_mpi[] = {"libmpi.so.1", "libmpi.so.20", "libmpi.so.40"};
 
 /* The constructor runs before a sanitizer has started, so it calls nothing that one intercepts. */
@@ -196,25 +200,22 @@ static void refuse_open_mpi(char **environment) {
 /* The library is linked with -z initfirst, so the other MPI library has not run yet. */
 __attribute__((constructor)) static void start(int count, char **arguments, char **environment) {
     (void)count;
-    unsigned wanted = 0;
-    int has_other = 0, has_stub = 0;
+    unsigned wanted = 0, others = 0, preloaded = 0;
     Path path;
     for (size_t i = 0; i < COUNT(open_mpi); i++)
         if (needs(_r_debug.r_map, open_mpi[i])) refuse_open_mpi(environment);
-    EACH_LOADED(it) {
-        if (is_stub(it->l_name)) {
-            has_stub = 1;
-            continue;
-        }
-        for (size_t i = 0; i < COUNT(served); i++) {
-            wanted |= needs(it, served[i]) << i;
-            if (is_file(it->l_name, served[i])) has_other |= !is_same_file(it->l_name, beside(path, "", served[i]));
-        }
-    }
     char *list = variable(environment, "LD_PRELOAD=");
-    /* A stub that is named but not loaded would be named again without end. */
-    for (const char *it = list; it && *it; it++) has_stub |= after(it, "twill-libmpi") != NULL;
-    if (wanted && has_other && !has_stub) restart(wanted, arguments, environment);
+    for (size_t i = 0; i < COUNT(served); i++) {
+        EACH_LOADED(it) {
+            if (is_stub(it->l_name)) continue;
+            wanted |= needs(it, served[i]) << i;
+            if (is_file(it->l_name, served[i])) others |= !is_same_file(it->l_name, beside(path, "", served[i])) << i;
+        }
+        /* By name, since a stub that is named but not loaded would be named again without end. */
+        for (const char *it = list, *name; it && *it; it++)
+            if ((name = after(it, "twill-")) && after(name, served[i])) preloaded |= 1u << i;
+    }
+    if (wanted & others & ~preloaded) restart(wanted & ~preloaded, arguments, environment);
     if (wanted && list) drop_stubs(list);
 }
 

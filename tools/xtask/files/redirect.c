@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const replaced[] = {"libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"};
+#include "served.h"
 
 /* The loader holds its lock while it searches, so one buffer is enough. */
 static char path[PATH_MAX];
@@ -27,8 +27,8 @@ char *la_objsearch(const char *name, uintptr_t *cookie, unsigned stage) {
     (void)cookie;
     if (stage != LA_SER_ORIG) return (char *)name;
     const char *slash = strrchr(name, '/'), *file = slash ? slash + 1 : name;
-    for (size_t i = 0; i < sizeof replaced / sizeof *replaced; i++)
-        if (!strcmp(file, replaced[i])) {
+    for (size_t i = 0; i < sizeof served / sizeof *served; i++)
+        if (!strcmp(file, served[i])) {
             strcpy(path + folder_length, file);
             return path;
         }

@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::Result;
-use twill_mpi_table::{Abi, header, linker_script};
+use twill_mpi_table::{
+    Abi, common_blocks, fortran_files, fortran_variables, header, linker_script,
+    unsupported_extensions,
+};
 
 use crate::{
     cargo::{self, Built},
@@ -19,19 +22,34 @@ use crate::{
 const LIBRARIES: [(Abi, &str, &str); 2] =
     [(Abi::Standard, "lib", "libmpi_abi.so.1"), (Abi::Mpich, "lib/mpich", "libmpi.so.12")];
 
-const LINKS: [(&str, &str); 13] = [
+/// The sonames that Twill serves, with where each leads from `lib/mpich`. `twill run` puts only that
+/// folder on the library path, since lib may hold others' files. `served.h` has the same names.
+const SERVED: [(&str, Option<&str>); 6] = [
+    ("libmpi.so.12", None),
+    ("libmpich.so.12", Some("libmpi.so.12")),
+    ("libmpifort.so.12", Some("libmpi.so.12")),
+    ("libmpichfort.so.12", Some("libmpi.so.12")),
+    ("libmpi_abi.so.0", Some("../libmpi_abi.so.1")),
+    ("libmpi_abi.so.1", Some("../libmpi_abi.so.1")),
+];
+
+const LINKS: &[(&str, &str)] = &[
     ("bin/mpiexec", "twill"),
     ("bin/mpirun", "twill"),
     ("bin/mpicxx", "mpicc"),
     ("bin/mpic++", "mpicc"),
+    ("bin/mpifort", "mpicc"),
+    ("bin/mpif90", "mpicc"),
+    ("bin/mpif77", "mpicc"),
     ("lib/libmpi_abi.so", "libmpi_abi.so.1"),
     ("lib/mpich/libmpi.so", "libmpi.so.12"),
-    // `twill run` puts only this folder on the library path, since lib may hold others' files.
-    ("lib/mpich/libmpi_abi.so.1", "../libmpi_abi.so.1"),
-    ("lib/mpich/libmpich.so.12", "libmpi.so.12"),
     ("lib/pkgconfig/mpi.pc", "twill.pc"),
     ("lib/pkgconfig/mpi-c.pc", "twill.pc"),
     ("lib/pkgconfig/mpi-cxx.pc", "twill.pc"),
+    ("lib/pkgconfig/mpi-fort.pc", "twill-fort.pc"),
+    ("share/man/man1/mpifort.1", "mpicc.1"),
+    ("share/man/man1/mpif90.1", "mpicc.1"),
+    ("share/man/man1/mpif77.1", "mpicc.1"),
     ("share/man/man1/mpicxx.1", "mpicc.1"),
     ("share/man/man1/mpic++.1", "mpicc.1"),
 ];
@@ -69,18 +87,48 @@ pub fn install(Options { prefix, mut build, no_hwloc }: Options) -> Result<()> {
         build.features.push("hwloc".into());
     }
     install_into(&cargo::build(&build)?, &prefix)?;
+    compile_modules(&prefix);
     eprintln!("Installed Twill in {}", prefix.root().display());
     Ok(())
 }
 
+/// Has `mpifort` compile the modules for the default compiler, so that pkg-config finds them and
+/// users share them. Without a Fortran compiler it fails, and that is no failure of the install.
+fn compile_modules(prefix: &Prefix) {
+    let compiled = Command::new(prefix.root().join("bin/mpifort")).arg("-showme:moddir").output();
+    if let Some(failed) = compiled.ok().filter(|it| !it.status.success()) {
+        eprint!(
+            "Fortran's modules are compiled at their first use. {}",
+            String::from_utf8_lossy(&failed.stderr)
+        );
+    }
+}
+
 /// Installs every file.
 pub fn install_into(built: &Built, prefix: &Prefix) -> Result<()> {
-    let package = include_str!("../files/twill.pc").replace("@VERSION@", env!("CARGO_PKG_VERSION"));
     prefix.write("bin/twill", &fs::read(&built.program)?, EXECUTABLE)?;
     prefix.write("bin/mpicc", include_bytes!("../files/mpicc"), EXECUTABLE)?;
     prefix.write("include/mpi.h", header().as_bytes(), READABLE)?;
     prefix.write("include/mpi-ext.h", include_bytes!("../files/mpi-ext.h"), READABLE)?;
-    prefix.write("lib/pkgconfig/twill.pc", package.as_bytes(), READABLE)?;
+    prefix.write(
+        "share/twill/fortran/modules.sh",
+        include_bytes!("../files/modules.sh"),
+        READABLE,
+    )?;
+    for (name, text) in fortran_files() {
+        let folder = if name.ends_with(".h") { "include" } else { "share/twill/fortran" };
+        prefix.write(&format!("{folder}/{name}"), text.as_bytes(), READABLE)?;
+    }
+    for (name, text) in [
+        ("twill", include_str!("../files/twill.pc")),
+        ("twill-fort", include_str!("../files/twill-fort.pc")),
+    ] {
+        let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
+        prefix.write(&format!("lib/pkgconfig/{name}.pc"), text.as_bytes(), READABLE)?;
+    }
+    // For `twill doctor`.
+    let unsupported: String = unsupported_extensions().flat_map(|name| [name, "\n"]).collect();
+    prefix.write("share/twill/unsupported.txt", unsupported.as_bytes(), READABLE)?;
     thread::scope(|scope| {
         let links = LIBRARIES.map(|(abi, folder, soname)| {
             scope.spawn(move || {
@@ -103,7 +151,10 @@ fn install_redirection(prefix: &Prefix) -> Result<()> {
         crate::run(shared_library(library).args(["-O2", "-fPIC"]).arg(source).args(flags))
     };
     prefix.place("lib/mpich/twill-redirect.so", |it| compile(it, "redirect.c", &["-ldl"]))?;
-    let flags = ["-fno-builtin", "-Wl,-z,initfirst", "-ldl"];
+    let folder = tempfile::tempdir()?;
+    let blocks = folder.path().join("blocks.s");
+    fs::write(&blocks, common_blocks().assembly)?;
+    let flags = ["-fno-builtin", "-Wl,-z,initfirst", "-ldl", &blocks.to_string_lossy()];
     prefix.place("lib/mpich/twill-preload.so", |it| compile(it, "preload.c", &flags))?;
     let empty = |library: &Path, soname: &str| {
         let mut compiler = shared_library(library);
@@ -112,9 +163,11 @@ fn install_redirection(prefix: &Prefix) -> Result<()> {
         compiler
     };
     // A library needs another by that one's soname, so it is linked to a file that has the path as such.
-    let folder = tempfile::tempdir()?;
     let target = folder.path().join("target.so");
-    for name in ["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1"] {
+    for (name, library) in SERVED {
+        if let Some(library) = library {
+            prefix.place(&format!("lib/mpich/{name}"), |path| Ok(symlink(library, path)?))?;
+        }
         crate::run(&mut empty(&target, &format!("$ORIGIN/{name}")))?;
         let stub = |library: &Path| crate::run(empty(library, name).arg(&target));
         prefix.place(&format!("lib/mpich/twill-{name}"), stub)?;
@@ -144,16 +197,17 @@ fn install_help(program: &Path, prefix: &Prefix) -> Result<()> {
 
 fn shared_library(output: &Path) -> Command {
     let mut compiler = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    compiler.args(["-shared", "-o"]).arg(output);
+    compiler.args(["-shared", "-Wa,--noexecstack", "-o"]).arg(output);
     compiler
 }
 
 fn link(built: &Built, abi: Abi, soname: &str, library: &Path) -> Result<()> {
-    let script = library.with_extension("ld");
+    let (script, variables) = (library.with_extension("ld"), library.with_extension("s"));
+    fs::write(&variables, fortran_variables(abi).assembly)?;
     fs::write(&script, linker_script(abi))?;
     crate::run(
         shared_library(library)
-            .args([&script, &built.archive])
+            .args([&script, &variables, &built.archive])
             .arg(format!("-Wl,-soname,{soname}"))
             // The engine lasts as long as the process, so `dlclose` must not unmap its code.
             .arg("-Wl,--gc-sections,--no-undefined,--as-needed,--strip-debug,-z,nodelete,-z,relro,-z,now")

@@ -8,7 +8,6 @@ mod manual;
 mod prefix;
 
 use std::{
-    fs,
     path::Path,
     process::{Command, Stdio},
 };
@@ -24,25 +23,13 @@ enum Task {
     Install(install::Options),
     /// Builds the same as an archive that works wherever it is unpacked.
     Dist(dist::Options),
-    /// Rewrites the list of unimplemented functions that ends docs/mpi.md.
-    Docs,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Install(options) => install::install(options),
         Task::Dist(options) => dist::dist(&options),
-        Task::Docs => rewrite_list(),
     }
-}
-
-fn rewrite_list() -> Result<()> {
-    let path = workspace().join("docs/mpi.md");
-    let page = fs::read_to_string(&path).context("cannot read docs/mpi.md")?;
-    let list = twill_mpi_table::unimplemented_list();
-    let heading = list.lines().next().unwrap_or_default();
-    let (before, _) = page.split_once(heading).context("docs/mpi.md has lost its list")?;
-    fs::write(path, format!("{before}{list}")).context("cannot write docs/mpi.md")
 }
 
 fn workspace() -> &'static Path {

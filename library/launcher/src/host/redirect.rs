@@ -16,7 +16,17 @@ use elf::{ElfStream, abi, endian::AnyEndian};
 const REDIRECTOR: &str = "twill-redirect.so";
 /// See `tools/xtask/files/preload.c`.
 const PRELOAD: &str = "twill-preload.so";
-const SERVED: [&str; 3] = ["libmpi_abi.so.1", "libmpi.so.12", "libmpich.so.12"];
+/// What Twill's wrappers link to.
+const OWN: &str = "libmpi_abi.so.1";
+/// See `tools/xtask/files/served.h`.
+const SERVED: [&str; 6] = [
+    OWN,
+    "libmpi_abi.so.0",
+    "libmpi.so.12",
+    "libmpich.so.12",
+    "libmpifort.so.12",
+    "libmpichfort.so.12",
+];
 const OPEN_MPI: [&str; 3] = ["libmpi.so.1", "libmpi.so.20", "libmpi.so.40"];
 
 /// Sets the loader's variables in `command`, which runs `program` and has all its variables.
@@ -37,8 +47,9 @@ pub fn use_twill(program: &Path, command: &mut Command) -> Result<(), String> {
         return Ok(());
     };
     prepend(command, "LD_LIBRARY_PATH", &folder);
-    // The path loses to an RPATH, and a script or interpreter may load anything.
-    if has_rpath || needs(&SERVED).is_none() {
+    // The path loses to an RPATH, also to that of a library which needs MPICH's Fortran library.
+    // A script or interpreter may load anything.
+    if has_rpath || needs(&[OWN]).is_none() {
         let stubs = needed.iter().filter(|name| SERVED.contains(&name.as_str()));
         let files = iter::once(PRELOAD.into()).chain(stubs.map(|name| format!("twill-{name}")));
         files.for_each(|file: String| preload(command, &folder, &file));

@@ -3,6 +3,7 @@
 use crate::{
     abi::ABI,
     argument::{Address, Out},
+    attribute::{Language, Value},
     error::Result,
     handle::Handle,
     objects::{HasMetadata, Key},
@@ -14,7 +15,7 @@ pub unsafe fn create_keyval<T: HasMetadata>(
     keyval: Out,
     state: Address,
 ) -> Result {
-    keyval.set(Key::create(T::KIND, copy, delete, state)?)
+    keyval.set(Key::create(T::KIND, Language::C, copy, delete, state.value())?)
 }
 
 pub unsafe fn free_keyval<T: HasMetadata>(keyval: Out) -> Result {
@@ -24,13 +25,13 @@ pub unsafe fn free_keyval<T: HasMetadata>(keyval: Out) -> Result {
 
 pub unsafe fn set<T: HasMetadata>(owner: Handle, keyval: i32, value: Address) -> Result {
     let attributes = &T::get(owner, T::NOUN)?.metadata().attributes;
-    Key::get(T::KIND, keyval)?.set_in(attributes, owner, value.value())
+    Key::get(T::KIND, keyval)?.set_in(attributes, owner, Value::Pointer(value.value()))
 }
 
 pub unsafe fn get<T: HasMetadata>(owner: &T, keyval: i32, value: Address, flag: Out) -> Result {
     let found = match owner.predefined(keyval) {
         Some(found) => found,
-        None => Key::get(T::KIND, keyval)?.get_in(&owner.metadata().attributes),
+        None => Key::get(T::KIND, keyval)?.get_in(&owner.metadata().attributes, Value::in_c),
     };
     found.map(|found| value.set_pointer(found)).transpose()?;
     flag.set(found.is_some())

@@ -14,7 +14,7 @@ use crate::{
     argument::{Address, HandleCell, Out, TextOut},
     error::{Result, fail},
     lock,
-    objects::{MpiInfo, Object},
+    objects::MpiInfo,
     process,
 };
 
@@ -108,11 +108,40 @@ pub fn abi_get_info(info: HandleCell) -> Result {
     ])?)
 }
 
-/// Twill has no Fortran bindings, so it knows no compiler's types.
+/// The default kinds that the Fortran bindings are made for.
 pub fn abi_get_fortran_info(info: HandleCell) -> Result {
-    info.set(MpiInfo::null())
+    let mut known = Info::new();
+    for (name, size) in
+        [("logical", "4"), ("integer", "4"), ("real", "4"), ("double_precision", "8")]
+    {
+        known.set(&format!("mpi_{name}_size"), size)?;
+    }
+    let sized: [(_, &[_]); 4] = [
+        ("logical", &[1, 2, 4, 8, 16]),
+        ("integer", &[1, 2, 4, 8, 16]),
+        ("real", &[2, 4, 8, 16]),
+        ("complex", &[4, 8, 16, 32]),
+    ];
+    for (name, sizes) in sized {
+        sizes
+            .iter()
+            .try_for_each(|size| known.set(&format!("mpi_{name}{size}_supported"), "true"))?;
+    }
+    known.set("mpi_double_complex_supported", "true")?;
+    info.set(MpiInfo::create(known)?)
 }
 
-pub fn abi_get_fortran_booleans(_size: usize, _true: Address, _false: Address, set: Out) -> Result {
-    set.set(false)
+pub unsafe fn abi_get_fortran_booleans(size: usize, yes: Address, no: Address, set: Out) -> Result {
+    if !(size.is_power_of_two() && size <= 16) {
+        fail!(ERR_ARG, "logical_size is {size}; a LOGICAL has 1, 2, 4, 8 or 16 bytes");
+    }
+    for (place, value) in [(yes, 1u128), (no, 0)] {
+        place.required()?.as_ptr().copy_from(value.to_le_bytes().as_ptr(), size);
+    }
+    set.set(true)
+}
+
+/// They can be set only once, and Twill's own bindings have done that (MPI 5.0 section 20.4).
+pub fn abi_set_fortran() -> Result {
+    fail!(ERR_ABI, "Twill's Fortran bindings have set the properties of Fortran already")
 }

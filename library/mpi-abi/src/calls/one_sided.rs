@@ -89,8 +89,8 @@ accesses! {
 
 /// Whether it is an integer, a logical or a byte.
 fn is_exact(primitive: Primitive) -> bool {
-    use Primitive::{F16, F32, F64, LongDouble};
-    !matches!(primitive, F16 | F32 | F64 | LongDouble)
+    use Primitive::{F16, F32, F64, F128, LongDouble};
+    !matches!(primitive, F16 | F32 | F64 | F128 | LongDouble)
         && primitive.pair().is_none()
         && primitive.complex_part().is_none()
 }

@@ -6,7 +6,7 @@ use twill::{
 };
 
 use crate::{
-    abi::ABI,
+    abi::{ABI, LB, UB},
     argument::{HandleCell, Handles, Numbers, Width},
     error::{Result, fail},
     objects::{HasMetadata, Object, Origin, Type},
@@ -110,8 +110,25 @@ pub unsafe fn structure(
 ) -> Result {
     let old = types.objects::<Type>(count)?;
     let (lengths, displacements) = (lengths.counts(count)?, displs.signed(count)?);
+    let marked = |marker| {
+        let entries = old.iter().zip(&displacements).zip(&lengths);
+        entries
+            .filter(move |((item, _), length)| item.handle == marker && **length > 0)
+            .map(|it| *it.0.1)
+    };
+    let (lower, upper) = (marked(LB).min(), marked(UB).max());
     let items = fallible::collect(old.iter().map(|item| item.raw.clone()))?;
-    derive_from_all(width, &old, new, Constructor::Struct { lengths, displacements, items })
+    derive_from_all(width, &old, new, Constructor::Struct { lengths, displacements, items })?;
+    if lower.is_none() && upper.is_none() {
+        return Ok(());
+    }
+    // The markers that MPI 3 removed do what a resize does.
+    let unmarked = new.object::<Type>()?;
+    let own_lower = unmarked.raw.lower_bound();
+    let own_upper = own_lower + unmarked.raw.extent();
+    let lower = lower.unwrap_or(upper.map_or(own_lower, |upper| own_lower.min(upper)));
+    let made = resized(width, unmarked, lower, upper.unwrap_or(own_upper).wrapping_sub(lower), new);
+    Type::free(unmarked.handle, "newtype").and(made)
 }
 
 pub unsafe fn subarray(

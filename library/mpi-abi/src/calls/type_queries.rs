@@ -253,18 +253,19 @@ pub unsafe fn f90_integer(range: i32, new: HandleCell) -> Result {
 }
 
 pub unsafe fn f90_real(precision: i32, range: i32, new: HandleCell) -> Result {
-    let kinds = floating_kinds([ABI.FLOAT, ABI.DOUBLE, ABI.LONG_DOUBLE]);
+    let kinds = floating_kinds([ABI.FLOAT, ABI.DOUBLE, ABI.LONG_DOUBLE, ABI.REAL16]);
     new.set(fortran_type(ABI.COMBINER_F90_REAL, [precision, range], &kinds)?)
 }
 
 pub unsafe fn f90_complex(precision: i32, range: i32, new: HandleCell) -> Result {
-    let kinds = floating_kinds([ABI.COMPLEX8, ABI.COMPLEX16, ABI.C_LONG_DOUBLE_COMPLEX]);
+    let kinds =
+        floating_kinds([ABI.COMPLEX8, ABI.COMPLEX16, ABI.C_LONG_DOUBLE_COMPLEX, ABI.COMPLEX32]);
     new.set(fortran_type(ABI.COMBINER_F90_COMPLEX, [precision, range], &kinds)?)
 }
 
-/// Each of C's three floating types, under the decimal precision and range that it has at least.
-fn floating_kinds([single, double, long]: [Handle; 3]) -> [([i32; 2], Handle); 3] {
-    [([6, 37], single), ([15, 307], double), ([18, 4931], long)]
+/// Each of C's three floating types and binary128, under the decimal precision and range that it has at least.
+fn floating_kinds([single, double, long, quad]: [Handle; 4]) -> [([i32; 2], Handle); 4] {
+    [([6, 37], single), ([15, 307], double), ([18, 4931], long), ([33, 4931], quad)]
 }
 
 /// The first of `kinds` that offers what is `wanted`. The same arguments get the same handle.

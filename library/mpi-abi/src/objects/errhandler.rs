@@ -1,6 +1,6 @@
 //! Error handlers, and the choice of one for an error.
 
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, Once, OnceLock};
 
 use super::{
     Communicator, FileHandler, Object, Session, Win, bad_handle,
@@ -12,22 +12,57 @@ use crate::{
     calls::error_codes,
     error::{Error, Result, fail},
     handle::{Handle, Kind, Table},
-    lock, process,
+    lock,
+    mpich::{ExtraState, HandlerProxy, THROW_EXCEPTIONS, proxy_kind},
+    process,
 };
 
 static HANDLERS: Table<Counted<UserHandler>> = Table::new();
 
+/// It may read its object as an `int` or as a pointer, in C as in Fortran.
+type Function = unsafe extern "C-unwind" fn(owner: *mut usize, code: *mut i32, ...);
+
+enum Callback {
+    Plain(Function, OnceLock<HandlerProxy>),
+    WithState(unsafe extern "C-unwind" fn(owner: usize, code: i32, state: usize), ExtraState),
+}
+
 /// A function of the program that handles the errors of one kind of object.
 pub struct UserHandler {
     kind: Kind,
-    function: unsafe extern "C-unwind" fn(owner: *mut usize, code: *mut i32, ...),
+    callback: Callback,
 }
 
 impl UserHandler {
     pub unsafe fn create(kind: Kind, function: Address) -> Result<Handle> {
-        // SAFETY: every kind of handler has this type.
-        let function = unsafe { function.callback() }?;
-        Counted::insert(&HANDLERS, Kind::Errhandler, |_| Self { kind, function })
+        let callback = Callback::Plain(function.callback()?, OnceLock::new());
+        Counted::insert(&HANDLERS, Kind::Errhandler, |_| Self { kind, callback })
+    }
+
+    pub unsafe fn create_with_state(
+        kind: Kind,
+        function: Address,
+        state: ExtraState,
+    ) -> Result<Handle> {
+        let callback = Callback::WithState(function.callback()?, state);
+        Counted::insert(&HANDLERS, Kind::Errhandler, |_| Self { kind, callback })
+    }
+
+    pub unsafe fn set_proxy(handle: Handle, proxy: HandlerProxy) {
+        if let Some(Callback::Plain(_, place)) = HANDLERS.get(handle).map(|it| &it.callback) {
+            place.get_or_init(|| proxy);
+        }
+    }
+
+    unsafe fn call(&self, owner: Handle, code: &mut i32) {
+        let mut owner = owner.widened();
+        match &self.callback {
+            Callback::Plain(function, proxy) => match proxy.get() {
+                Some(proxy) => proxy(proxy_kind(self.kind), &mut owner, code, *function as usize),
+                None => function(&mut owner, code),
+            },
+            Callback::WithState(function, extra) => function(owner, *code, extra.state),
+        }
     }
 }
 
@@ -39,6 +74,8 @@ pub enum Handler {
     Return,
     /// The first handler of files. It is `Return`, though the program may not know that.
     FileDefault,
+    /// It is `Return` too. MPICH's C++ library throws an exception when it finds this one.
+    Throw,
     User(Reference<UserHandler>),
 }
 
@@ -51,7 +88,8 @@ impl FromC<Handle> for Handler {
 impl Handler {
     unsafe fn get(handle: Handle, name: &str) -> Result<Self> {
         let user = HANDLERS.get(handle).map(|user| Self::User(user.reference()));
-        let mut all = [Self::Fatal, Self::Abort, Self::Return].into_iter().chain(user);
+        let throw = ABI.is_mpich().then_some(Self::Throw);
+        let mut all = [Self::Fatal, Self::Abort, Self::Return].into_iter().chain(throw).chain(user);
         all.find(|handler| handler.handle() == handle).ok_or_else(|| missing(handle, name))
     }
 
@@ -60,6 +98,7 @@ impl Handler {
             Self::Fatal => ABI.ERRORS_ARE_FATAL,
             Self::Abort => ABI.ERRORS_ABORT,
             Self::Return | Self::FileDefault => ABI.ERRORS_RETURN,
+            Self::Throw => THROW_EXCEPTIONS,
             Self::User(user) => user.handle(),
         }
     }
@@ -140,14 +179,14 @@ impl ErrorTarget {
     /// Calls the handler, and gives the code to return, which one of the program's may have changed.
     pub fn invoke(self, mut code: i32, message: &str) -> i32 {
         match self.handler {
-            Handler::Return => {}
+            Handler::Return | Handler::Throw => {}
             Handler::FileDefault => warn_of_lost_data(code, message),
             Handler::Fatal | Handler::Abort => {
                 let meaning = error_codes::meaning(code).unwrap_or_else(|_| format!("code {code}"));
                 process::abort(code, &format!("{message} [{meaning}]"))
             }
-            // SAFETY: the program gave the function for this. It may read an `int` or a pointer.
-            Handler::User(user) => unsafe { (user.function)(&mut self.owner.widened(), &mut code) },
+            // SAFETY: the program gave the function for this.
+            Handler::User(user) => unsafe { user.call(self.owner, &mut code) },
         }
         code
     }

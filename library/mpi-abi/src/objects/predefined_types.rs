@@ -2,14 +2,13 @@
 
 use twill::datatype::{Constructor, Datatype, Primitive::*};
 
-use crate::{abi::ABI, handle::Handle};
+use crate::{
+    abi::{ABI, LB, UB},
+    handle::Handle,
+};
 
 /// Each predefined type, with its handle and its name.
 pub fn all() -> Vec<(Handle, &'static str, Datatype)> {
-    // The engine has no arithmetic on binary128, so these are sent as bytes and no reduction takes them.
-    let opaque = |count| {
-        Datatype::new(Constructor::Contiguous { count, item: Packed.into() }).expect("a small type")
-    };
     macro_rules! list {
         ($($datatype:expr => $($name:ident)+;)*) => {
             vec![$($((ABI.$name, concat!("MPI_", stringify!($name)), $datatype.into()),)+)*]
@@ -37,18 +36,20 @@ pub fn all() -> Vec<(Handle, &'static str, Datatype)> {
         F32 => FLOAT REAL REAL4;
         F64 => DOUBLE DOUBLE_PRECISION REAL8;
         LongDouble => LONG_DOUBLE;
-        opaque(16) => REAL16;
+        F128 => REAL16;
         ComplexF16 => COMPLEX4;
-        ComplexF32 => C_FLOAT_COMPLEX CXX_FLOAT_COMPLEX COMPLEX COMPLEX8;
+        ComplexF32 => C_COMPLEX CXX_FLOAT_COMPLEX COMPLEX COMPLEX8;
         ComplexF64 => C_DOUBLE_COMPLEX CXX_DOUBLE_COMPLEX DOUBLE_COMPLEX COMPLEX16;
         ComplexLongDouble => C_LONG_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX;
-        opaque(32) => COMPLEX32;
+        ComplexF128 => COMPLEX32;
         ShortInt => SHORT_INT;
         LongInt => LONG_INT;
         FloatInt => FLOAT_INT;
         DoubleInt => DOUBLE_INT;
         LongDoubleInt => LONG_DOUBLE_INT;
     };
+    let nothing = Constructor::Contiguous { count: 0, item: Byte.into() };
+    let nothing = Datatype::new(nothing).expect("an empty type");
     all.extend([
         // Programs that were built with MPICH may use it without checking that it exists.
         (ABI.MPIX_C_FLOAT16, "MPIX_C_FLOAT16", F16.into()),
@@ -56,6 +57,8 @@ pub fn all() -> Vec<(Handle, &'static str, Datatype)> {
         (ABI._2INTEGER, "MPI_2INTEGER", TwoInt.into()),
         (ABI._2REAL, "MPI_2REAL", TwoF32.into()),
         (ABI._2DOUBLE_PRECISION, "MPI_2DOUBLE_PRECISION", TwoF64.into()),
+        (LB, "MPI_LB", nothing.clone()),
+        (UB, "MPI_UB", nothing),
     ]);
     all
 }

@@ -246,7 +246,7 @@ impl MpiRequest {
         has_failed
     }
 
-    fn inspect(&self, inspect: &mut dyn FnMut(&Request)) {
+    pub fn inspect(&self, inspect: &mut dyn FnMut(&Request)) {
         match &self.work {
             Work::Plain(request) => inspect(request),
             Work::Compound(compound) => compound.inspect(inspect),

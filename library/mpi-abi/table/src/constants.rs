@@ -21,6 +21,10 @@ impl Constant {
     }
 }
 
+/// The types that marked a structure's bounds until MPI 3. MPICH and Fortran programs still have
+/// them, and the standard ABI has no values for them.
+pub(crate) const MARKERS: [(&str, u32); 2] = [("LB", 0x4c00_0010), ("UB", 0x4c00_0011)];
+
 /// Every constant.
 pub fn constants() -> Vec<Constant> {
     let parse = |(kind, row): (_, &'static str)| {

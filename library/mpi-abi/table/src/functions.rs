@@ -14,7 +14,7 @@ pub struct Function {
     /// What it returns, unless that is an error code that has been through a handler.
     pub(crate) returns: Option<&'static str>,
     /// The Rust call that implements it.
-    pub(crate) target: Option<&'static str>,
+    pub(crate) target: &'static str,
     pub(crate) hot: bool,
     pub(crate) fast: bool,
     pub(crate) large: bool,
@@ -32,7 +32,7 @@ pub(crate) enum Form {
 /// One parameter of a C function.
 #[derive(Clone)]
 pub struct Parameter {
-    constant: bool,
+    pub(crate) constant: bool,
     pub(crate) base: &'static str,
     /// The name with its stars and brackets.
     declarator: &'static str,
@@ -54,9 +54,13 @@ impl Parameter {
         name.split_once('[').map_or(name, |(name, _)| name)
     }
 
+    pub(crate) fn is_array(&self) -> bool {
+        self.declarator.contains('[')
+    }
+
     /// How many pointers lead to the base type. An array of arrays lies flat, so it is one.
     pub(crate) fn depth(&self) -> usize {
-        self.declarator.matches('*').count() + usize::from(self.declarator.contains('['))
+        self.declarator.matches('*').count() + usize::from(self.is_array())
     }
 
     fn in_c(&self) -> String {
@@ -85,7 +89,9 @@ impl Function {
             Some((before, after)) => (before, Some(after)),
             None => (text, None),
         };
-        let (declaration, target) = split(row, " = ");
+        let Some((declaration, target)) = row.split_once(" = ") else {
+            panic!("functions.txt: a row needs a target: {row}")
+        };
         let (declaration, returns) = split(declaration, " -> ");
         let Some((head, list)) = declaration.strip_suffix(')').and_then(|d| d.split_once('('))
         else {

@@ -4,17 +4,19 @@
 //! malformed row is a panic in the build that quotes the row.
 
 mod constants;
+mod fortran;
 mod functions;
 mod header;
 mod linker;
-mod manual;
 mod rust;
 
 pub use constants::{Constant, constants};
+pub use fortran::{
+    common_blocks, fortran_aliases, fortran_entry_source, fortran_files, fortran_variables,
+};
 pub use functions::{Function, Parameter, functions};
 pub use header::header;
-pub use linker::{Abi, linker_script};
-pub use manual::unimplemented_list;
+pub use linker::{Abi, linker_script, unsupported_extensions};
 pub use rust::{abi_source, entry_source};
 
 /// The kinds of object that a C program holds by handle.

@@ -2,19 +2,18 @@
 
 use std::fmt::Write;
 
-use crate::functions;
+use crate::{fortran_aliases, fortran_variables, functions, rows};
 
-/// What MPICH's header names besides functions.
-const MPICH_SYMBOLS: [&str; 8] = [
-    "MPIR_Dup_fn",
-    "MPI_F08_STATUSES_IGNORE",
-    "MPI_F08_STATUS_IGNORE",
-    "MPI_F_STATUSES_IGNORE",
-    "MPI_F_STATUS_IGNORE",
-    "MPI_T_PVAR_ALL_HANDLES",
-    "MPI_UNWEIGHTED",
-    "MPI_WEIGHTS_EMPTY",
-];
+/// The names in one section of `mpich.txt`.
+fn mpichs(section: &'static str) -> impl Iterator<Item = &'static str> {
+    let rows = rows(include_str!("../mpich.txt")).filter(move |row| row.0 == section);
+    rows.flat_map(|(_, row)| row.split(' '))
+}
+
+/// The functions of MPICH's own that exist only so that a library which imports them can be loaded.
+pub fn unsupported_extensions() -> impl Iterator<Item = &'static str> {
+    mpichs("unsupported")
+}
 
 /// A binary interface of MPI.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,20 +27,32 @@ pub enum Abi {
 /// Chooses the constants of `abi`, makes each `MPI_` name an alias of its `PMPI_` one, and hides
 /// every other symbol.
 pub fn linker_script(abi: Abi) -> String {
-    let (constants, symbols) = match abi {
-        Abi::Standard => ("TWILL_STANDARD_ABI", &[][..]),
-        Abi::Mpich => ("TWILL_MPICH_ABI", &MPICH_SYMBOLS[..]),
+    let mut functions: Vec<_> = functions().iter().map(|function| function.c_name()).collect();
+    // The verbs transport defines these, to keep its registrations from going stale.
+    let mut symbols = vec!["ioctl", "madvise", "shmat"];
+    let constants = match abi {
+        Abi::Standard => "TWILL_STANDARD_ABI",
+        Abi::Mpich => {
+            symbols.extend(mpichs("symbols"));
+            functions.extend(mpichs("functions").chain(unsupported_extensions()).map(String::from));
+            "TWILL_MPICH_ABI"
+        }
     };
+    let mut aliases: Vec<_> =
+        symbols.into_iter().map(|it| (it.to_owned(), it.to_owned())).collect();
+    for name in functions {
+        let target = format!("P{name}");
+        aliases.extend([(name, target.clone()), (target.clone(), target)]);
+    }
     let mut script = format!("EXTERN({constants})\nHIDDEN(TWILL_ABI = {constants});\n");
-    let mut exported = String::new();
-    // The verbs transport defines the last three, to keep its registrations from going stale.
-    for symbol in symbols.iter().chain(&["ioctl", "madvise", "shmat"]) {
-        let _ = writeln!(script, "EXTERN({symbol})");
-        let _ = writeln!(exported, "{symbol};");
+    let mut exported = fortran_variables(abi).exported;
+    exported.extend(aliases.iter().cloned().chain(fortran_aliases(abi)).map(|(name, _)| name));
+    // The one compiled library refers to some names that only the MPICH ABI exports.
+    for (name, target) in aliases.into_iter().chain(fortran_aliases(Abi::Mpich)) {
+        let _ = writeln!(script, "EXTERN({target})");
+        if name != target {
+            let _ = writeln!(script, "{name} = {target};");
+        }
     }
-    for name in functions().iter().map(|function| function.c_name()) {
-        let _ = writeln!(script, "EXTERN(P{name})\n{name} = P{name};");
-        let _ = writeln!(exported, "{name}; P{name};");
-    }
-    format!("{script}VERSION {{ {{ global:\n{exported}local: *; }}; }}\n")
+    format!("{script}VERSION {{ {{ global:\n{};\nlocal: *; }}; }}\n", exported.join(";\n"))
 }

@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use crate::{Constant, Function, HANDLES, Parameter, constants, functions, functions::Form};
+use crate::{
+    Constant, Function, HANDLES, Parameter, constants, constants::MARKERS, functions,
+    functions::Form, unsupported_extensions,
+};
 
 /// The type `Abi`, with a field for each constant, its two values, and the error classes' names.
 pub fn abi_source() -> String {
@@ -24,8 +27,10 @@ pub fn abi_source() -> String {
         }
     }
     let count = classes.lines().count();
+    let marker = |(name, value)| format!("pub const {name}: Handle = Handle({value});\n");
+    let markers = MARKERS.map(marker).concat();
     format!(
-        "/// The values of MPI's constants in one ABI.
+        "{markers}/// The values of MPI's constants in one ABI.
         #[allow(non_snake_case, dead_code)]
         #[repr(C)]
         pub struct Abi {{ {fields} }}
@@ -38,9 +43,13 @@ pub fn abi_source() -> String {
     )
 }
 
-/// A `PMPI_` function for every function of the table.
+/// A `PMPI_` function for every function of the table, and for MPICH's that Twill lacks.
 pub fn entry_source() -> String {
-    functions().iter().map(entry_point).collect()
+    let lacking = |name| {
+        let body = format!("unsupported({name:?})");
+        format!("#[unsafe(no_mangle)] extern \"C-unwind\" fn P{name}() -> i32 {{ {body} }}\n")
+    };
+    functions().iter().map(entry_point).chain(unsupported_extensions().map(lacking)).collect()
 }
 
 fn entry_point(function: &Function) -> String {
@@ -48,18 +57,16 @@ fn entry_point(function: &Function) -> String {
     let declare = |p: &Parameter| format!("r#{}: {}", p.name(), rust_type(p.base, p.depth()));
     let parameters: Vec<_> = function.parameters.iter().map(declare).collect();
     let (owner, parameters) = (owner(function), parameters.join(", "));
-    let (returns, body) = match (function.target, function.returns, given_handler(function)) {
-        (None, ..) => ("i32", format!("unsupported({name:?}, {owner})")),
+    let target = function.target;
+    let (returns, body) = match (function.returns, given_handler(function)) {
         // A handle is returned as wide as a pointer, which suits a caller of either ABI.
-        (Some(target), Some(kind), _) if HANDLES.contains(&kind) => {
-            ("usize", call(function, target))
-        }
-        (Some(target), Some(kind), _) => (rust_type(kind, 0), call(function, target)),
-        (Some(target), None, Some(handler)) => (
+        (Some(kind), _) if HANDLES.contains(&kind) => ("usize", call(function, target)),
+        (Some(kind), _) => (rust_type(kind, 0), call(function, target)),
+        (None, Some(handler)) => (
             "i32",
             format!("guard_with_handler({name:?}, {handler}, &mut || {})", call(function, target)),
         ),
-        (Some(target), None, None) => {
+        (None, None) => {
             let guard = if function.hot { "guard_inline" } else { "guard" };
             let body = format!("{guard}({name:?}, {owner}, &mut || {})", call(function, target));
             ("i32", if function.fast { with_fast_path(function, &parameters, &body) } else { body })
@@ -105,7 +112,7 @@ fn call(function: &Function, target: &str) -> String {
 }
 
 /// The handle of the object whose error handler is called.
-fn owner(function: &Function) -> String {
+pub(crate) fn owner(function: &Function) -> String {
     let owns = |p: &&Parameter| p.depth() == 0 && ["Win", "Comm", "Session"].contains(&p.base);
     match function.parameters.iter().find(owns) {
         _ if function.name.starts_with("File_") => "ABI.FILE_NULL".to_owned(),
@@ -126,7 +133,7 @@ fn given_handler(function: &Function) -> Option<String> {
     }
 }
 
-fn rust_type(base: &str, depth: usize) -> &'static str {
+pub(crate) fn rust_type(base: &str, depth: usize) -> &'static str {
     match (base, depth) {
         ("int" | "Fint" | "T_cb_safety", 0) => "i32",
         ("Aint" | "Count" | "Offset", 0) => "i64",

@@ -2,20 +2,15 @@
 
 use std::{collections::BTreeSet, env, fmt::Write, fs, path::PathBuf, process::Command};
 
-use twill_mpi_table::{Abi, constants, functions, unimplemented_list};
+use twill_mpi_table::{Abi, constants, fortran_aliases, fortran_variables, functions};
 
 use crate::install::{PREFIX, Program, scratch, succeeds};
 
 #[test]
-fn the_manual_lists_what_is_not_implemented() {
-    let page =
-        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/mpi.md")).unwrap();
-    assert!(page.ends_with(&unimplemented_list()), "run `cargo xtask docs`");
-}
-
-#[test]
 fn each_library_exports_all_of_mpi_the_three_interposed_calls_and_nothing_else() {
-    for library in ["lib/libmpi_abi.so.1", "lib/mpich/libmpich.so.12"] {
+    for (abi, library) in
+        [(Abi::Standard, "lib/libmpi_abi.so.1"), (Abi::Mpich, "lib/mpich/libmpich.so.12")]
+    {
         let listing =
             succeeds(Command::new("nm").args(["-D", "--defined-only"]).arg(PREFIX.join(library)));
         let mut symbols: BTreeSet<_> =
@@ -23,8 +18,15 @@ fn each_library_exports_all_of_mpi_the_three_interposed_calls_and_nothing_else()
         for name in functions().iter().map(|function| function.c_name()) {
             assert!(symbols.remove(&*name) && symbols.remove(&*format!("P{name}")), "{name}");
         }
+        for (name, _) in fortran_aliases(abi) {
+            assert!(symbols.remove(&*name), "{name}");
+        }
+        assert!(fortran_variables(abi).exported.iter().all(|name| symbols.remove(&**name)));
         assert!(["ioctl", "madvise", "shmat"].iter().all(|name| symbols.remove(name)));
-        assert!(symbols.iter().all(|symbol| symbol.starts_with("MPI")), "{symbols:?}");
+        assert!(
+            symbols.iter().all(|symbol| symbol.starts_with("MPI") || symbol.starts_with("PMPIX_")),
+            "{symbols:?}"
+        );
     }
 }
 

@@ -8,12 +8,12 @@ use std::{
 
 use crate::install::{PREFIX, Program, launcher, mpich_compiler, scratch, succeeds};
 
-const SCRIPT: [&str; 3] = ["sh", "-c", r#""$0" "$@"; exit"#];
+pub const SCRIPT: [&str; 3] = ["sh", "-c", r#""$0" "$@"; exit"#];
 /// Ends any process that loads it.
-const FOREIGN: &str =
+pub const FOREIGN: &str =
     "void _exit(int); __attribute__((constructor)) static void f(void) { _exit(77); }";
 
-fn library(folder: &Path, soname: &str, text: &str, needs: &[&Path]) -> PathBuf {
+pub fn library(folder: &Path, soname: &str, text: &str, needs: &[&Path]) -> PathBuf {
     let (library, source) = (folder.join(soname), folder.join(format!("{soname}.c")));
     fs::write(&source, text).unwrap();
     let mut compiler = Command::new("cc");
@@ -23,7 +23,7 @@ fn library(folder: &Path, soname: &str, text: &str, needs: &[&Path]) -> PathBuf 
 }
 
 /// `pair.c`, with an RPATH that leads to another MPI library called `soname`.
-fn linked_to_another(soname: &str, flags: &[&str]) -> Program {
+pub fn linked_to_another(soname: &str, flags: &[&str]) -> Program {
     Program::build_with("pair", |folder| {
         let mut compiler = mpich_compiler(folder, &PREFIX.join("lib/mpich/libmpi.so"));
         compiler.arg("-Wl,--disable-new-dtags,-rpath,$ORIGIN").args(flags);
@@ -32,7 +32,7 @@ fn linked_to_another(soname: &str, flags: &[&str]) -> Program {
     })
 }
 
-fn built_by_mpicc(flags: &[&str]) -> Program {
+pub fn built_by_mpicc(flags: &[&str]) -> Program {
     Program::build_with("pair", |_| {
         let mut compiler = Command::new(PREFIX.join("bin/mpicc"));
         compiler.args(flags);
@@ -41,7 +41,7 @@ fn built_by_mpicc(flags: &[&str]) -> Program {
 }
 
 /// Runs `program` under `tool` as two ranks, directly and behind a script.
-fn runs(tool: &[&str], program: &Program) {
+pub fn runs(tool: &[&str], program: &Program) {
     for wrapper in [&[][..], &SCRIPT] {
         succeeds(launcher("2").args(wrapper).args(tool).arg(&program.path));
     }
@@ -56,7 +56,7 @@ fn is_refused_as_open_mpi(command: &mut Command) {
 
 #[test]
 fn a_program_whose_rpath_leads_to_another_mpich_gets_twill_also_under_a_script() {
-    for soname in ["libmpi.so.12", "libmpich.so.12"] {
+    for soname in ["libmpi.so.12", "libmpich.so.12", "libmpifort.so.12", "libmpichfort.so.12"] {
         let program = linked_to_another(soname, &[]);
         let mut alone = Command::new(&program.path);
         let alone = alone.env("LD_LIBRARY_PATH", PREFIX.join("lib/mpich")).output().unwrap();

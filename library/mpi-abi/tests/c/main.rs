@@ -2,8 +2,10 @@
 
 mod debugging;
 mod files;
+mod fortran;
 mod install;
 mod interface;
 mod loading;
+mod prebuilt;
 mod programs;
 mod wrappers;

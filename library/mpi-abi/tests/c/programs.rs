@@ -66,6 +66,7 @@ programs! {
     strings_keep_their_bytes_and_ignored_hints_are_not_reported: "hints",
     a_failed_request_is_reported_while_others_are_pending: "failed_request",
     large_arguments_give_the_no_memory_error: "large_arguments",
+    fortrans_procedures_take_each_compilers_sections: "fortran_symbols",
     files_have_modes_pointers_hints_and_representations: "files",
     random_views_and_accesses_agree_with_a_byte_array: "file_model",
     file_access_takes_few_calls_overlaps_and_reports_failures: "file_calls",
