@@ -65,8 +65,12 @@ impl Kvs {
     }
 
     /// The ranks' nodes. Without a process mapping from the launcher, the ranks exchange them.
-    fn nodes(&mut self, rank: u32, size: u32) -> Result<NodeMap, Error> {
-        if let Some(nodes) = self.value(MAPPING_KEY)?.and_then(|text| mapping::parse(&text, size)) {
+    fn nodes(&mut self, rank: u32, size: u32, dialect: Dialect) -> Result<NodeMap, Error> {
+        // For `srun -m arbitrary`, Slurm's mapping gives each rank a node of its own.
+        let is_wrong = dialect == Dialect::Slurm
+            && env::var("SLURM_DISTRIBUTION").is_ok_and(|it| it.starts_with("arbitrary"));
+        let text = self.value(MAPPING_KEY)?.filter(|_| !is_wrong);
+        if let Some(nodes) = text.and_then(|text| mapping::parse(&text, size)) {
             return Ok(nodes);
         }
         let key = |rank| format!("twill-node-{rank}");
@@ -128,7 +132,7 @@ impl Client {
             size,
             program: kvs.number("appnum", "appnum")?.unwrap_or(0),
             universe_size: kvs.number("universe_size", "size")?.filter(|&size| size > 0),
-            nodes: faked_nodes(kvs.nodes(rank, size)?, size)?,
+            nodes: faked_nodes(kvs.nodes(rank, size, dialect)?, size)?,
             parent_port: parent.and_then(|port| String::from_utf8(decode(&port)?).ok()),
         };
         Ok(Self::new(kvs, dialect, job))

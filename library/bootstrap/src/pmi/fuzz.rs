@@ -42,7 +42,7 @@ fn the_client_gives_answers_or_an_error() {
 #[test]
 fn a_mapping_is_refused_or_gives_every_rank_a_node() {
     cases(3000, |rng| {
-        let (text, size) = (mutate_text(rng, "(vector,(0,3,2),(1,2,4))"), rng.u32(1..40));
+        let (text, size) = (mutate_text(rng, "(vector,(0,3,2),[(1,2,4),7]x3,5)"), rng.u32(1..40));
         let nodes = mapping::parse(&String::from_utf8_lossy(&text), size);
         nodes.inspect(|nodes| assert!((0..size).all(|rank| nodes.node_of(rank) <= rank))).is_none()
     });

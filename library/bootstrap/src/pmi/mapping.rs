@@ -1,5 +1,9 @@
-//! `PMI_process_mapping`: `(vector,(first node,nodes,ranks on each),...)`, repeated to fill a
-//! world. See Flux RFC 13, "Local Process Group Information".
+//! `PMI_process_mapping`, which gives each rank's node.
+//!
+//! Flux RFC 13, "Local Process Group Information", has `(vector,(first node,nodes,ranks on each),...)`,
+//! which is all that Slurm writes. MPICH's Hydra also writes a node alone, for one rank, and
+//! `[block,...]xN` to repeat blocks. Where the blocks end before the ranks do, they repeat from the
+//! first that starts at node 0.
 
 use std::fmt::Write;
 
@@ -31,16 +35,56 @@ pub fn format(nodes: &[u32]) -> String {
 
 /// Reads the nodes of a world of `size` ranks.
 pub fn parse(text: &str, size: u32) -> Option<NodeMap> {
-    let blocks = text.strip_prefix("(vector,(")?.strip_suffix("))")?;
-    let mut pattern = Vec::new();
-    for block in blocks.split("),(") {
-        let numbers: Option<Vec<u32>> = block.split(',').map(|word| word.parse().ok()).collect();
-        let [first, count @ 1..=u32::MAX, each @ 1..=u32::MAX] = numbers?[..] else { return None };
-        let nodes = first..first.checked_add(count)?;
-        let ranks = nodes.flat_map(|node| std::iter::repeat_n(node, each as usize));
-        pattern.extend(ranks.take(size as usize - pattern.len()));
+    let text: String = text.split_whitespace().collect();
+    let mut rest = text.strip_prefix("(vector")?;
+    let size = size as usize;
+    let (mut nodes, mut group_start, mut cycle_start) = (Vec::new(), None, None);
+    while rest != ")" {
+        rest = rest.strip_prefix(',')?;
+        if take(&mut rest, "[") && group_start.replace(nodes.len()).is_some() {
+            return None;
+        }
+        let [first, count, each] = block(&mut rest)?;
+        cycle_start = cycle_start.or((first == 0).then_some(nodes.len()));
+        let block_nodes = first..first.checked_add(if each == 0 { 0 } else { count })?;
+        let ranks = block_nodes.flat_map(|node| std::iter::repeat_n(node, each as usize));
+        nodes.extend(ranks.take(size - nodes.len()));
+        if take(&mut rest, "]x") {
+            let (start, times) = (group_start.take()?, number(&mut rest)? as usize);
+            let more = (nodes.len() - start).saturating_mul(times.checked_sub(1)?);
+            let end = nodes.len().saturating_add(more).min(size);
+            repeat(&mut nodes, start, end);
+        }
     }
-    Some(number_nodes(pattern))
+    if let Some(start @ 1..) = cycle_start.filter(|&start| start < nodes.len()) {
+        repeat(&mut nodes, start, size);
+    }
+    (group_start.is_none() && !nodes.is_empty()).then(|| number_nodes(nodes))
+}
+
+/// Repeats `nodes[start..]` until there are `length`.
+fn repeat(nodes: &mut Vec<u32>, start: usize, length: usize) {
+    for index in start..start + (length - nodes.len()) {
+        nodes.push(nodes[index]);
+    }
+}
+
+fn block(rest: &mut &str) -> Option<[u32; 3]> {
+    if !take(rest, "(") {
+        return Some([number(rest)?, 1, 1]);
+    }
+    let mut before = |mark| number(rest).filter(|_| take(rest, mark));
+    Some([before(",")?, before(",")?, before(")")?])
+}
+
+fn take(rest: &mut &str, mark: &str) -> bool {
+    rest.strip_prefix(mark).map(|after| *rest = after).is_some()
+}
+
+fn number(rest: &mut &str) -> Option<u32> {
+    let (digits, after) = rest.split_at(rest.find(|it: char| !it.is_ascii_digit())?);
+    *rest = after;
+    digits.parse().ok()
 }
 
 /// Numbers nodes from 0 in the order in which ranks first use them.
@@ -79,9 +123,29 @@ mod tests {
     }
 
     #[test]
+    fn every_form_of_hydra_and_slurm_is_read() {
+        for (text, nodes) in [
+            ("(vector,0,1,1,2)", "0112"),
+            ("(vector,[(0,2,2),2]x2,(3,1,2))", "001120011233"),
+            ("(vector,0,[1,2]x2,[(3,2,1)]x4000000000)", "01212343434"),
+            (" ( vector , ( 0 , 2 , 1 ) ) ", "01010"),
+            ("(vector,(2,1,1),(0,2,2))", "011221122"),
+            ("(vector,(0,2,1),(2,1,0),(0,1,2))", "0100"),
+        ] {
+            let map = parse(text, nodes.len() as u32).expect(text);
+            let read: String =
+                (0..nodes.len() as u32).map(|it| map.node_of(it).to_string()).collect();
+            assert_eq!(read, nodes, "{text}");
+        }
+    }
+
+    #[test]
     fn damaged_mappings_are_refused_and_huge_ones_cost_nothing() {
         for text in ["", "(vector)", "(vector,(0,1))", "(vector,(0,4000000000,0))", "(vector,(a))"]
         {
+            assert_eq!(parse(text, 4), None, "{text}");
+        }
+        for text in ["(vector,[0,1)", "(vector,0]x2)", "(vector,[[0]x2]x2)", "(vector,[0]x0)"] {
             assert_eq!(parse(text, 4), None, "{text}");
         }
         assert_eq!(parse("(vector,(0,4000000000,4000000000))", 4).unwrap().node_of(3), 0);

@@ -7,6 +7,8 @@ pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 pub const UNREACHABLE: Status = -25;
 pub const LOST_CONNECTION: Status = -61;
+/// What PMIx 2 and 3 report in its place.
+pub const LOST_CONNECTION_TO_SERVER: Status = -101;
 /// A nonblocking call finished at once, and will not call back.
 pub const ALREADY_DONE: Status = -157;
 pub const EVENT_HANDLED: Status = -334;

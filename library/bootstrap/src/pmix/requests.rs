@@ -53,7 +53,8 @@ impl Requests {
 
     /// Makes [`Self::take`] return an error when the server is lost.
     pub fn watch_server(&self) {
-        static EVENTS: [Status; 2] = [ffi::LOST_CONNECTION, ffi::UNREACHABLE];
+        static EVENTS: [Status; 3] =
+            [ffi::LOST_CONNECTION, ffi::LOST_CONNECTION_TO_SERVER, ffi::UNREACHABLE];
         let (events, count) = (EVENTS.as_ptr(), EVENTS.len());
         // SAFETY: the list is static, and without a callback the call blocks.
         unsafe { (self.library.on_events)(events, count, null(), 0, lost, null(), null_mut()) };
