@@ -89,7 +89,7 @@ impl Engine {
     }
 
     /// Defers the network transports that this world does not need until it connects to another.
-    fn defer_network(&self, locality: Locality) {
+    fn defer_network(&self, mut locality: Locality) {
         let mut poller = self.acquire(&self.poller);
         for (kind, open) in locality.deferred(self.job(), self.settings()) {
             poller.transports.retain(|open| open.transport.kind() != kind);

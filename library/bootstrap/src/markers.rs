@@ -103,11 +103,11 @@ pub fn one_of_several(get: impl Fn(&str) -> Option<String>) -> Option<(&'static 
 /// The process from which the ranks of this node descend: the launcher or its daemon. Where there
 /// is none above this process, it is this process, from which those that it spawns descend.
 pub fn launcher_pid() -> u32 {
-    let ancestors: Vec<u32> = ancestors().collect();
     let found = rank_variables().and_then(|names| {
         if names[0] == JOIN_VARIABLE {
-            return listener::owner().filter(|pid| ancestors.contains(pid));
+            return listener::owner().filter(|&owner| ancestors().any(|pid| pid == owner));
         }
+        let ancestors: Vec<u32> = ancestors().collect();
         let wrappers = ancestors.iter().rposition(|&pid| Environment::of(pid).shares(&names));
         let above = ancestors.get(wrappers.map_or(0, |last| last + 1)).copied();
         // The parent of an orphan is init, from which everything descends.

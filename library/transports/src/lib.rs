@@ -70,10 +70,10 @@ impl Locality {
 
     /// The networks that this world does not need until it connects to another. The caller closes
     /// those that are open.
-    pub fn deferred(&self, job: &Job, settings: &Settings) -> Vec<(Kind, LateTransport)> {
+    pub fn deferred(&mut self, job: &Job, settings: &Settings) -> Vec<(Kind, LateTransport)> {
         // Until now TCP had to listen, in case a rank that shared memory does not reach sent first.
         let is_local = job.size == 1
-            || self.presence.is_some() && Presence::of_all(job.identity.name.world(), job.size);
+            || self.presence.as_mut().is_some_and(|presence| presence.finds_all(job.size));
         let mut deferred = Vec::new();
         if allows(settings, Kind::Verbs) && self.is_on_one_node {
             deferred.push((Kind::Verbs, late(open_verbs, job, settings)));

@@ -61,7 +61,7 @@ impl Survey {
         let ranks: Vec<u32> =
             (0..*size).filter(|&rank| nodes.node_of(rank) == nodes.node_of(me)).collect();
         let Some(store) = bootstrap.store() else { return Ok(Self::default()) };
-        let own = Locality::find(me, settings).domain();
+        let own = Locality::find_domain(me, settings);
         store.put(&own_key(me), &own.to_le_bytes())?;
         store.fence()?;
         if ranks[0] == me {

@@ -55,6 +55,19 @@ fn hardware(with_adapters: bool) -> Box<dyn Hardware> {
     Box::new(Sysfs::real())
 }
 
+/// If the node has `resource`, the instance that holds all of `cpus`. Only what holds the first can
+/// hold all, so the cost does not grow with the node.
+fn instance(hardware: &dyn Hardware, resource: Resource, cpus: &Cpus) -> Option<Option<u32>> {
+    match resource {
+        Resource::Node => Some(Some(0)),
+        Resource::Thread => Some(cpus.first().filter(|_| cpus.iter().count() == 1)),
+        _ => {
+            let part = hardware.part(resource, cpus.first()?)?;
+            Some(cpus.is_within(&part.cpus).then_some(part.number))
+        }
+    }
+}
+
 /// The hardware that a process is confined to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Locality {
@@ -74,17 +87,22 @@ impl Locality {
         }
     }
 
-    /// Only what holds the first CPU can hold all, so the cost does not grow with the node.
+    /// Its [`Self::domain`]. Every rank of a full node needs that to start, so it comes from sysfs:
+    /// loading hwloc would take as long as all the rest of the start.
+    fn find_domain(rank: u32, settings: &Settings) -> u32 {
+        let cpus = Cpus::allowed();
+        let parts = fake::parts(rank, settings).unwrap_or_else(|| {
+            let sysfs = Sysfs::real();
+            let part = |resource| Some((resource, instance(&sysfs, resource, &cpus)?));
+            let cache = Resource::CACHES.into_iter().find_map(part);
+            part(Resource::Numa).into_iter().chain(cache).collect()
+        });
+        Self { cpus, parts }.domain()
+    }
+
     fn on(hardware: &dyn Hardware, cpus: Cpus) -> Self {
-        let instance = |resource| match resource {
-            Resource::Node => Some(Some(0)),
-            Resource::Thread => Some(cpus.first().filter(|_| cpus.iter().count() == 1)),
-            _ => {
-                let part = hardware.part(resource, cpus.first()?)?;
-                Some(cpus.is_within(&part.cpus).then_some(part.number))
-            }
-        };
-        let parts = Resource::ALL.iter().filter_map(|&it| Some((it, instance(it)?))).collect();
+        let part = |&resource| Some((resource, instance(hardware, resource, &cpus)?));
+        let parts = Resource::ALL.iter().filter_map(part).collect();
         Self { cpus, parts }
     }
 
