@@ -1,7 +1,7 @@
 //! Host lists such as `a,b:4`, from a command line or a spawn's `host` hint.
 
 /// The most processes that one job of Twill's own launcher runs at a time.
-pub const MAX_PROCESSES: u32 = 1 << 16;
+pub const MAX_PROCESSES: u32 = twill_transport::ProcessName::MAX_WORLD_SIZE;
 
 /// A host, and how many ranks it gets in each pass over the list.
 #[derive(Clone, Debug, PartialEq, Eq)]

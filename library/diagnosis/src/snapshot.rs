@@ -129,14 +129,20 @@ impl Snapshot {
 
     /// Merges in another snapshot of the same job.
     pub fn merge(&mut self, other: Self) {
+        self.append(other);
+        self.ranks.sort_by_key(|rank| (rank.who, std::cmp::Reverse(rank.precedence())));
+        self.ranks.dedup_by_key(|rank| rank.who);
+    }
+
+    /// The same without sorting, for a snapshot that gathers many and is then only merged into
+    /// another.
+    pub fn append(&mut self, other: Self) {
         if self.program.is_empty() {
             self.program = other.program;
         }
         other.worlds.into_iter().for_each(|world| self.add_world(world));
         self.hosts.extend(other.hosts);
         self.ranks.extend(other.ranks);
-        self.ranks.sort_by_key(|rank| (rank.who, std::cmp::Reverse(rank.precedence())));
-        self.ranks.dedup_by_key(|rank| rank.who);
     }
 
     pub(crate) fn add_world(&mut self, world: World) {

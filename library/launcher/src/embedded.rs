@@ -40,7 +40,7 @@ fn serve(mut coordinator: Coordinator, mut host: Host) -> io::Result<u8> {
     loop {
         while let Some(action) = coordinator.next_action() {
             match action {
-                Action::Order(_, order) => host.execute(order),
+                Action::Order(_, order) | Action::Broadcast(order) => host.execute(order),
                 Action::Connect(id, name) if Slots::is_local(&name) => {
                     coordinator.report(id, Report::ready(), Instant::now());
                 }

@@ -8,8 +8,12 @@ use twill_transport::{JobKey, settings::Settings};
 
 use crate::{
     Action, Binding, Coordinator, Cpu, Exit, Input, Launch, Machine, Mapping, Order, Plan,
-    ProcessId, Program, Region, Report, Slots, Stream,
-    remote::frame::{Decoder, Greeting},
+    Position, ProcessId, Program, Report, Resource, Slots, Stream,
+    remote::{
+        frame::{Decoder, Greeting},
+        link::{Setup, ToChild},
+    },
+    tree::{Command, Down},
 };
 
 /// What a decoder returns for `messages` after damage, and whether it failed.
@@ -36,7 +40,15 @@ fn round_trip<T: Serialize + DeserializeOwned>(rng: &mut Rng, messages: &[T]) ->
 /// A coordinator does no I/O, so no host is contacted and nothing is started.
 #[test]
 fn damaged_reports_are_refused_or_leave_the_job_an_outcome() {
-    let cpu = |id| Cpu { thread_index: id / 4, package: id & 2, numa: id & 2, cache: id & 3, id };
+    let cpu = |id| Cpu {
+        thread_index: id / 4,
+        package: id & 2,
+        numa: id & 2,
+        cache: id & 3,
+        l2: id & 3,
+        core: id & 3,
+        id,
+    };
     let machine = Machine { kernel: "k".into(), cpus: (0..8).map(cpu).collect() };
     let [first, second] = [0, 1].map(|rank| ProcessId { world: 0, rank });
     let reports = [
@@ -49,12 +61,23 @@ fn damaged_reports_are_refused_or_leave_the_job_an_outcome() {
         Report::Closed(first),
     ];
     cases(500, |rng| {
-        let bindings = [Binding::Core, Binding::Auto, Binding::Region(Region::Numa)];
-        let mappings = [Mapping::Core, Mapping::Across(Region::Cache)];
+        let bindings =
+            [Binding::To(Resource::Core.into()), Binding::Auto, Binding::To(Resource::Numa.into())];
+        let mappings = [
+            Mapping::Slot,
+            Mapping::Across(Resource::L3.into()),
+            Mapping::PerResource(2, Resource::Package),
+        ];
         let (binding, mapping) = (rng.choice(bindings).unwrap(), rng.choice(mappings).unwrap());
         let hosts = Slots::parse_list("a:3").unwrap();
-        let plan =
-            Plan { hosts, binding, mapping, show_bindings: true, fault_tolerant: rng.bool() };
+        let plan = Plan {
+            hosts,
+            binding,
+            mapping,
+            show_bindings: true,
+            fault_tolerant: rng.bool(),
+            ..Plan::default()
+        };
         let mut job = Coordinator::new(plan, JobKey([0; 16]), &Settings::default());
         let program = Program { launch: Launch::default(), count: 3, hosts: Vec::new() };
         job.launch(vec![program], |_| Input::Nothing).unwrap();
@@ -73,10 +96,23 @@ fn damaged_orders_are_refused_or_read() {
     let (id, environment) = (ProcessId { world: 1, rank: 2 }, vec![("A".into(), "1".into())]);
     let launch = Launch { arguments: vec!["x".into()], environment, ..Launch::default() };
     let orders = [
-        Order::Start { id, launch, cpus: vec![0, 1], input: Input::Relayed },
+        Order::Start {
+            id,
+            launch: launch.into(),
+            position: Position::default(),
+            inherits: true,
+            cpus: vec![0, 1],
+            input: Input::Relayed,
+        },
         Order::Reply(id, "cmd=barrier_out".into()),
         Order::Input(b"text".into()),
         Order::Signal(id, 15),
     ];
-    cases(500, |rng| round_trip(rng, &orders).1);
+    let commands = orders.map(Command::Order).into();
+    let frames = [
+        ToChild::Setup { agent: 1, is_adoptable: true, setup: Setup::default() },
+        ToChild::Tree(Down::Commands { route: vec![2], number: 1, ack: 0, commands }),
+        ToChild::Tree(Down::Broadcast(2, Order::Ping)),
+    ];
+    cases(500, |rng| round_trip(rng, &frames).1);
 }

@@ -2,8 +2,8 @@
 //!
 //! A [`Coordinator`] holds all state of one job and makes every decision. It has no sockets and no
 //! clock. Each machine has a [`Host`], which runs processes and decides nothing. [`Order`]s go one
-//! way and [`Report`]s the other: by function call on the launcher's own machine, and through an
-//! agent behind a [`remote`] shell elsewhere.
+//! way and [`Report`]s the other: by function call on the launcher's own machine, and through a
+//! tree of [`remote`] agents elsewhere.
 //!
 //! [`run()`] is the event loop of `twill run`. [`start_embedded`] is that of a process which
 //! spawns without a launcher that can.
@@ -15,21 +15,26 @@ mod fuzz;
 mod host;
 mod message;
 mod pipe;
+mod placement;
 mod plan;
 mod poll;
 pub mod remote;
 mod run;
+pub mod scheduler;
 mod signals;
+mod tree;
 
 pub use coordinator::{Action, Coordinator};
 pub use embedded::start_embedded;
 pub use host::Host;
-pub use message::{Exit, HostId, Input, Order, Output, ProcessId, Report, Stream};
-pub use plan::{Binding, Mapping, Plan, Region};
+pub use message::{Exit, HostId, Input, Order, Output, Position, ProcessId, Report, Stream};
+pub use plan::{
+    Binding, CpuList, CpuRange, HostOptions, Location, Mapping, Plan, Ranking, Ranks, Unit,
+};
 pub use poll::{Poller, Ready};
-pub use run::{Job, OnBrokenPipe, run};
+pub use run::{Job, OnBrokenPipe, OutputOptions, Pattern, run};
 pub use signals::Signals;
 pub use twill_bootstrap::{
     Launch, MAX_PROCESSES, Program, Slots,
-    locality::{Cpu, Machine},
+    locality::{Cpu, Cpus, Machine, Resource},
 };

@@ -1,6 +1,6 @@
 //! The messages between a coordinator and its hosts.
 
-use std::{ffi::OsString, fmt, time::Duration};
+use std::{ffi::OsString, fmt};
 
 use serde::{Deserialize, Serialize};
 use signal_hook::low_level::signal_name;
@@ -73,6 +73,19 @@ impl fmt::Display for Exit {
     }
 }
 
+/// What a process's environment says about its place in its world.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// The number of processes in the world.
+    pub size: u32,
+    /// How many of them precede it on its node.
+    pub local_rank: u32,
+    /// How many are on its node.
+    pub local_size: u32,
+    /// Whether the world has parents.
+    pub is_spawned: bool,
+}
+
 /// From the coordinator to a host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
@@ -83,7 +96,11 @@ pub enum Order {
         /// Its world and rank.
         id: ProcessId,
         /// What it runs.
-        launch: Launch,
+        launch: Box<Launch>,
+        /// Where it is in its world.
+        position: Position,
+        /// Whether it gets the variables of [`Order::Prepare`].
+        inherits: bool,
         /// The CPUs that it is bound to. With none, it is not bound.
         cpus: Vec<u32>,
         /// Its standard input.
@@ -91,17 +108,23 @@ pub enum Order {
     },
     /// Sends a process one PMI line.
     Reply(ProcessId, String),
+    /// Sends a process the [`Order::Notice`]s from now on.
+    Subscribe(ProcessId),
+    /// Ends that for the processes of a world.
+    Unsubscribe(u32),
+    /// Sends one PMI line to every process that has subscribed.
+    Notice(String),
+    /// Drops the cached values of a world's key-value store, which has changed or is gone.
+    Invalidate(u32),
     /// Signals a process and its children.
     Signal(ProcessId, i32),
     /// Queries a job's ranks on the host. The reply is [`Report::Snapshot`] with the same number.
     QueryRanks(u64, JobId, Query),
-    /// More standard input, or with no bytes its end. The reply is [`Report::InputTaken`].
+    /// More standard input, or with no bytes its end. The reply is [`Report::InputTaken`] or
+    /// [`Report::InputClosed`].
     Input(Vec<u8>),
     /// Stops or resumes reading output, for when the launcher's buffer is full.
     Throttle(bool),
-    /// Acknowledges a [`Report::Heartbeat`], and sets the timeout for the next. A host that gets
-    /// no acknowledgement kills its processes before that. `None` suspends this until the next one.
-    HeartbeatAck(Option<Duration>),
     /// Checks both directions of the connection. The reply is [`Report::Pong`].
     Ping,
 }
@@ -133,8 +156,8 @@ pub enum Report {
     Snapshot(u64, Vec<u8>),
     /// The host can take more standard input.
     InputTaken,
-    /// The host is alive.
-    Heartbeat,
+    /// No process of the host reads standard input any more.
+    InputClosed,
     /// The reply to an [`Order::Ping`].
     Pong,
     /// A warning about the children of a process that has ended.
@@ -159,7 +182,7 @@ impl Report {
             Self::Ready(_)
             | Self::Snapshot(..)
             | Self::InputTaken
-            | Self::Heartbeat
+            | Self::InputClosed
             | Self::Pong => None,
         }
     }

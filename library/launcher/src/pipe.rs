@@ -37,8 +37,13 @@ impl WriteQueue {
 
     /// Writes `bytes` now or later.
     pub fn push(&mut self, bytes: &[u8]) {
-        self.waiting.extend(bytes);
+        self.enqueue(bytes);
         self.flush();
+    }
+
+    /// Keeps `bytes` for the next [`Self::flush`].
+    pub fn enqueue(&mut self, bytes: &[u8]) {
+        self.waiting.extend(bytes);
     }
 
     /// Writes as much as it can without blocking.

@@ -69,6 +69,8 @@ settings! {
     PEER_TIMEOUT: std::time::Duration = peer_timeout;
     /// The seconds of silence after which a fault-tolerant job treats a host as failed.
     HOST_TIMEOUT: u8 = |value| whole_number(value, 1, 255);
+    /// How many agents the launcher, and each agent, connects to.
+    LAUNCH_FANOUT: u32 = |value| whole_number(value, 1, 65_536);
     /// Whether collectives' arguments are compared between ranks, and leftovers listed at the end.
     CHECK: bool = switch;
     /// Whether a world prints its traffic, queue lengths and algorithms at the end.

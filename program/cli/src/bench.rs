@@ -103,6 +103,10 @@ fn start_ranks(Options { launch, json, html, csv, .. }: &Options) -> Result<Exit
     if !launch.sets_count() {
         words.extend(["-n", "2"].map(OsString::from));
     }
+    if launch.bind_to.is_none() {
+        // Shares of the node would put two ranks on different sockets.
+        words.extend(["--map-by", "core"].map(OsString::from));
+    }
     let program = own_executable()?;
     words.extend(["--".into(), program.into(), "bench".into(), format!("--{RANK_FLAG}").into()]);
     words.extend(env::args_os().skip(2));

@@ -29,13 +29,18 @@ impl Hosts {
             hosts.extend(Slots::parse_list(list).map_err(|why| anyhow!("--hosts: {why}"))?);
         }
         if let Some(path) = &self.hostfile {
-            hosts.extend(hostfile::read(path).context("--hostfile")?);
+            hosts.extend(hostfile::read(path).context("--hostfile")?.entries);
         }
         Ok(Slots::merged(hosts).into_iter().map(|slots| slots.host).collect())
     }
 
     pub fn shell(&self) -> Result<RemoteShell> {
         let chosen = self.rsh.as_deref().map(str::parse).transpose();
-        Ok(chosen.map_err(|why| anyhow!("--rsh: {why}"))?.unwrap_or_default())
+        let mut shell: RemoteShell =
+            chosen.map_err(|why| anyhow!("--rsh: {why}"))?.unwrap_or_default();
+        // A pipe is empty the second time, and `names` reports what is wrong with a file.
+        let file = self.hostfile.as_ref().filter(|path| path.is_file());
+        shell.logins = file.and_then(|path| hostfile::read(path).ok()).unwrap_or_default().logins;
+        Ok(shell)
     }
 }

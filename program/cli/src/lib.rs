@@ -20,7 +20,9 @@ use std::{
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
-use twill_launcher::remote::{AGENT_FLAG, agent};
+use twill_launcher::remote::{
+    AGENT_FLAG, CALLING_AGENT_FLAG, LISTENING_AGENT_FLAG, agent, calling_agent, listening_agent,
+};
 use twill_validate::{WORKER_FLAG, worker_main};
 
 /// The names under which this program is only `twill run`.
@@ -79,6 +81,10 @@ pub fn main() -> ExitCode {
     // clap cannot express the launcher's syntax, so `run` parses its own arguments.
     match words.get(1).and_then(|word| word.to_str()) {
         Some(AGENT_FLAG) => status(agent().context("remote agent")),
+        Some(LISTENING_AGENT_FLAG) => status(listening_agent().context("remote agent")),
+        Some(CALLING_AGENT_FLAG) if words.len() == 3 => {
+            status(calling_agent(words[2].as_ref()).context("remote agent"))
+        }
         Some(WORKER_FLAG) if words.len() == 3 => status(worker_main(&words[2].to_string_lossy())),
         _ if LAUNCHER_NAMES.iter().any(|it| name == *it) => run::main(&words[1..]),
         Some("run") => run::main(&words[2..]),

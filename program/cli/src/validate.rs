@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use twill_launcher::remote::{AGENT_FLAG, Allocation, is_secondary_task};
+use twill_launcher::remote::{AGENT_FLAG, SlurmJob, is_secondary_task};
 use twill_report::{Destinations, Format, Limits, Stored, Validation, Verdict};
 use twill_transport::{
     WorldName, host_name,
@@ -108,13 +108,13 @@ pub fn main(options: &Options) -> ExitCode {
 }
 
 fn validate(options: &Options) -> Result<ExitCode> {
-    let allocation = Allocation::current().filter(|_| options.hosts.rsh.is_none());
+    let allocation = SlurmJob::current().filter(|_| options.hosts.rsh.is_none());
     let is_rank = ["PMI_RANK", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
     ensure!(
         !is_rank || allocation.is_some(),
         "twill validate starts its own processes; run it without mpiexec, and give it --hosts"
     );
-    let allocated = allocation.as_ref().map(Allocation::hosts).transpose()?;
+    let allocated = allocation.as_ref().map(SlurmJob::hosts).transpose()?;
     let hosts = match options.hosts.names()? {
         named if named.is_empty() => allocated.clone().unwrap_or_else(|| vec![host_name()]),
         named => named,

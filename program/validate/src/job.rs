@@ -117,6 +117,8 @@ impl Job {
                 }
                 // The findings report failures.
                 Action::Print(_) => {}
+                // Its agents cache nothing, and it is not fault tolerant.
+                Action::Broadcast(_) => {}
             }
         }
     }

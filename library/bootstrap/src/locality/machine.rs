@@ -17,7 +17,9 @@ pub struct Machine {
 }
 
 /// A CPU, with the numbers of the parts that contain it. They are 0 where sysfs lacks them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct Cpu {
     /// How many usable threads of its core come before it.
     pub thread_index: u32,
@@ -27,6 +29,10 @@ pub struct Cpu {
     pub numa: u32,
     /// The lowest CPU of its last-level cache.
     pub cache: u32,
+    /// The lowest CPU of its second-level cache, or else of its core.
+    pub l2: u32,
+    /// The lowest CPU of its core, or else itself.
+    pub core: u32,
     /// The kernel's number for it.
     pub id: u32,
 }
@@ -65,6 +71,8 @@ fn describe(hardware: &dyn Hardware, allowed: &Cpus) -> Vec<Cpu> {
             package: number(&[Resource::Package], id).unwrap_or(0),
             numa: number(&[Resource::Numa], id).unwrap_or(0),
             cache: number(&Resource::CACHES, id).unwrap_or(0),
+            l2: number(&[Resource::L2], id).unwrap_or(core),
+            core,
             id,
         }
     };

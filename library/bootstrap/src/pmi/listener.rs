@@ -121,8 +121,8 @@ pub(crate) fn owner() -> Option<u32> {
     env::var(JOIN_VARIABLE).ok()?.strip_prefix(PREFIX)?.split_once('/')?.0.parse().ok()
 }
 
-/// Connects to `address`, a value of [`JOIN_VARIABLE`].
-pub(crate) fn connect(address: &str) -> io::Result<UnixStream> {
+/// Connects to an `address` that a [`Listener`] gave.
+pub fn connect(address: &str) -> io::Result<UnixStream> {
     let parsed = address.split_once(':').and_then(|(name, it)| Some((name, Tokens::parse(it)?)));
     let (name, tokens) = parsed.ok_or_else(|| io::Error::other("its address is damaged"))?;
     let (mut ours, theirs) = UnixStream::pair()?;

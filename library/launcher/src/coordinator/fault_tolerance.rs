@@ -43,8 +43,8 @@ impl Coordinator {
         let granted =
             notices.as_ref().map(drop).ok_or_else(|| "the job is not fault tolerant".into());
         self.reply(id, result_line("twill_watch_result", granted));
-        if let Some((notices, world)) = notices.zip(self.worlds.get_mut(&id.world)) {
-            world.ranks[id.rank as usize].is_subscribed = true;
+        if let Some((notices, rank)) = notices.zip(self.rank(id)) {
+            self.actions.push_back(Action::Order(rank.host, Order::Subscribe(id)));
             notices.iter().for_each(|notice| self.notify(id, notice));
         }
     }
@@ -88,16 +88,17 @@ impl Coordinator {
         self.complete_fence(id.world, now);
     }
 
-    /// Records that a rank of `world` has finalized, which it does only once all living ranks are
+    /// Records that a rank of a world has finalized, which it does only once all living ranks are
     /// finalizing.
-    pub(super) fn record_finalized(&mut self, world: u32) {
-        let Some((world, tolerance)) = self.worlds.get_mut(&world).zip(self.tolerance.as_mut())
+    pub(super) fn record_finalized(&mut self, number: u32) {
+        let Some((world, tolerance)) = self.worlds.get_mut(&number).zip(self.tolerance.as_mut())
         else {
             return;
         };
         tolerance.unrecovered_status = None;
         if let (false, Some(name)) = (std::mem::replace(&mut world.has_finalized, true), world.name)
         {
+            self.actions.push_back(Action::Broadcast(Order::Unsubscribe(number)));
             self.broadcast(Notice::Finalized(name));
         }
     }
@@ -156,12 +157,7 @@ impl Coordinator {
     }
 
     fn broadcast(&mut self, notice: Notice) {
-        let mut subscribers = Vec::new();
-        for (&world, members) in self.worlds.iter().filter(|it| !it.1.has_finalized) {
-            let ranks = (0..).zip(&members.ranks).filter(|(_, rank)| rank.is_subscribed);
-            subscribers.extend(ranks.map(|(rank, _)| ProcessId { world, rank }));
-        }
-        subscribers.into_iter().for_each(|id| self.notify(id, &notice));
+        self.actions.push_back(Action::Broadcast(Order::Notice(notice.to_line())));
         self.tolerance.iter_mut().for_each(|tolerance| tolerance.notices.push(notice.clone()));
     }
 

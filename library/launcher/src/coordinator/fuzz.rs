@@ -59,7 +59,7 @@ fn the_server_answers_or_ends_the_job() {
                         assert!(reply.starts_with("cmd=") && !reply.contains('\n'), "{reply:?}");
                     }
                     Action::Print(message) => refused |= message.contains("no PMI request"),
-                    Action::Order(..) => {}
+                    Action::Order(..) | Action::Broadcast(_) => {}
                 }
             }
             let request = rng.choice(REQUESTS).unwrap();

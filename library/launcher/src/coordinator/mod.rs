@@ -1,10 +1,8 @@
 //! The state machine of one job.
 
-mod binding;
 mod fault_tolerance;
 #[cfg(test)]
 mod fuzz;
-mod placement;
 mod pmi;
 mod reinit;
 mod snapshot;
@@ -12,6 +10,7 @@ mod termination;
 #[cfg(test)]
 mod tests;
 mod world;
+mod world_start;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
@@ -19,16 +18,16 @@ use std::{
 };
 
 use fault_tolerance::FaultTolerance;
-use placement::Cluster;
+pub(crate) use pmi::is_lookup;
 use termination::Termination;
-use twill_bootstrap::{Names, WorldIdentity};
+use twill_bootstrap::Names;
 use twill_transport::{JobKey, WorldName, settings::Settings};
 use world::{Phase, Rank, World};
 
-use crate::{HostId, Input, MAX_PROCESSES, Order, Plan, ProcessId, Program, Report};
-
-/// More is almost certainly a typing error, and would overload the machine.
-const MAX_PER_HOST: u32 = 4096;
+use crate::{
+    HostId, Input, Order, Plan, ProcessId, Program, Report,
+    placement::{Cluster, Origin},
+};
 
 /// I/O that the coordinator's caller must perform.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +37,8 @@ pub enum Action {
     Connect(HostId, String),
     /// Deliver an order.
     Order(HostId, Order),
+    /// Deliver an order to every host.
+    Broadcast(Order),
     /// Print a message for the user.
     Print(String),
 }
@@ -57,6 +58,8 @@ pub struct Coordinator {
     world_names: Vec<(u32, WorldName)>,
     /// How often a rank has entered or left a long wait.
     wait_changes: u64,
+    /// The standard input of the ranks that get any, by their host's name.
+    input: Box<dyn Fn(&str) -> Input + Send>,
     /// The first world's rank 0, if it is the process that the coordinator runs in.
     own_process: Option<ProcessId>,
     names: Names,
@@ -82,6 +85,7 @@ impl Coordinator {
             next_world: 0,
             world_names: Vec::new(),
             wait_changes: 0,
+            input: Box::new(|_| Input::Nothing),
             own_process: None,
             names: Names::new(settings),
             publishers: HashMap::new(),
@@ -97,23 +101,23 @@ impl Coordinator {
         self.next_world = first;
     }
 
-    /// Starts the first world. Its rank 0 gets the standard input that `input` returns for its
-    /// host.
+    /// Starts the first world. The ranks of [`Plan::readers`] get the standard input that `input`
+    /// returns for their host. If the plan [`Plan::needs_topology`], a program of no ranks gets as
+    /// many as fit.
     pub fn launch(
         &mut self,
         programs: Vec<Program>,
-        input: impl FnOnce(&str) -> Input,
+        input: impl Fn(&str) -> Input + Send + 'static,
     ) -> Result<(), String> {
-        let number = self.create_world(programs)?;
-        let world = self.worlds.get_mut(&number).expect("it was just made");
-        world.input = input(self.cluster.name(world.ranks[0].host));
-        Ok(())
+        self.input = Box::new(input);
+        self.create_world(programs, Origin::Launched).map(drop)
     }
 
     /// Makes the process that the coordinator runs in the first world, on host 0.
     pub(crate) fn add_own_process(&mut self) -> ProcessId {
         let id = ProcessId { world: self.next_world, rank: 0 };
-        let mut world = World::new(Vec::new(), vec![Rank::new(0, 0)], String::new());
+        let mut world = World::new(Vec::new(), Origin::Launched);
+        world.set_ranks(vec![Rank::new(0, 0)]);
         world.phase = Phase::Running;
         self.worlds.insert(id.world, world);
         self.next_world += 1;
@@ -140,7 +144,8 @@ impl Coordinator {
         match report {
             Report::Ready(machine) => {
                 self.cluster.set_ready(host, machine);
-                self.start_worlds();
+                self.worlds.values_mut().for_each(|world| _ = world.awaited.remove(&host));
+                self.start_worlds(now);
             }
             Report::NotStarted { id, status, reason } if self.is_on(id, host) => {
                 let reason = format!("{}: {reason}", self.describe(id));
@@ -160,63 +165,9 @@ impl Coordinator {
         }
     }
 
-    /// Makes a world, which starts once its hosts are ready.
-    fn create_world(&mut self, programs: Vec<Program>) -> Result<u32, String> {
-        let wanted: u64 = programs.iter().map(|program| u64::from(program.count)).sum();
-        let running: usize = self.worlds.values().map(|world| world.open).sum();
-        if wanted == 0 || wanted + running as u64 > MAX_PROCESSES.into() {
-            return Err(format!("cannot start {wanted} processes; a job has 1 to {MAX_PROCESSES}"));
-        }
-        let identity =
-            WorldIdentity { key: self.key, ..WorldIdentity::random().map_err(|error| error.0)? };
-        let ranks = self.cluster.map_ranks(&programs, self.worlds.values().flat_map(World::living));
-        let mut loads = HashMap::new();
-        for rank in ranks.iter().chain(self.worlds.values().flat_map(World::living)) {
-            *loads.entry(rank.host).or_insert(0) += 1;
-        }
-        if let Some((&host, load)) = loads.iter().find(|(_, load)| **load > MAX_PER_HOST) {
-            let host = self.cluster.name(host);
-            return Err(format!("that puts {load} ranks on {host}; a host takes {MAX_PER_HOST}"));
-        }
-        for rank in &ranks {
-            if self.cluster.needs_connection(rank.host) {
-                self.actions
-                    .push_back(Action::Connect(rank.host, self.cluster.name(rank.host).into()));
-            }
-        }
-        let number = self.next_world;
-        self.next_world += 1;
-        self.forget_old_worlds();
-        self.world_names.push((number, identity.world));
-        self.worlds.insert(number, World::with_identity(programs, ranks, identity));
-        Ok(number)
-    }
-
-    fn start_worlds(&mut self) {
-        let ready = |world: &World| {
-            world.phase == Phase::Waiting
-                && world.ranks.iter().rev().all(|rank| self.cluster.node(rank.host).is_some())
-        };
-        let due: Vec<u32> = self.worlds.iter().filter(|it| ready(it.1)).map(|it| *it.0).collect();
-        for number in due {
-            let mut world = self.worlds.remove(&number).expect("it was just listed");
-            let started = self.worlds.values().filter(|other| other.phase != Phase::Waiting);
-            self.cluster.bind(&mut world.ranks, started.flat_map(World::living));
-            let orders = world.start(number, &self.cluster);
-            self.worlds.insert(number, world);
-            if self.cluster.show_bindings {
-                self.show_bindings(number);
-            }
-            self.actions.extend(orders);
-        }
-    }
-
-    fn show_bindings(&mut self, world: u32) {
-        for (rank, state) in (0..).zip(&self.worlds[&world].ranks) {
-            let who = self.describe(ProcessId { world, rank });
-            let line = format!("{who}: {}", self.cluster.describe_binding(state));
-            self.actions.push_back(Action::Print(line));
-        }
+    /// The name by which the user knows a host.
+    pub fn host_name(&self, host: HostId) -> &str {
+        self.cluster.name(host)
     }
 
     /// Whether a process waits in a PMI barrier.
@@ -227,6 +178,9 @@ impl Coordinator {
     fn close(&mut self, id: ProcessId) {
         if self.worlds.get_mut(&id.world).is_some_and(|world| world.close(id.rank)) {
             self.worlds.remove(&id.world);
+            if !self.worlds.is_empty() {
+                self.actions.push_back(Action::Broadcast(Order::Invalidate(id.world)));
+            }
         }
     }
 

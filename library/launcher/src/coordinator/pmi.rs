@@ -11,8 +11,8 @@ use twill_bootstrap::{
 };
 use twill_transport::ProcessName;
 
-use super::{Coordinator, world::State};
-use crate::{ProcessId, Program};
+use super::{Action, Coordinator, world::State};
+use crate::{Order, ProcessId, Program, placement::Origin};
 
 /// A reply that carries only success or failure.
 pub fn result_line(command: &str, result: Result<(), String>) -> String {
@@ -24,18 +24,43 @@ pub fn result_line(command: &str, result: Result<(), String>) -> String {
     }
 }
 
+/// Whether the reply to `request` is the same for all ranks of a world, so that it may be cached.
+pub fn is_lookup(request: &Line) -> bool {
+    matches!(request.command(), "get" | "get_maxes" | "get_my_kvsname" | "get_universe_size")
+}
+
 impl Coordinator {
+    /// The reply to a request that [`is_lookup`]. It holds until the next [`Order::Invalidate`],
+    /// unless it is a refusal.
+    pub(crate) fn look_up(&self, world: u32, request: &Line) -> Result<String, String> {
+        let refusal = |reason| result_line("get_result", Err(reason));
+        let world = self.worlds.get(&world).ok_or_else(|| refusal("the world has ended".into()))?;
+        Ok(match request.command() {
+            "get_maxes" => "cmd=maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
+            "get_my_kvsname" => format!("cmd=my_kvsname rc=0 kvsname={}", world.kvs_name),
+            "get_universe_size" => {
+                let size = self.cluster.total_slots().max(world.ranks.len() as u64);
+                format!("cmd=universe_size rc=0 size={size}")
+            }
+            _ => {
+                let key = request.get("key").unwrap_or_default();
+                let missing = || refusal(format!("no rank has put the key {key}"));
+                let value = world.values.get(key).ok_or_else(missing)?;
+                format!("cmd=get_result rc=0 msg=success value={value}")
+            }
+        })
+    }
+
     pub(super) fn request(&mut self, id: ProcessId, line: String, now: Instant) {
         let line = Line(line);
-        let universe = self.cluster.total_slots();
         let Some(world) = self.worlds.get_mut(&id.world) else { return };
-        let size = world.ranks.len() as u64;
         let rank = &mut world.ranks[id.rank as usize];
         let field = |key| line.get(key).unwrap_or_default();
         // Twill's own clients encode these; others send plain words.
         let text = |key| line.text(key).unwrap_or_else(|| field(key).into());
         let reply = match line.command() {
             _ if !rank.is_living() => return,
+            _ if is_lookup(&line) => self.look_up(id.world, &line).unwrap_or_else(|miss| miss),
             "init" => return self.init(id, now),
             "finalize" => {
                 rank.state = State::Finalized;
@@ -44,21 +69,11 @@ impl Coordinator {
                 self.reply(id, "cmd=finalize_ack rc=0".into());
                 return self.try_reinit(id.world, now);
             }
-            "get_maxes" => "cmd=maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             "get_appnum" => format!("cmd=appnum rc=0 appnum={}", rank.program),
-            "get_my_kvsname" => format!("cmd=my_kvsname rc=0 kvsname={}", world.kvs_name),
-            "get_universe_size" => format!("cmd=universe_size rc=0 size={}", universe.max(size)),
             "put" => {
                 world.staged.push((field("key").into(), field("value").into()));
                 result_line("put_result", Ok(()))
             }
-            "get" => match world.values.get(field("key")) {
-                Some(value) => format!("cmd=get_result rc=0 msg=success value={value}"),
-                None => result_line(
-                    "get_result",
-                    Err(format!("no rank has put the key {}", field("key"))),
-                ),
-            },
             "barrier_in" => return self.fence(id, now),
             "abort" => {
                 let code = field("exitcode").parse().unwrap_or(1);
@@ -97,7 +112,7 @@ impl Coordinator {
                 Ok(port) => format!("cmd=lookup_result rc=0 port={}", encode(port.as_bytes())),
                 Err(reason) => result_line("lookup_result", Err(reason)),
             },
-            "twill_spawn" => match self.spawn(id, &line) {
+            "twill_spawn" => match self.spawn(id, &line, now) {
                 Ok(()) => return,
                 refused => result_line("spawn_result", refused),
             },
@@ -133,7 +148,12 @@ impl Coordinator {
         }
         world.fenced = 0;
         world.ranks.iter_mut().for_each(|rank| rank.fenced = false);
-        world.values.extend(world.staged.drain(..));
+        let mut has_overwritten = false;
+        for (key, value) in std::mem::take(&mut world.staged) {
+            has_overwritten |= world.values.insert(key, value).is_some();
+        }
+        self.actions
+            .extend(has_overwritten.then_some(Action::Broadcast(Order::Invalidate(number))));
         let (size, parent) = (world.ranks.len() as u32, world.parent.take());
         let name = world.name.filter(|_| self.tolerance.is_some());
         for rank in 0..size {
@@ -146,7 +166,7 @@ impl Coordinator {
         }
     }
 
-    fn spawn(&mut self, parent: ProcessId, line: &Line) -> Result<(), String> {
+    fn spawn(&mut self, parent: ProcessId, line: &Line, now: Instant) -> Result<(), String> {
         if self.termination.is_some() {
             return Err("the job is ending".into());
         }
@@ -162,11 +182,11 @@ impl Coordinator {
             Ok(program)
         };
         let programs = commands.iter().map(program).collect::<Result<_, String>>()?;
-        let number = self.create_world(programs)?;
+        let number = self.create_world(programs, Origin::Spawned)?;
         let world = self.worlds.get_mut(&number).expect("it was just made");
         world.parent = Some(parent);
         world.values.insert(PARENT_KEY.into(), encode(port.as_bytes()));
-        self.start_worlds();
+        self.start_worlds(now);
         Ok(())
     }
 }

@@ -33,8 +33,7 @@ impl Coordinator {
     /// finalized.
     pub(super) fn try_reinit(&mut self, number: u32, now: Instant) {
         let Some(world) = self.worlds.get_mut(&number) else { return };
-        if world.awaiting_reinit == 0 || world.ranks.iter().any(|it| it.state == State::Initialized)
-        {
+        if world.awaiting_reinit == 0 || world.has_rank(|it| it.state == State::Initialized) {
             return;
         }
         let identity = match WorldIdentity::random() {
@@ -42,6 +41,7 @@ impl Coordinator {
             Err(error) => return self.fail(number, 1, error.0, now),
         };
         let waiting = world.reinit(identity);
+        self.actions.push_back(Action::Broadcast(Order::Invalidate(number)));
         for (_, name) in self.world_names.iter_mut().filter(|(other, _)| *other == number) {
             *name = identity.world;
         }

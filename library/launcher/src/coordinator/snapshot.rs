@@ -4,7 +4,7 @@ use twill_diagnosis::{self as diagnosis, JobId, ProcessId, Snapshot};
 
 use super::{
     Coordinator,
-    world::{State, World},
+    world::{Rank, State},
 };
 
 impl Coordinator {
@@ -19,11 +19,13 @@ impl Coordinator {
         if self.deadline().is_some() {
             return None;
         }
-        let mut living = self.worlds.values().flat_map(World::living).peekable();
-        (living.peek().is_some()
-            && living.all(|rank| {
-                rank.waits && !rank.is_being_killed && rank.state == State::Initialized
-            }))
+        let is_busy = |rank: &Rank| {
+            rank.is_living()
+                && !(rank.waits && !rank.is_being_killed && rank.state == State::Initialized)
+        };
+        let worlds = || self.worlds.values();
+        (!worlds().any(|world| world.has_rank(is_busy))
+            && worlds().any(|world| world.has_rank(Rank::is_living)))
         .then_some(self.wait_changes)
     }
 

@@ -117,12 +117,17 @@ impl Coordinator {
         if self.tolerance.is_some() {
             self.cluster.exclude(host);
         }
-        let mut lost = Vec::new();
+        let (mut lost, mut unmapped) = (Vec::new(), Vec::new());
         for (&world, members) in &self.worlds {
-            let ranks = (0..).zip(&members.ranks).filter(|(_, rank)| rank.host == host);
-            lost.extend(
-                ranks.map(|(rank, it)| (ProcessId { world, rank }, it.is_living(), it.state)),
-            );
+            let Some(ranks) = members.hosts.get(&host) else { continue };
+            unmapped.extend(ranks.is_empty().then_some(world));
+            for &rank in ranks {
+                let it = &members.ranks[rank as usize];
+                lost.push((ProcessId { world, rank }, it.is_living(), it.state));
+            }
+        }
+        for world in unmapped {
+            self.fail(world, 1, format!("host {}: {reason}", self.cluster.name(host)), now);
         }
         for (id, living, state) in lost {
             if living && self.can_tolerate(id) {

@@ -149,6 +149,18 @@ fn a_rank_that_runs_ahead_waits_for_the_others_and_then_finds_no_old_key() {
 }
 
 #[test]
+fn cached_values_are_dropped_before_a_fence_that_changes_one_completes() {
+    let now = Instant::now();
+    let mut job = tolerant_job(true, now);
+    for (key, is_changed) in [("new".into(), false), (address_key(0), true)] {
+        request(&mut job, 0, &format!("cmd=put key={key} value=1"), now);
+        job.actions.clear();
+        (0..3).for_each(|from| request(&mut job, from, "cmd=barrier_in", now));
+        assert_eq!(job.next_action() == Some(Action::Broadcast(Order::Invalidate(0))), is_changed);
+    }
+}
+
+#[test]
 fn a_scripts_next_world_does_not_start_without_a_rank_that_failed_in_the_last() {
     let now = Instant::now();
     let mut job = tolerant_job(true, now);
@@ -165,10 +177,9 @@ fn a_lost_host_is_announced_and_no_fence_waits_for_its_ranks() {
     let mut job = tolerant_job(true, now);
     (0..2).for_each(|from| request(&mut job, from, "cmd=barrier_in", now));
     job.host_lost(2, "it is silent", now);
-    assert_eq!(
-        [recipients(&job, "cmd=twill_died"), recipients(&job, "cmd=barrier_out")],
-        [[0, 1]; 2]
-    );
+    let is_notice = |it: &&Action| matches!(it, Action::Broadcast(Order::Notice(line)) if line.starts_with("cmd=twill_died"));
+    assert_eq!(job.actions.iter().filter(is_notice).count(), 1);
+    assert_eq!(recipients(&job, "cmd=barrier_out"), [0, 1]);
     assert!(!job.is_terminating());
 }
 
@@ -213,7 +224,7 @@ fn a_job_remembers_its_living_worlds_and_a_bounded_number_of_ended_ones() {
     let mut job = job(Instant::now());
     for _ in 0..100 {
         let program = Program { launch: Default::default(), count: 1, hosts: Vec::new() };
-        let world = job.create_world(vec![program]).unwrap();
+        let world = job.create_world(vec![program], Origin::Spawned).unwrap();
         job.close(ProcessId { world, rank: 0 });
     }
     let numbers: Vec<_> = job.snapshot().worlds.iter().filter_map(|world| world.number).collect();

@@ -1,15 +1,17 @@
 //! One world's processes and key-value store.
 
-use std::collections::HashMap;
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, HashMap, HashSet},
+};
 
 use twill_bootstrap::{
     WorldIdentity,
-    pmi::{KVS_PREFIX, MAPPING_KEY, PARENT_KEY, WORLD_KEY, mapping, wire::encode},
+    pmi::{KVS_PREFIX, MAPPING_KEY, WORLD_KEY, wire::encode},
 };
 use twill_transport::WorldName;
 
-use super::{Action, binding::CpuBinding, placement::Cluster};
-use crate::{HostId, Input, Order, ProcessId, Program};
+use crate::{HostId, ProcessId, Program, placement::Origin};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -34,7 +36,8 @@ pub enum State {
 pub struct Rank {
     pub host: HostId,
     pub program: usize,
-    pub binding: Option<CpuBinding>,
+    /// The CPUs that it is bound to. With none, it is not bound.
+    pub cpus: Vec<u32>,
     pub state: State,
     pub fenced: bool,
     /// Its next program waits in `MPI_Init` for the other ranks to finalize.
@@ -43,8 +46,6 @@ pub struct Rank {
     pub waits: bool,
     /// It reports that its connection to a peer broke.
     pub lost_peer: bool,
-    /// It has subscribed to failure notices.
-    pub is_subscribed: bool,
     /// It is being killed because others cannot reach it.
     pub is_being_killed: bool,
 }
@@ -54,13 +55,12 @@ impl Rank {
         Self {
             host,
             program,
-            binding: None,
+            cpus: Vec::new(),
             state: State::Started,
             fenced: false,
             awaits_reinit: false,
             waits: false,
             lost_peer: false,
-            is_subscribed: false,
             is_being_killed: false,
         }
     }
@@ -74,7 +74,13 @@ pub struct World {
     pub programs: Vec<Program>,
     pub ranks: Vec<Rank>,
     pub phase: Phase,
-    pub input: Input,
+    pub origin: Origin,
+    /// The ranks of each host. Until they are mapped, it has every host that they may go to.
+    pub hosts: BTreeMap<HostId, Vec<u32>>,
+    /// The hosts that are not ready yet.
+    pub awaited: HashSet<HostId>,
+    /// Where [`Self::has_rank`] last found one.
+    cursor: Cell<usize>,
     /// The number of ranks that are not closed.
     pub open: usize,
     /// The number of ranks in the current fence.
@@ -96,13 +102,16 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(programs: Vec<Program>, ranks: Vec<Rank>, kvs_name: String) -> Self {
+    pub fn new(programs: Vec<Program>, origin: Origin) -> Self {
         Self {
             programs,
-            open: ranks.len(),
-            ranks,
+            open: 0,
+            ranks: Vec::new(),
             phase: Phase::Waiting,
-            input: Input::Nothing,
+            origin,
+            hosts: BTreeMap::new(),
+            awaited: HashSet::new(),
+            cursor: Cell::new(0),
             fenced: 0,
             awaiting_reinit: 0,
             absent: None,
@@ -110,23 +119,21 @@ impl World {
             has_finalized: false,
             name: None,
             parent: None,
-            kvs_name,
+            kvs_name: String::new(),
             values: HashMap::new(),
             staged: Vec::new(),
         }
     }
 
-    pub fn with_identity(
-        programs: Vec<Program>,
-        ranks: Vec<Rank>,
-        identity: WorldIdentity,
-    ) -> Self {
-        let mut world = Self::new(programs, ranks, String::new());
-        world.set_identity(identity);
-        world
+    pub fn set_ranks(&mut self, ranks: Vec<Rank>) {
+        self.hosts.clear();
+        for (index, rank) in (0..).zip(&ranks) {
+            self.hosts.entry(rank.host).or_default().push(index);
+        }
+        (self.open, self.ranks) = (ranks.len(), ranks);
     }
 
-    fn set_identity(&mut self, identity: WorldIdentity) {
+    pub fn set_identity(&mut self, identity: WorldIdentity) {
         self.kvs_name = format!("{KVS_PREFIX}{}", identity.world);
         self.name = Some(identity.world);
         self.values.insert(WORLD_KEY.into(), encode(&identity.to_bytes()));
@@ -147,8 +154,11 @@ impl World {
             }
             let state = if rank.awaits_reinit { State::Initialized } else { State::Started };
             waiting.extend(rank.awaits_reinit.then_some(index));
-            *rank =
-                Rank { state, binding: rank.binding.take(), ..Rank::new(rank.host, rank.program) };
+            *rank = Rank {
+                state,
+                cpus: std::mem::take(&mut rank.cpus),
+                ..Rank::new(rank.host, rank.program)
+            };
         }
         waiting
     }
@@ -157,34 +167,11 @@ impl World {
         self.ranks.iter().filter(|rank| rank.is_living())
     }
 
-    /// The orders that start it, given that its hosts are ready.
-    pub fn start(&mut self, number: u32, cluster: &Cluster) -> Vec<Action> {
-        self.phase = Phase::Running;
-        let nodes = mapping::renumber(self.ranks.iter().map(|rank| cluster.node(rank.host)));
-        self.values.insert(MAPPING_KEY.into(), mapping::format(&nodes));
-        let mut totals = vec![0; nodes.len()];
-        nodes.iter().for_each(|&node| totals[node as usize] += 1);
-        let mut local_ranks = vec![0; nodes.len()];
-        let start = |(index, rank): (usize, &Rank)| {
-            let node = nodes[index] as usize;
-            let mut launch = self.programs[rank.program].launch.clone();
-            let variables = [
-                ("PMI_RANK", index),
-                ("PMI_SIZE", nodes.len()),
-                ("PMI_SPAWNED", self.values.contains_key(PARENT_KEY).into()),
-                ("MPI_LOCALRANKID", local_ranks[node]),
-                ("MPI_LOCALNRANKS", totals[node]),
-            ];
-            local_ranks[node] += 1;
-            launch
-                .environment
-                .extend(variables.map(|(name, n)| (name.into(), n.to_string().into())));
-            let id = ProcessId { world: number, rank: index as u32 };
-            let input = if index == 0 { self.input } else { Input::Nothing };
-            let cpus = cluster.mask(rank).iter().map(|cpu| cpu.id).collect();
-            Action::Order(rank.host, Order::Start { id, launch, cpus, input })
-        };
-        self.ranks.iter().enumerate().map(start).collect()
+    /// Whether `test` holds for a rank. The search goes on from the last match, so that asking
+    /// again as each rank changes does not take the square of their number.
+    pub fn has_rank(&self, test: impl Fn(&Rank) -> bool) -> bool {
+        let mut indices = (self.cursor.get()..self.ranks.len()).chain(0..self.cursor.get());
+        indices.find(|&index| test(&self.ranks[index])).inspect(|&it| self.cursor.set(it)).is_some()
     }
 
     /// Returns whether that was the last rank.

@@ -1,5 +1,6 @@
 //! The processes of one job on one machine.
 
+mod input;
 mod leftovers;
 mod process;
 mod rank_query;
@@ -7,23 +8,25 @@ mod redirect;
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     io,
     os::{fd::OwnedFd, unix::net::UnixStream},
     time::{Duration, Instant},
 };
 
+use input::Inputs;
 use leftovers::{Groups, Leftovers};
 use process::{Defaults, Process};
 use rank_query::RankQuery;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use twill_bootstrap::pmi::{
     listener::{Listener, Tokens},
     wire::Lines,
 };
 
 use crate::{
-    Exit, Input, Launch, Order, Output, Poller, ProcessId, Ready, Report, Stream,
+    Exit, Input, Launch, Order, Output, Poller, Position, ProcessId, Ready, Report, Stream,
     pipe::{WriteQueue, read_some},
+    remote::raise_descriptor_limit,
 };
 
 /// How often processes are polled for exit where there is no pidfd.
@@ -37,17 +40,10 @@ pub struct Host {
     ranks: BTreeMap<ProcessId, LocalRank>,
     /// Without one, ranks can still join through the descriptor that they inherit.
     listener: Option<Listener>,
-    input: Option<WriteQueue>,
-    /// What to do once `input` is written.
-    after_input: Option<AfterInput>,
+    inputs: Inputs,
     throttled: bool,
     queries: Vec<RankQuery>,
     reports: Vec<Report>,
-}
-
-enum AfterInput {
-    RequestMore,
-    Close,
 }
 
 struct LocalRank {
@@ -59,6 +55,8 @@ struct LocalRank {
     outputs: Vec<(Stream, OwnedFd)>,
     /// Whether it has been sent a terminating signal.
     is_terminating: bool,
+    /// Whether it gets failure notices.
+    is_subscribed: bool,
     /// Present once it has ended.
     leftovers: Option<Leftovers>,
 }
@@ -83,8 +81,7 @@ impl Host {
             defaults: Defaults { environment: Vec::new(), output, open_files: None },
             ranks: BTreeMap::new(),
             listener: Listener::bind().ok(),
-            input: None,
-            after_input: None,
+            inputs: Inputs::default(),
             throttled: false,
             queries: Vec::new(),
             reports: Vec::new(),
@@ -94,9 +91,7 @@ impl Host {
     /// A host that has its process to itself, and so may raise its limit on open files.
     pub fn dedicated(output: Output) -> Self {
         let mut host = Self::new(output);
-        let limit = getrlimit(Resource::Nofile);
-        let raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-        host.defaults.open_files = raised.ok().map(|()| limit);
+        host.defaults.open_files = raise_descriptor_limit();
         host
     }
 
@@ -113,16 +108,24 @@ impl Host {
                 self.defaults.environment = environment;
                 self.defaults.output = output;
             }
-            Order::Start { id, launch, cpus, input } => {
-                if let Err((status, reason)) = self.start(id, &launch, &cpus, input) {
+            Order::Start { id, mut launch, position, inherits, cpus, input } => {
+                launch.environment.extend(rank_variables(id.rank, position));
+                if let Err((status, reason)) = self.start(id, &launch, &cpus, input, inherits) {
                     self.reports.push(Report::NotStarted { id, status, reason });
                 }
             }
             Order::Reply(id, line) => {
-                let connections = self.ranks.get_mut(&id).into_iter().flat_map(|it| &mut it.pmi);
-                for connection in connections.filter(|it| it.is_current) {
-                    connection.socket.push(format!("{line}\n").as_bytes());
-                }
+                self.ranks.get_mut(&id).into_iter().for_each(|it| it.send(&line));
+            }
+            Order::Subscribe(id) => {
+                self.ranks.get_mut(&id).into_iter().for_each(|it| it.is_subscribed = true);
+            }
+            Order::Unsubscribe(world) => {
+                let ranks = self.ranks.iter_mut().filter(|(id, _)| id.world == world);
+                ranks.for_each(|(_, rank)| rank.is_subscribed = false);
+            }
+            Order::Notice(line) => {
+                self.ranks.values_mut().filter(|it| it.is_subscribed).for_each(|it| it.send(&line));
             }
             Order::Signal(id, signal) => {
                 self.ranks.get_mut(&id).into_iter().for_each(|it| it.signal(signal));
@@ -132,16 +135,13 @@ impl Host {
                 Err(_) => self.reports.push(Report::Snapshot(round, Vec::new())),
             },
             Order::Input(bytes) => {
-                let end = bytes.is_empty();
-                self.input.iter_mut().for_each(|input| input.push(&bytes));
-                self.after_input =
-                    Some(if end { AfterInput::Close } else { AfterInput::RequestMore });
-                self.advance_input();
+                self.inputs.write(&bytes);
+                self.reports.extend(self.inputs.advance());
             }
             Order::Throttle(throttled) => self.throttled = throttled,
             Order::Ping => self.reports.push(Report::Pong),
-            // That concerns the connection to a host, not its processes.
-            Order::HeartbeatAck(_) => {}
+            // The cache is the agent's.
+            Order::Invalidate(_) => {}
         }
     }
 
@@ -149,7 +149,7 @@ impl Host {
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
         poller.wake_at((!self.reports.is_empty()).then(Instant::now));
         self.listener.iter().for_each(|listener| poller.readable(listener));
-        self.input.iter().for_each(|input| input.watch(poller));
+        self.inputs.watch(poller);
         self.queries.iter().for_each(|query| query.watch(poller));
         for rank in self.ranks.values() {
             rank.watch(poller, self.throttled);
@@ -158,7 +158,7 @@ impl Host {
 
     /// Handles the events in `ready`, and returns the new reports.
     pub fn advance(&mut self, ready: &Ready) -> Vec<Report> {
-        self.advance_input();
+        self.reports.extend(self.inputs.advance());
         self.accept(ready);
         let (reports, throttled) = (&mut self.reports, self.throttled);
         // Exits come first, so that errors which a crash causes in its peers do not count as the
@@ -177,14 +177,15 @@ impl Host {
         launch: &Launch,
         cpus: &[u32],
         input: Input,
+        inherits: bool,
     ) -> Result<(), (u8, String)> {
         let failed = |error: io::Error| (1, format!("cannot serve {:?}: {error}", launch.program));
         let tokens = Tokens::random().map_err(failed)?;
         let address = self.listener.as_ref().map(|listener| listener.address(&tokens));
-        let (process, descriptors) = Process::start(launch, cpus, input, address, &self.defaults)?;
+        let (process, descriptors) =
+            Process::start(launch, cpus, input, inherits, address, &self.defaults)?;
         if let Some(input) = descriptors.input {
-            self.input = Some(WriteQueue::new(input).map_err(failed)?);
-            self.reports.push(Report::InputTaken);
+            self.inputs.add(input).map_err(failed)?;
         }
         let rank =
             LocalRank::new(Some(process), Some(tokens), descriptors.pmi, descriptors.outputs)
@@ -206,18 +207,23 @@ impl Host {
             }
         }
     }
+}
 
-    fn advance_input(&mut self) {
-        let Some(input) = &mut self.input else { return };
-        input.flush();
-        match self.after_input.take_if(|_| input.backlog() == 0) {
-            Some(AfterInput::RequestMore) if !input.is_broken() => {
-                self.reports.push(Report::InputTaken)
-            }
-            Some(_) => self.input = None,
-            None => {}
-        }
-    }
+/// The variables of PMI, and those of other launchers by which wrapper scripts choose a GPU or a
+/// file. `OMPI_COMM_WORLD_SIZE` is not among them, since libraries take it for Open MPI.
+fn rank_variables(rank: u32, position: Position) -> [(OsString, OsString); 8] {
+    let Position { size, local_rank, local_size, is_spawned } = position;
+    let variables = [
+        ("PMI_RANK", rank),
+        ("PMI_SIZE", size),
+        ("PMI_SPAWNED", is_spawned.into()),
+        ("MPI_LOCALRANKID", local_rank),
+        ("MPI_LOCALNRANKS", local_size),
+        ("OMPI_COMM_WORLD_RANK", rank),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", local_rank),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", local_size),
+    ];
+    variables.map(|(name, number)| (name.into(), number.to_string().into()))
 }
 
 impl LocalRank {
@@ -230,7 +236,21 @@ impl LocalRank {
         // A process that spawns by itself holds these beside its program's descriptors.
         twill_transport::descriptors::announce(&pmi);
         let pmi = vec![Connection::new(pmi, true)?];
-        Ok(Self { process, tokens, pmi, outputs, is_terminating: false, leftovers: None })
+        Ok(Self {
+            process,
+            tokens,
+            pmi,
+            outputs,
+            is_terminating: false,
+            is_subscribed: false,
+            leftovers: None,
+        })
+    }
+
+    fn send(&mut self, line: &str) {
+        for connection in self.pmi.iter_mut().filter(|it| it.is_current) {
+            connection.socket.push(format!("{line}\n").as_bytes());
+        }
     }
 
     fn signal(&mut self, signal: i32) {

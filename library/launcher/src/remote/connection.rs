@@ -1,6 +1,7 @@
 //! The local side of a connection to a host: the remote shell's process, and frames on its pipes.
 
 use std::{
+    ffi::OsString,
     fmt, io,
     os::unix::process::CommandExt,
     process::{Child, ChildStderr, Command, Stdio},
@@ -12,6 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use wait_timeout::ChildExt;
 
 use super::{
+    AGENT_FLAG,
     frame::{Channel, Greeting},
     own_executable,
 };
@@ -56,6 +58,8 @@ impl fmt::Display for Tail {
 
 pub struct Connection {
     name: String,
+    /// The path of Twill on the host.
+    program: OsString,
     shell: Shell,
     channel: Channel,
     stderr: Option<ChildStderr>,
@@ -63,11 +67,14 @@ pub struct Connection {
 }
 
 /// The remote shell's process, which is killed on drop.
-pub struct Shell(Child);
+pub struct Shell(pub Child);
 
 impl Connection {
     pub fn open(mut command: Command, greeting: Greeting, stderr: Stderr) -> Result<Self> {
         let name = command.get_program().to_string_lossy().into_owned();
+        let program = command.get_args().zip(command.get_args().skip(1));
+        let program = program.filter(|(_, next)| *next == AGENT_FLAG).last().map(|it| it.0.into());
+        let program = program.unwrap_or_else(|| own_executable().unwrap_or_default().into());
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         if stderr == Stderr::Captured {
             command.stderr(Stdio::piped());
@@ -79,7 +86,7 @@ impl Connection {
         let stderr = stderr.take();
         stderr.iter().try_for_each(|pipe| rustix::io::ioctl_fionbio(pipe, true))?;
         let channel = Channel::new(source.into(), sink.into(), greeting)?;
-        Ok(Self { name, shell, channel, stderr, tail: Tail::default() })
+        Ok(Self { name, program, shell, channel, stderr, tail: Tail::default() })
     }
 
     /// The name of the remote shell.
@@ -94,6 +101,10 @@ impl Connection {
 
     pub fn send(&mut self, message: &impl Serialize) {
         self.channel.send(message);
+    }
+
+    pub fn channel(&mut self) -> &mut Channel {
+        &mut self.channel
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
@@ -113,14 +124,13 @@ impl Connection {
         let status = self.shell.0.wait_timeout(EXIT_TIME).ok().flatten();
         let status = status.map(|status| format!(" ({status})")).unwrap_or_default();
         self.read_stderr();
-        let Self { name, tail, .. } = &*self;
+        let Self { name, program, tail, .. } = &*self;
         if self.is_established() {
             bail!("the connection to it was lost: {name} ended{status}{tail}");
         }
         bail!(
-            "{name} ended{status} before Twill started there{tail}; check the login, and that {:?} \
-             exists there too",
-            own_executable().unwrap_or_default()
+            "{name} ended{status} before Twill started there{tail}; check the login, and that \
+             {program:?} exists there too"
         )
     }
 
@@ -145,7 +155,7 @@ impl Connection {
 impl Shell {
     /// Starts a child that ends with this thread. It stays in the terminal's foreground, to prompt
     /// for a password, but must survive Ctrl-C and Ctrl-Z in order to forward them to the ranks.
-    fn spawn(mut command: Command) -> io::Result<Self> {
+    pub fn spawn(mut command: Command) -> io::Result<Self> {
         restore_sigchld();
         let parent = rustix::process::getpid();
         // SAFETY: the closure only makes system calls, and installs no handler.

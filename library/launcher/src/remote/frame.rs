@@ -4,7 +4,11 @@
 //! `srun` would hold it in its line buffer. Output starts with a [`greeting`]. What precedes that
 //! comes from login scripts, and is skipped.
 
-use std::{io, os::fd::OwnedFd};
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::fd::OwnedFd,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Serialize, de::DeserializeOwned};
@@ -98,6 +102,19 @@ impl Decoder {
     }
 }
 
+/// Waits for one frame, and reads no byte past it. `None` is the end of the stream.
+pub(crate) fn read_one<T: DeserializeOwned>(source: &OwnedFd) -> Result<Option<T>> {
+    rustix::io::ioctl_fionbio(source, false)?;
+    let (mut source, mut length) = (File::from(source.try_clone()?), [0; 4]);
+    if source.read_exact(&mut length).is_err() {
+        return Ok(None);
+    }
+    let mut frame = length.to_vec();
+    let rest = (u32::from_le_bytes(length) as usize).min(MAX_FRAME) + 1;
+    source.take(rest as u64).read_to_end(&mut frame)?;
+    Ok(Decoder::new(Greeting::None).feed(&frame)?.pop())
+}
+
 /// Frames in both directions on nonblocking descriptors.
 pub(crate) struct Channel {
     source: OwnedFd,
@@ -111,8 +128,17 @@ impl Channel {
         Ok(Self { source, decoder: Decoder::new(expected), queue: WriteQueue::new(sink)? })
     }
 
+    pub fn on_socket(socket: OwnedFd, expected: Greeting) -> io::Result<Self> {
+        Self::new(socket.try_clone()?, socket, expected)
+    }
+
     pub fn send(&mut self, message: &impl Serialize) {
         self.queue.push(&encode(message));
+    }
+
+    /// Keeps `message` for the next flush, so that one write takes many.
+    pub fn enqueue(&mut self, message: &impl Serialize) {
+        self.queue.enqueue(&encode(message));
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {

@@ -1,8 +1,8 @@
 //! How a fault-tolerant job detects an unresponsive host, such as one that has lost power.
 //!
-//! The agent sends heartbeats, and the launcher acknowledges each. An agent that gets no
-//! acknowledgement kills its ranks well before the launcher times out, so ranks that are announced
-//! as failed are dead.
+//! An agent sends heartbeats to its parent, which answers each with a lease. An agent whose lease
+//! runs out kills its ranks well before its parent times out, so ranks that are announced as failed
+//! are dead. No agent grants a lease that outlasts its own, so that holds for all below it too.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const BEATS_PER_TIMEOUT: u32 = 10;
 /// How many may go unacknowledged before an agent kills its ranks.
 const MAX_UNACKNOWLEDGED: u32 = 7;
+/// How many may be missing before an agent's children get another parent. They have until their
+/// leases run out to connect to it.
+const LATE_BEATS: u32 = 3;
 
 /// How long a host may be silent. One that pauses for the peer timeout stays within it.
 pub fn host_timeout(settings: &Settings) -> Duration {
@@ -22,30 +25,48 @@ pub fn host_timeout(settings: &Settings) -> Duration {
     own.or(settings.get(&settings::PEER_TIMEOUT).map(for_pause)).unwrap_or(DEFAULT_TIMEOUT)
 }
 
-/// The agent's side. It does nothing until the first acknowledgement.
-#[derive(Default)]
+/// The time between heartbeats.
+pub fn interval(timeout: Duration) -> Duration {
+    timeout / BEATS_PER_TIMEOUT
+}
+
+/// How long an agent may run after its parent last heard from it.
+pub fn lease(timeout: Duration) -> Duration {
+    interval(timeout) * MAX_UNACKNOWLEDGED
+}
+
+/// The silence after which an agent is late.
+pub fn lateness(timeout: Duration) -> Duration {
+    interval(timeout) * LATE_BEATS
+}
+
+/// The agent's side.
 pub struct Heartbeat {
-    interval: Duration,
-    next: Option<Instant>,
-    expiry: Option<Instant>,
+    timeout: Duration,
+    next: Instant,
+    /// When the lease runs out. It has no end while the job is stopped.
+    pub expiry: Option<Instant>,
 }
 
 impl Heartbeat {
-    pub fn acknowledge(&mut self, timeout: Option<Duration>, now: Instant) {
-        self.interval = timeout.map_or(self.interval, |timeout| timeout / BEATS_PER_TIMEOUT);
-        self.next = self.next.or(timeout.map(|_| now));
-        self.expiry = timeout.map(|_| now + self.interval * MAX_UNACKNOWLEDGED);
+    pub fn new(timeout: Duration, now: Instant) -> Self {
+        Self { timeout, next: now, expiry: Some(now + lease(timeout)) }
+    }
+
+    /// Gives the lease of a stopped job an end, since no parent is left to do that.
+    pub fn lose_parent(&mut self, now: Instant) {
+        self.expiry.get_or_insert(now + lease(self.timeout));
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
-        poller.wake_at(self.next);
+        poller.wake_at(Some(self.next));
         poller.wake_at(self.expiry);
     }
 
     /// Whether a heartbeat is due, which the caller then sends.
     pub fn take_due(&mut self, now: Instant) -> bool {
-        let due = self.next.as_mut().filter(|due| **due <= now);
-        due.map(|due| *due = now + self.interval).is_some()
+        let due = Some(&mut self.next).filter(|due| **due <= now);
+        due.map(|due| *due = now + interval(self.timeout)).is_some()
     }
 
     pub fn has_expired(&self, now: Instant) -> bool {
@@ -60,10 +81,10 @@ mod tests {
     #[test]
     fn a_host_survives_a_pause_of_the_peer_timeout_unless_the_host_timeout_is_set() {
         let settings = Settings::default().with(&settings::PEER_TIMEOUT, "300");
-        let (mut heartbeat, start) = (Heartbeat::default(), Instant::now());
-        heartbeat.acknowledge(Some(host_timeout(&settings)), start);
+        let (timeout, start) = (host_timeout(&settings), Instant::now());
+        let heartbeat = Heartbeat::new(timeout, start);
         // The pause may begin just before the next heartbeat.
-        assert!(!heartbeat.has_expired(start + heartbeat.interval + Duration::from_secs(299)));
+        assert!(!heartbeat.has_expired(start + interval(timeout) + Duration::from_secs(299)));
         assert_eq!(host_timeout(&settings.with(&settings::HOST_TIMEOUT, "3")).as_secs(), 3);
     }
 }

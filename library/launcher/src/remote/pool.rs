@@ -12,9 +12,13 @@ use super::{
     Stderr,
     connection::{Connection, Shell},
     frame::Greeting,
+    link::{Setup, ToChild, ToParent},
     raise_descriptor_limit,
 };
-use crate::{HostId, Order, Poller, Ready, Report};
+use crate::{
+    HostId, Order, Poller, Ready, Report,
+    tree::{self, Down, Up},
+};
 
 /// How long the remote shells may take to exit at the end.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
@@ -40,6 +44,8 @@ pub enum Event {
 struct Agent {
     /// Or why it is lost.
     connection: Result<Connection, String>,
+    /// The number of the last message sent.
+    sent: u64,
     has_started: bool,
     last_received: Instant,
     outstanding_pings: u32,
@@ -52,7 +58,9 @@ impl AgentPool {
         raise_descriptor_limit();
         let start = |command| Agent {
             connection: Connection::open(command, Greeting::SameVersion, Stderr::Captured)
+                .map(set_up)
                 .map_err(|error| format!("{error:#}")),
+            sent: 0,
             has_started: false,
             last_received: Instant::now(),
             outstanding_pings: 0,
@@ -72,7 +80,7 @@ impl AgentPool {
 
     /// Sends an order, unless the host is lost.
     pub fn send(&mut self, host: HostId, order: &Order) {
-        self.agents[host].connection.iter_mut().for_each(|connection| connection.send(order));
+        self.agents[host].send(order.clone());
     }
 
     /// Pings every host.
@@ -125,10 +133,34 @@ impl AgentPool {
     }
 }
 
+/// Makes the agent a leaf that caches nothing, since no job could tell it what to drop.
+fn set_up(mut connection: Connection) -> Connection {
+    connection.send(&ToChild::Setup { agent: 0, is_adoptable: false, setup: Setup::default() });
+    connection
+}
+
+fn reports_in(message: ToParent) -> impl Iterator<Item = Report> {
+    let events = match message {
+        ToParent::Tree(Up::Events { events, .. }) => events,
+        _ => Vec::new(),
+    };
+    events.into_iter().filter_map(|event| match event {
+        tree::Event::Report(report) => Some(report),
+        _ => None,
+    })
+}
+
 impl Agent {
+    fn send(&mut self, order: Order) {
+        self.sent += 1;
+        let commands = vec![tree::Command::Order(order)];
+        let message = Down::Commands { route: Vec::new(), number: self.sent, ack: 0, commands };
+        self.connection.iter_mut().for_each(|it| it.send(&ToChild::Tree(message.clone())));
+    }
+
     fn ping(&mut self) {
         self.outstanding_pings += 1;
-        self.connection.iter_mut().for_each(|connection| connection.send(&Order::Ping));
+        self.send(Order::Ping);
     }
 
     fn limit(&self, timeout: Duration) -> Duration {
@@ -144,7 +176,7 @@ impl Agent {
     fn advance(&mut self, ready: &Ready, now: Instant, timeout: Duration) -> Result<Vec<Report>> {
         let (limit, is_due) = (self.limit(timeout), self.deadline(timeout) <= now);
         let Ok(connection) = &mut self.connection else { return Ok(Vec::new()) };
-        let reports: Vec<Report> = connection.advance(ready)?;
+        let reports: Vec<_> = connection.advance(ready)?.into_iter().flat_map(reports_in).collect();
         if !reports.is_empty() {
             (self.has_started, self.last_received) = (true, now);
             let pongs = reports.iter().filter(|report| **report == Report::Pong).count();

@@ -1,6 +1,7 @@
 //! The command that runs this program on a host, through `ssh` or another remote shell.
 
 use std::{
+    collections::HashMap,
     env,
     ffi::{OsStr, OsString},
     net::IpAddr,
@@ -8,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     str::FromStr,
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result};
@@ -17,7 +19,20 @@ use crate::Slots;
 
 /// A remote shell and its arguments, as in `--rsh`. The default is `ssh`.
 #[derive(Clone, Debug, Default)]
-pub struct RemoteShell(Option<Vec<String>>);
+pub struct RemoteShell {
+    words: Option<Vec<String>>,
+    /// Those that a host file gives, by the host's name in lower case.
+    pub logins: HashMap<String, Login>,
+}
+
+/// How to log in to one host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Login {
+    /// The account.
+    pub user: Option<String>,
+    /// The port of its ssh server.
+    pub port: Option<u16>,
+}
 
 impl FromStr for RemoteShell {
     type Err = String;
@@ -26,15 +41,38 @@ impl FromStr for RemoteShell {
         let words =
             if Path::new(text).is_file() { Some(vec![text.into()]) } else { shlex::split(text) };
         let words = words.filter(|words| !words.is_empty());
-        words.map(|words| Self(Some(words))).ok_or_else(|| format!("{text:?} is not a command"))
+        words.map(Self::new).ok_or_else(|| format!("{text:?} is not a command"))
     }
 }
 
 impl RemoteShell {
+    pub(crate) fn new(words: Vec<String>) -> Self {
+        Self { words: Some(words), logins: HashMap::new() }
+    }
+
+    /// Whether the user has chosen it.
+    pub fn is_chosen(&self) -> bool {
+        self.words.is_some()
+    }
+
+    /// Adds arguments, which go before the host's name.
+    pub fn add_arguments(&mut self, arguments: Vec<String>) {
+        if !arguments.is_empty() {
+            self.words.get_or_insert_with(|| vec!["ssh".into()]).extend(arguments);
+        }
+    }
+
+    /// Its program and arguments, if the user has chosen them.
+    pub fn words(&self) -> &[String] {
+        self.words.as_deref().unwrap_or_default()
+    }
+
     /// Whether `host` is reached without it. A loopback address is, unless the user chose a shell.
     pub fn is_local(&self, host: &str) -> bool {
         let is_loopback = host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        Slots::is_local(host) || self.0.is_none() && is_loopback
+        // A port may lead anywhere, as into a container.
+        let has_port = self.logins.get(&host.to_lowercase()).is_some_and(|it| it.port.is_some());
+        (Slots::is_local(host) || !self.is_chosen() && is_loopback) && !has_port
     }
 
     /// The command that runs this program on `host`, with this process's settings and library path.
@@ -58,9 +96,12 @@ impl RemoteShell {
         host: &str,
         words: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Result<Command> {
-        let mut shell = self.0.iter().flatten();
+        let mut shell = self.words().iter();
         let mut command = Command::new(shell.next().map_or("ssh", String::as_str));
-        command.args(shell).arg(host);
+        let Login { user, port } =
+            self.logins.get(&host.to_lowercase()).cloned().unwrap_or_default();
+        command.args(shell).args(port.iter().flat_map(|port| ["-p".into(), port.to_string()]));
+        command.arg(user.map_or_else(|| host.into(), |user| format!("{user}@{host}")));
         // The remote side passes the words to a shell.
         for word in words {
             let quoted = shlex::bytes::try_quote(word.as_ref().as_bytes())?;
@@ -76,8 +117,11 @@ pub fn own_executable() -> Result<PathBuf> {
 }
 
 /// For a command that holds descriptors for each rank or node. If this fails, those that get no
-/// descriptor are reported as unreachable.
-pub fn raise_descriptor_limit() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+/// descriptor are reported as unreachable. Returns the limit that the process started with.
+pub fn raise_descriptor_limit() -> Option<Rlimit> {
+    static ORIGINAL: OnceLock<Option<Rlimit>> = OnceLock::new();
+    *ORIGINAL.get_or_init(|| {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok().map(|()| limit)
+    })
 }

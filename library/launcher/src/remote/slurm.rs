@@ -2,12 +2,13 @@
 
 use std::{env, os::unix::process::CommandExt, process::Command};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::own_executable;
+use crate::scheduler::hostlist;
 
 /// The prefixes of the variables that `srun` would take from a surrounding job or step as options.
-const STEP_VARIABLES: &[&str] = &[
+pub(super) const STEP_VARIABLES: &[&str] = &[
     "SLURM_NTASKS_PER_",
     "SLURM_CPU_BIND",
     "SLURM_DISTRIBUTION",
@@ -23,7 +24,7 @@ const STEP_VARIABLES: &[&str] = &[
 const JOB_VARIABLES: &[&str] = &["SLURM_", "SRUN_", "SQUEUE_"];
 
 /// The nodes of a running Slurm job.
-pub struct Allocation {
+pub struct SlurmJob {
     /// In Slurm's short form, such as `n[1-4]`.
     nodes: String,
     /// The job's id, unless it comes from the environment.
@@ -43,7 +44,7 @@ pub fn is_secondary_task() -> bool {
     is_one_of_several_tasks() && number("SLURM_PROCID") > 0
 }
 
-impl Allocation {
+impl SlurmJob {
     /// The nodes of the step that runs this process as one of several, or else those of its job.
     pub fn current() -> Option<Self> {
         let name =
@@ -63,9 +64,7 @@ impl Allocation {
 
     /// The name of each node.
     pub fn hosts(&self) -> Result<Vec<String>> {
-        let hosts = words(Command::new("scontrol").args(["show", "hostnames", &self.nodes]))?;
-        ensure!(!hosts.is_empty(), "scontrol finds no node in {:?}", self.nodes);
-        Ok(hosts)
+        hostlist::expand(&self.nodes).map_err(|reason| anyhow!(reason))
     }
 
     /// The command that runs this program on `host`, beside the job's tasks.
@@ -83,7 +82,7 @@ impl Allocation {
 }
 
 /// Runs `program` without the variables that start with one of `removed`, but for `SLURM_CONF*`.
-fn slurm_command(program: &str, removed: &[&str]) -> Command {
+pub(super) fn slurm_command(program: &str, removed: &[&str]) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
         let starts_with = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());

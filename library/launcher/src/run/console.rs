@@ -17,7 +17,7 @@ use rustix::{
 use crate::{Poller, ProcessId, Stream};
 
 /// The longest line that is kept whole.
-const MAX_LINE: usize = 1 << 20;
+pub const MAX_LINE: usize = 1 << 20;
 /// How many unwritten bytes stop the reading of the ranks' output.
 const MAX_BACKLOG: usize = 1 << 20;
 /// How long an unfinished line is held before it is shown as a prompt.

@@ -1,6 +1,10 @@
-//! Standard input, where rank 0 cannot simply inherit it: on another host, or from a terminal.
+//! Standard input, where its reader cannot simply inherit it: on another host, from a terminal, or
+//! beside other readers.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use rustix::{process::getpgrp, stdio::stdin, termios::tcgetpgrp};
 
@@ -11,30 +15,45 @@ const FOREGROUND_CHECK: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct InputRelay {
-    /// The host of rank 0, while it can take more.
-    destination: Option<HostId>,
+    /// The hosts that have readers.
+    hosts: BTreeSet<HostId>,
+    /// Those that have not taken the last bytes yet.
+    busy: BTreeSet<HostId>,
 }
 
 impl InputRelay {
+    /// Records that `host` can take more.
     pub fn wanted_by(&mut self, host: HostId) {
-        self.destination = Some(host);
+        self.hosts.insert(host);
+        self.busy.remove(&host);
+    }
+
+    pub fn remove(&mut self, host: HostId) {
+        self.hosts.remove(&host);
+        self.busy.remove(&host);
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
-        match self.destination {
-            Some(_) if in_background() => poller.wake_at(Some(Instant::now() + FOREGROUND_CHECK)),
-            Some(_) => poller.readable(const { &stdin() }),
-            None => {}
+        match self.is_wanted() {
+            true if in_background() => poller.wake_at(Some(Instant::now() + FOREGROUND_CHECK)),
+            true => poller.readable(const { &stdin() }),
+            false => {}
         }
     }
 
-    /// The next bytes and their host. No bytes mean the end.
-    pub fn advance(&mut self, ready: &Ready) -> Option<(HostId, Vec<u8>)> {
-        self.destination.filter(|_| ready.contains(stdin()) && !in_background())?;
-        match read_some(stdin()) {
-            Some(bytes) if bytes.is_empty() => None,
-            bytes => Some((self.destination.take()?, bytes.unwrap_or_default())),
+    /// The next bytes and their hosts. No bytes mean the end.
+    pub fn advance(&mut self, ready: &Ready) -> Option<(BTreeSet<HostId>, Vec<u8>)> {
+        (self.is_wanted() && ready.contains(stdin()) && !in_background()).then_some(())?;
+        let bytes = read_some(stdin());
+        if bytes.as_ref().is_some_and(Vec::is_empty) {
+            return None;
         }
+        self.busy = self.hosts.clone();
+        Some((self.hosts.clone(), bytes.unwrap_or_default()))
+    }
+
+    fn is_wanted(&self) -> bool {
+        !self.hosts.is_empty() && self.busy.is_empty()
     }
 }
 

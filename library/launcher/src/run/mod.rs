@@ -1,35 +1,37 @@
 //! The event loop of `twill run`, which connects the coordinator, its hosts and the user.
 
 mod console;
+mod hosts;
 mod input;
-mod remote_host;
+mod output;
+mod pattern;
 mod watchdog;
 
 use std::{
-    collections::BTreeMap,
     io::{self, IsTerminal},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow};
 use console::Console;
+use hosts::{Hosts, News};
 use input::InputRelay;
-use remote_host::RemoteHost;
+pub use output::OutputOptions;
+use output::Outputs;
+pub use pattern::Pattern;
 use rustix::process::{Signal, getpid, kill_process};
 use twill_transport::{JobKey, settings::Settings};
 use watchdog::Watchdog;
 
 use crate::{
-    Action, Coordinator, Host, HostId, Input, Order, Output, Plan, Poller, Program, Ready, Report,
-    Signals,
-    remote::{RemoteShell, connection::Shell, heartbeat},
-    signals::restore_sigchld,
+    Action, Coordinator, HostId, Input, Order, Plan, Poller, Program, Ready, Report, Signals,
+    remote::Access, signals::restore_sigchld,
 };
 
 /// How long an interrupted job's last output waits for its reader.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
-/// How long the remote shells may take to exit at the end.
-const CLOSE_TIME: Duration = Duration::from_secs(3);
+/// How long the order to stop may take to leave, before the launcher stops all the same.
+const STOP_TIME: Duration = Duration::from_secs(5);
 
 /// A job to [`run`].
 pub struct Job {
@@ -38,7 +40,9 @@ pub struct Job {
     /// The programs of its first world, in rank order. There is at least one.
     pub programs: Vec<Program>,
     /// How other hosts are reached.
-    pub shell: RemoteShell,
+    pub access: Access,
+    /// What becomes of its output.
+    pub output: OutputOptions,
     /// The settings that hold for the whole job.
     pub settings: Settings,
     /// Its time limit.
@@ -54,24 +58,17 @@ pub enum OnBrokenPipe {
     Continue,
 }
 
-enum Link {
-    Local(Host),
-    Remote(RemoteHost),
-}
-
 struct Launcher {
     coordinator: Coordinator,
-    links: BTreeMap<HostId, Link>,
-    shell: RemoteShell,
-    /// How long a remote host may be silent, if there is a limit.
-    host_timeout: Option<Duration>,
+    hosts: Hosts,
     console: Console,
+    outputs: Outputs,
     input: InputRelay,
     watchdog: Watchdog,
     signals: Signals,
-    output: Output,
     on_broken_pipe: OnBrokenPipe,
-    throttled: bool,
+    /// Set from Ctrl-Z until the launcher has stopped itself.
+    stop_by: Option<Instant>,
     interrupted: bool,
 }
 
@@ -82,33 +79,28 @@ pub fn run(job: Job, on_broken_pipe: OnBrokenPipe) -> Result<u8> {
     let key = JobKey::random().context("cannot draw a random job key")?;
     let watchdog = Watchdog::new(&job, twill_diagnosis::JobId::of(key));
     let one_rank = matches!(&job.programs[..], [only] if only.count == 1);
-    let host_timeout = job.plan.fault_tolerant.then(|| heartbeat::host_timeout(&job.settings));
+    let hosts = Hosts::new(&job, io::stdout().is_terminal());
+    let can_inherit = job.plan.readers.is_single() && !io::stdin().is_terminal();
     let mut coordinator = Coordinator::new(job.plan, key, &job.settings);
-    let input = |host: &str| match job.shell.is_local(host) && !io::stdin().is_terminal() {
+    let input = move |host: &str| match can_inherit && job.access.is_local(host) {
         true => Input::Inherited,
         false => Input::Relayed,
     };
     coordinator.launch(job.programs, input).map_err(|reason| anyhow!(reason))?;
     let mut launcher = Launcher {
         coordinator,
-        links: BTreeMap::new(),
-        shell: job.shell,
-        host_timeout,
+        hosts,
         console: Console::new(one_rank),
+        outputs: Outputs::new(job.output),
         input: InputRelay::default(),
         watchdog,
         signals: Signals::install().context("cannot install signal handlers")?,
-        output: if io::stdout().is_terminal() {
-            Output::RelayedToTerminal
-        } else {
-            Output::Relayed
-        },
         on_broken_pipe,
-        throttled: false,
+        stop_by: None,
         interrupted: false,
     };
     let status = launcher.serve().context("cannot wait for the ranks");
-    launcher.close();
+    launcher.hosts.close();
     status
 }
 
@@ -118,8 +110,14 @@ impl Launcher {
         loop {
             self.act();
             self.write();
+            let (is_flushed, now) = (self.hosts.flush(), Instant::now());
+            if self.stop_by.take_if(|due| is_flushed || *due <= now).is_some() {
+                // A process may always signal itself.
+                let _ = kill_process(getpid(), Signal::STOP);
+                self.hosts.set_stopped(false, Instant::now());
+                continue;
+            }
             if let Some(status) = self.coordinator.outcome() {
-                let now = Instant::now();
                 give_up = give_up.or(self.interrupted.then_some(now + LAST_OUTPUT));
                 if self.console.is_empty() || give_up.is_some_and(|time| time <= now) {
                     return Ok(status);
@@ -136,55 +134,96 @@ impl Launcher {
     fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
         self.signals.watch(poller);
         poller.wake_at(self.coordinator.deadline());
+        poller.wake_at(self.stop_by);
         self.console.watch(poller);
         self.input.watch(poller);
         self.watchdog.watch(poller);
-        for link in self.links.values() {
-            match link {
-                Link::Local(host) => host.watch(poller),
-                Link::Remote(remote) => remote.watch(poller),
-            }
-        }
+        self.hosts.watch(poller);
     }
 
     fn advance(&mut self, ready: &Ready, now: Instant) {
-        let advance = |(&id, link): (&HostId, &mut Link)| match link {
-            Link::Local(host) => (id, Ok(host.advance(ready))),
-            Link::Remote(remote) => (id, remote.advance(ready, now)),
-        };
-        for (id, result) in self.links.iter_mut().map(advance).collect::<Vec<_>>() {
-            match result {
-                Ok(reports) => reports.into_iter().for_each(|report| self.handle(id, report, now)),
-                Err(error) => {
-                    self.links.remove(&id);
-                    self.coordinator.host_lost(id, &format!("{error:#}"), now);
-                }
-            }
-        }
-        if let Some((id, bytes)) = self.input.advance(ready) {
-            self.order(id, Order::Input(bytes));
+        self.hosts.advance(ready, now);
+        self.act();
+        if let Some((hosts, bytes)) = self.input.advance(ready) {
+            hosts.into_iter().for_each(|id| self.hosts.order(id, Order::Input(bytes.clone())));
         }
         for signal in self.signals.pending() {
             self.forward(signal, now);
         }
-        let is_up =
-            |link: &Link| !matches!(link, Link::Remote(it) if !it.connection.is_established());
-        let hosts: Vec<_> = self.links.iter().filter(|it| is_up(it.1)).map(|it| *it.0).collect();
-        if let Some(order) = self.watchdog.advance(ready, &mut self.coordinator, &hosts, now) {
-            hosts.into_iter().for_each(|id| self.order(id, order.clone()));
+        let hosts = self.hosts.running();
+        if let Some(order) = self.watchdog.advance(ready, &mut self.coordinator, hosts, now) {
+            self.hosts.broadcast(order);
         }
         self.coordinator.tick(now);
     }
 
+    /// Passes messages between the coordinator and the hosts, until neither has any.
+    fn act(&mut self) {
+        loop {
+            while let Some(action) = self.coordinator.next_action() {
+                self.perform(action);
+            }
+            let now = Instant::now();
+            match self.hosts.next(&self.coordinator, now) {
+                Some(News::Report(host, report)) => self.handle(host, report, now),
+                Some(News::Lost(host, reason)) => {
+                    self.input.remove(host);
+                    self.watchdog.forget(host);
+                    self.coordinator.host_lost(host, &reason, now);
+                }
+                Some(News::Note(message)) => self.console.print(&message),
+                None => return,
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Connect(host, name) => self.hosts.connect(host, &name),
+            Action::Order(host, order) => {
+                if let Order::Start { id, position, input, .. } = order {
+                    if input == Input::Relayed {
+                        self.input.wanted_by(host);
+                    }
+                    let host = (host, self.coordinator.host_name(host));
+                    let started = self.outputs.start(id, position.size, host);
+                    self.check_output(started);
+                }
+                self.hosts.order(host, order);
+            }
+            Action::Broadcast(order) => self.hosts.broadcast(order),
+            Action::Print(message) => self.console.print(&message),
+        }
+    }
+
     fn handle(&mut self, host: HostId, report: Report, now: Instant) {
         match report {
-            Report::Output(id, stream, bytes) => return self.console.output(id, stream, &bytes),
+            Report::Output(id, stream, bytes) => {
+                let host = (host, self.coordinator.host_name(host));
+                let printed = self.outputs.write(id, host, stream, bytes);
+                if let Some(Some((stream, bytes))) = self.check_output(printed) {
+                    self.console.output(id, stream, &bytes);
+                }
+                return;
+            }
             Report::Snapshot(round, answer) => return self.watchdog.receive(host, round, &answer),
             Report::InputTaken => return self.input.wanted_by(host),
-            Report::Exited(id, _) | Report::Closed(id) => self.console.release(id),
+            Report::InputClosed => return self.input.remove(host),
+            Report::Exited(id, _) | Report::Closed(id) => {
+                self.console.release(id);
+                let released = self.outputs.release(id);
+                self.check_output(released);
+            }
             _ => {}
         }
         self.coordinator.report(host, report, now);
+    }
+
+    /// Ends the job if a file has not taken its output.
+    fn check_output<T>(&mut self, result: Result<T>) -> Option<T> {
+        result
+            .map_err(|error| self.coordinator.end(1, Some(format!("{error:#}")), Instant::now()))
+            .ok()
     }
 
     fn forward(&mut self, signal: i32, now: Instant) {
@@ -192,47 +231,13 @@ impl Launcher {
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGCONT => self.coordinator.signal(signal),
             libc::SIGTSTP => {
                 self.coordinator.signal(libc::SIGSTOP);
-                self.act();
-                for id in self.links.keys().copied().collect::<Vec<_>>() {
-                    self.order(id, Order::HeartbeatAck(None));
-                }
-                // A process may always signal itself.
-                let _ = kill_process(getpid(), Signal::STOP);
+                self.hosts.set_stopped(true, now);
+                self.stop_by = Some(now + STOP_TIME);
             }
             _ => {
                 self.interrupted = true;
                 self.coordinator.interrupt(signal, now);
             }
-        }
-    }
-
-    fn act(&mut self) {
-        while let Some(action) = self.coordinator.next_action() {
-            match action {
-                Action::Connect(id, name) => self.connect(id, &name),
-                Action::Order(id, order) => self.order(id, order),
-                Action::Print(message) => self.console.print(&message),
-            }
-        }
-    }
-
-    fn connect(&mut self, id: HostId, name: &str) {
-        let now = Instant::now();
-        if self.shell.is_local(name) {
-            self.links.insert(id, Link::Local(Host::dedicated(self.output)));
-            return self.coordinator.report(id, Report::ready(), now);
-        }
-        match RemoteHost::connect(&self.shell, name, self.output, self.host_timeout) {
-            Ok(remote) => drop(self.links.insert(id, Link::Remote(remote))),
-            Err(error) => self.coordinator.host_lost(id, &format!("{error:#}"), now),
-        }
-    }
-
-    fn order(&mut self, id: HostId, order: Order) {
-        match self.links.get_mut(&id) {
-            Some(Link::Local(host)) => host.execute(order),
-            Some(Link::Remote(remote)) => remote.connection.send(&order),
-            None => {}
         }
     }
 
@@ -254,19 +259,6 @@ impl Launcher {
             }
             self.act();
         }
-        if self.throttled != self.console.is_full() {
-            self.throttled = !self.throttled;
-            for id in self.links.keys().copied().collect::<Vec<_>>() {
-                self.order(id, Order::Throttle(self.throttled));
-            }
-        }
-    }
-
-    fn close(self) {
-        let close = |link| match link {
-            Link::Remote(remote) => remote.connection.close(),
-            Link::Local(_) => None,
-        };
-        Shell::wait_for_all(self.links.into_values().filter_map(close).collect(), CLOSE_TIME);
+        self.hosts.throttle(self.console.is_full());
     }
 }

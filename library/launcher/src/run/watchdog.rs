@@ -104,10 +104,13 @@ impl Watchdog {
     pub fn receive(&mut self, host: HostId, round: u64, answer: &[u8]) {
         if let Some(current) = self.round.as_mut().filter(|_| round == self.rounds) {
             current.awaited.remove(&host);
-            postcard::from_bytes(answer)
-                .into_iter()
-                .for_each(|snapshot| current.snapshot.merge(snapshot));
+            postcard::from_bytes(answer).into_iter().for_each(|it| current.snapshot.append(it));
         }
+    }
+
+    /// Stops waiting for a host that is lost.
+    pub fn forget(&mut self, host: HostId) {
+        self.round.iter_mut().for_each(|round| _ = round.awaited.remove(&host));
     }
 
     /// Does what is due, and returns an order for all `hosts` if a round begins.
@@ -115,7 +118,7 @@ impl Watchdog {
         &mut self,
         ready: &Ready,
         coordinator: &mut Coordinator,
-        hosts: &[HostId],
+        hosts: impl Iterator<Item = HostId>,
         now: Instant,
     ) -> Option<Order> {
         if let Some(listener) = self.listener.as_ref().filter(|listener| ready.contains(listener)) {
@@ -145,11 +148,9 @@ impl Watchdog {
             }
         };
         let snapshot = Snapshot::new(coordinator.job_id());
-        let deadline = if hosts.is_empty() { now } else { now + HOST_TIMEOUT };
-        (self.round, self.rounds) = (
-            Some(Round { purpose, snapshot, awaited: hosts.iter().copied().collect(), deadline }),
-            number,
-        );
+        let awaited: BTreeSet<_> = hosts.collect();
+        let deadline = if awaited.is_empty() { now } else { now + HOST_TIMEOUT };
+        (self.round, self.rounds) = (Some(Round { purpose, snapshot, awaited, deadline }), number);
         Some(Order::QueryRanks(number, coordinator.job_id(), query))
     }
 

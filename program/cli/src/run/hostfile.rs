@@ -1,56 +1,104 @@
 //! Host files, in the forms that Open MPI, MPICH and schedulers write.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{collections::HashMap, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use twill_launcher::Slots;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use twill_launcher::{HostOptions, Slots, remote::Login};
 
-const MAX_BYTES: u64 = 16 << 20;
+use super::{
+    placement::{binding, count},
+    text,
+};
 
-pub fn read(path: &Path) -> Result<Vec<Slots>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(length as u64 <= MAX_BYTES, "{} is larger than 16 MiB", path.display());
-    parse(&encoding_rs::UTF_8.decode(&bytes).0).with_context(|| path.display().to_string())
+#[derive(Debug, Default)]
+pub struct HostFile {
+    /// One for each line.
+    pub entries: Vec<Slots>,
+    /// By the host's name in lower case.
+    pub options: HashMap<String, HostOptions>,
+    pub logins: HashMap<String, Login>,
+    /// Whether a line names an address for MPICH to use.
+    pub has_interfaces: bool,
 }
 
-fn parse(text: &str) -> Result<Vec<Slots>> {
-    let mut hosts = Vec::new();
-    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
-        let shown = || line.trim().chars().take(80).collect::<String>();
-        let host = parse_line(line.split('#').next().unwrap_or_default().trim());
-        hosts.extend(host.map_err(|reason| anyhow!("line {number} ({:?}): {reason}", shown()))?);
-    }
-    ensure!(!hosts.is_empty(), "no host is named");
-    Ok(Slots::merged(hosts))
+pub fn read(path: &Path) -> Result<HostFile> {
+    parse(&text::read(path)?).with_context(|| path.display().to_string())
 }
 
-fn parse_line(line: &str) -> Result<Option<Slots>, String> {
-    if line.len() > 1024 {
-        return Err("a line has at most 1024 bytes".into());
+fn parse(text: &str) -> Result<HostFile> {
+    let mut file = HostFile::default();
+    text::for_each_entry(text, |line| file.take(line))?;
+    ensure!(!file.entries.is_empty(), "no host is named");
+    Ok(file)
+}
+
+impl HostFile {
+    pub fn append(&mut self, other: Self) {
+        self.entries.extend(other.entries);
+        self.options.extend(other.options);
+        self.logins.extend(other.logins);
     }
-    let tighten = |text: &str, mark| text.split(mark).map(str::trim).collect::<Vec<_>>().join(mark);
-    let line = tighten(&tighten(line, "="), ":");
-    let mut words = line.split_whitespace();
-    let Some(first) = words.next() else { return Ok(None) };
-    let mut slots = Slots::parse(first)?;
-    let mut stated = (slots.count > 1).then_some(slots.count);
-    let mut most = None;
-    for word in words {
-        let lower = word.to_lowercase();
-        let (earlier, count) = match lower.split_once('=') {
-            Some(("slots" | "cpu", count)) => (&mut stated, count),
-            Some(("max_slots" | "max-slots", count)) => (&mut most, count),
-            None if word.bytes().all(|byte| byte.is_ascii_digit()) => (&mut stated, word),
-            _ => return Err(format!("unexpected {word:?}; write HOST, HOST:4 or HOST slots=4")),
+
+    fn take(&mut self, line: &str) -> Result<()> {
+        let mut words = line.split_whitespace();
+        let mut slots =
+            Slots::parse(words.next().unwrap_or_default()).map_err(|why| anyhow!(why))?;
+        let (name, mut login) = (slots.host.to_lowercase(), Login::default());
+        let (mut stated, mut most) = ((slots.count > 1).then_some(slots.count), None);
+        let once = |earlier: &mut Option<u32>, text| {
+            ensure!(earlier.replace(count(text)?).is_none(), "the slots are given twice");
+            Ok(())
         };
-        if earlier.replace(Slots::parse_count(count)?).is_some() {
-            return Err("the slots are given twice".into());
+        for word in words {
+            let (key, value) = word.split_once('=').unwrap_or(("", word));
+            match &*key.to_lowercase().replace('-', "_") {
+                "slots" | "cpu" | "count" => once(&mut stated, value)?,
+                "" if word.bytes().all(|byte| byte.is_ascii_digit()) => once(&mut stated, word)?,
+                "max_slots" | "slots_max" | "max_cpu" | "cpu_max" | "max_count" | "count_max" => {
+                    once(&mut most, value)?
+                }
+                "port" => {
+                    let port = value.parse().ok().filter(|&port| port != 0);
+                    login.port = Some(port.with_context(|| format!("{value:?} is not a port"))?);
+                }
+                "user" | "username" | "user_name" => login.user = Some(user(value)?),
+                "binding" => {
+                    self.options.entry(name.clone()).or_default().binding = Some(binding(value)?)
+                }
+                "ifhn" => self.has_interfaces = true,
+                _ => bail!(
+                    "unexpected {word:?}; write HOST, HOST:4 or HOST slots=4, and then any of \
+                     max_slots=, port=, user= and binding="
+                ),
+            }
         }
+        slots.count = stated.or(most).unwrap_or(1);
+        if let Some(most) = most {
+            ensure!(slots.count <= most, "max_slots is less than the slots");
+            let limit = &mut self.options.entry(name.clone()).or_default().max_slots;
+            *limit = Some(limit.unwrap_or(0).saturating_add(most));
+        }
+        if login != Login::default() {
+            let earlier = self.logins.insert(name, login.clone());
+            ensure!(
+                earlier.is_none_or(|it| it == login),
+                "an earlier line has another port or user"
+            );
+        }
+        self.entries.push(slots);
+        Ok(())
     }
-    slots.count = stated.or(most).unwrap_or(1);
-    Ok(Some(slots))
+}
+
+/// It goes to a remote shell, which must not take it for an option or for code.
+fn user(text: &str) -> Result<String> {
+    let is_plain =
+        text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.@".contains(letter));
+    ensure!(
+        is_plain && !text.is_empty() && !text.starts_with('-'),
+        "{text:?} is not a user's name"
+    );
+    Ok(text.into())
 }
 
 #[cfg(test)]
@@ -71,15 +119,25 @@ mod tests {
             let file = tempfile::NamedTempFile::new().unwrap();
             fs::write(&file, bytes).unwrap();
             assert_eq!(
-                read(file.path()).unwrap(),
+                Slots::merged(read(file.path()).unwrap().entries),
                 Slots::parse_list("a:2,b:4,c:2,[::1]:3,d:2").unwrap()
             );
         }
     }
 
     #[test]
+    fn a_host_may_have_a_login_of_its_own() {
+        let file = parse("A slots=2 port=2222 username=ada\nb:2 ifhn=10.0.0.2\n").unwrap();
+        let login = Login { user: Some("ada".into()), port: Some(2222) };
+        assert_eq!(file.logins, [("a".into(), login)].into());
+        assert!(parse("a port=1\na port=2").is_err());
+    }
+
+    #[test]
     fn a_bad_line_is_named() {
         for line in ["b:x", "b:0", "b slots=", "b c", "b:2 slots=3", "-b", "b;c", "b:2:3", "n[1-4]"]
+            .into_iter()
+            .chain(["b port=0", "b user=-oX", "b user=a;b", "b:3 max_slots=2", "b binding=moon"])
         {
             let error = parse(&format!("a\n\n{line}\n")).unwrap_err().to_string();
             assert!(error.starts_with(&format!("line 3 ({line:?})")), "{error}");
@@ -114,7 +172,7 @@ mod tests {
                 mutate(rng, &mut bytes);
             }
             fs::write(&file, bytes).unwrap();
-            read(file.path()).inspect(|hosts| check(hosts)).is_err()
+            read(file.path()).inspect(|file| check(&file.entries)).is_err()
         });
     }
 }

@@ -1,11 +1,21 @@
 //! `twill run`: the launcher's command line.
 
+mod access;
 mod flags;
 pub(crate) mod hostfile;
 mod options;
+mod pinning;
+mod placement;
+mod rankfile;
+mod streams;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod text;
 pub(crate) mod usage;
+mod variables;
 
-use std::{ffi::OsString, io::Write, process::ExitCode};
+use std::{env, ffi::OsString, io::Write, process::ExitCode};
 
 use options::Invocation;
 use twill_launcher::OnBrokenPipe;
@@ -25,8 +35,12 @@ pub(crate) fn launch(words: &[OsString], on_broken_pipe: OnBrokenPipe) -> ExitCo
         crate::print_error(&error);
         status
     };
-    ExitCode::from(match options::parse(words) {
-        Ok(Invocation::Run(job)) => {
+    ExitCode::from(match options::parse(words, env::vars_os().collect()) {
+        Ok(Invocation::Run(job, ignored)) => {
+            if !ignored.is_empty() {
+                let list = twill_diagnosis::visible(&ignored.join(", "));
+                eprintln!("twill: ignoring what is for another MPI library: {list}");
+            }
             twill_launcher::run(*job, on_broken_pipe).unwrap_or_else(|error| fail(1, error))
         }
         Ok(Invocation::Print(text)) => std::io::stdout().write_all(text.as_bytes()).is_err().into(),

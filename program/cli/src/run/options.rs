@@ -1,235 +1,359 @@
 //! From the command line to a job.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
     mem,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
-    slice,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use twill::Resource;
 use twill_launcher::{
-    Binding, Job, Launch, MAX_PROCESSES, Mapping, Plan, Program, Region, Slots, remote::RemoteShell,
+    Job, Launch, MAX_PROCESSES, Mapping, Plan, Program, Slots, remote::Access, scheduler::hostlist,
 };
-use twill_transport::settings::Settings;
+use twill_transport::settings::{FAULT_TOLERANT, Settings};
 
 use super::{
-    flags::{self, Flag},
-    hostfile, usage,
+    access::AccessOptions,
+    flags::{self, Flag, Forward, Place},
+    hostfile::{self, HostFile},
+    pinning::Pinning,
+    placement::{MapBy, Placement, count},
+    streams::Streams,
+    syntax::{self, Given, Syntax, assignment},
+    text, usage,
+    variables::{self, Variables},
 };
 use crate::units;
 
 pub enum Invocation {
-    Run(Box<Job>),
+    /// With the options that were ignored, since they only tune another library.
+    Run(Box<Job>, Vec<String>),
     Print(String),
 }
 
-/// One program, with the options before it.
+/// What the options say about one program, or by default about all.
 #[derive(Default)]
 struct Section {
     launch: Launch,
     count: Option<u32>,
     hosts: Vec<Slots>,
+    /// Which variables go to other hosts, with a list of names.
+    forward: Option<(Forward, OsString)>,
 }
 
 #[derive(Default)]
 struct Options {
+    /// The launcher's own.
+    variables: Variables,
     sections: Vec<Section>,
-    current: Section,
-    environment: Vec<(OsString, OsString)>,
-    hosts: Vec<Slots>,
+    defaults: Section,
+    hosts: HostFile,
     per_node: Option<u32>,
     timeout: Option<Duration>,
-    binding: Option<Binding>,
-    mapping: Mapping,
-    show_bindings: bool,
-    shell: RemoteShell,
+    plan: Plan,
+    placement: Placement,
+    pinning: Pinning,
+    streams: Streams,
+    access: AccessOptions,
+    ignored: Vec<String>,
 }
 
-/// The values of one flag.
-struct Values<'a, 'b> {
-    joined: Option<&'a OsStr>,
-    words: &'b mut slice::Iter<'a, OsString>,
-}
-
-impl<'a> Values<'a, '_> {
-    fn word(&mut self) -> Result<&'a OsStr> {
-        let word = self.joined.take().or_else(|| self.words.next().map(AsRef::as_ref));
-        word.context("a value is missing")
-    }
-
-    fn parse<T>(&mut self, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
-        parse(&self.word()?.to_string_lossy()).map_err(|reason| anyhow!(reason))
-    }
-
-    /// Reads `NAME=VALUE`, or `NAME` with the value that `otherwise` gives.
-    fn variable(
-        &mut self,
-        otherwise: impl FnOnce(&mut Self, &OsStr) -> Result<OsString>,
-    ) -> Result<(OsString, OsString)> {
-        let word = self.word()?;
-        let mut parts = word.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().filter(|name| !name.is_empty());
-        let name = name.with_context(|| format!("{word:?} names no variable"))?;
-        let value = parts.next().map_or_else(|| otherwise(self, name), |value| Ok(value.into()))?;
-        Ok((name.into(), value))
-    }
-}
-
-pub fn parse(words: &[OsString]) -> Result<Invocation> {
-    let mut options = Options::default();
-    let mut words = words.iter();
-    loop {
-        let word =
-            words.next().context("no program to run; try twill run -n 2 PROGRAM, or --help")?;
-        if word != "--" && word.as_bytes().starts_with(b"-") {
-            let (flag, joined) = flags::recognise(word)?;
-            let printed = options.take(flag, Values { joined, words: &mut words });
-            match printed.with_context(|| word.display().to_string())? {
-                Some(text) => return Ok(Invocation::Print(text)),
-                None => continue,
+/// `variables` is the launcher's environment.
+pub fn parse(words: &[OsString], variables: Variables) -> Result<Invocation> {
+    let sections = match syntax::parse(words)? {
+        Syntax::Sections(sections) => sections,
+        Syntax::Request(Flag::Help) => return Ok(Invocation::Print(usage::help())),
+        Syntax::Request(_) => {
+            return Ok(Invocation::Print(format!("twill {}\n", env!("CARGO_PKG_VERSION"))));
+        }
+    };
+    let (mut options, mut flags) = (Options { variables, ..Options::default() }, Vec::new());
+    // The first value of each of these that a program has.
+    let mut policies: Vec<(Flag, usize, OsString)> = Vec::new();
+    for (index, syntax::Section { options: given, program, arguments }) in
+        sections.into_iter().enumerate()
+    {
+        let launch = Launch { program, arguments, ..Launch::default() };
+        options.sections.push(Section { launch, ..Section::default() });
+        for given in given.into_iter().map(variables::translate) {
+            if matches!(given.flag, Flag::PerNode | Flag::Place(Place::BindTo | Place::CpuSet)) {
+                policies.retain(|it| it.0 != given.flag || it.1 != index && it.2 != given.value);
+                let differs = policies.iter().any(|it| it.0 == given.flag);
+                ensure!(
+                    !differs,
+                    "{}: it holds for the whole job, and another program has another",
+                    given.source
+                );
+                policies.push((given.flag, index, given.value.clone()));
             }
-        }
-        let program = if word == "--" { words.next() } else { Some(word) };
-        let program = program.filter(|&word| word != ":").context("a program is missing")?;
-        let mut section = mem::take(&mut options.current);
-        let last = !words.as_slice().iter().any(|word| word == ":");
-        section.launch.program = program.clone();
-        section.launch.arguments =
-            words.by_ref().take_while(|&word| word != ":").cloned().collect();
-        options.sections.push(section);
-        if last {
-            return options.into_job().map(|job| Invocation::Run(Box::new(job)));
+            flags.extend((!flags.contains(&given.flag)).then_some(given.flag));
+            options.take(&given, true).with_context(|| given.source.clone())?;
         }
     }
+    // Other launchers' variables count when `-genv` sets them, too.
+    let set =
+        options.variables.clone().into_iter().chain(options.defaults.launch.environment.clone());
+    let own = options.sections.iter().flat_map(|section| section.launch.environment.clone());
+    for given in
+        variables::options_in(&set.chain(own.take_while(|_| options.sections.len() == 1)).collect())
+    {
+        if !flags.iter().any(|&flag| variables::overrides(flag, given.flag)) {
+            options.take(&given, false).with_context(|| given.source.clone())?;
+        }
+    }
+    let ignored = mem::take(&mut options.ignored);
+    options.into_job().map(|job| Invocation::Run(Box::new(job), ignored))
 }
 
 impl Options {
-    /// Returns what to print, if the flag asks for that instead of a job.
-    fn take(&mut self, flag: Flag, mut values: Values) -> Result<Option<String>> {
-        let next_word = |values: &mut Values, _: &OsStr| values.word().map(OsString::from);
-        let launch = &mut self.current.launch;
-        match flag {
-            Flag::Count => self.current.count = Some(values.parse(Slots::parse_count)?),
-            Flag::Export => {
-                // A variable that is not set here is not set there.
-                let mut unset = false;
-                let variable = values.variable(|_, name| {
-                    unset = env::var_os(name).is_none();
-                    Ok(env::var_os(name).unwrap_or_default())
-                })?;
-                self.environment.extend((!unset).then_some(variable));
+    fn take(&mut self, given: &Given, is_on_command_line: bool) -> Result<()> {
+        let (text, value) = (&*given.text(), &given.value);
+        let hosts = || Slots::parse_list(text).map_err(|reason| anyhow!(reason));
+        let variable = || (given.name.clone(), value.clone());
+        let (own, all) =
+            (self.sections.last_mut().expect("there is a program"), &mut self.defaults);
+        match given.flag {
+            Flag::Count => own.count = Some(count(text)?),
+            Flag::Env => own.launch.environment.push(variable()),
+            Flag::Directory => own.launch.directory = value.clone(),
+            Flag::Path => own.launch.search = Some(value.clone()),
+            Flag::Host => own.hosts.extend(hosts()?),
+            Flag::Forward(forward) => own.forward = Some((forward, value.clone())),
+            Flag::GlobalEnv => all.launch.environment.push(variable()),
+            Flag::GlobalDirectory => all.launch.directory = value.clone(),
+            Flag::GlobalPath => all.launch.search = Some(value.clone()),
+            Flag::GlobalForward(forward) => all.forward = Some((forward, value.clone())),
+            Flag::Export => self.export(value)?,
+            Flag::ExportList => {
+                text.split_terminator(';').try_for_each(|it| self.export(it.as_ref()))?
             }
-            Flag::Env => launch.environment.push(values.variable(next_word)?),
-            Flag::GlobalEnv => self.environment.push(values.variable(next_word)?),
-            Flag::Directory => launch.directory = values.word()?.into(),
-            Flag::Path => launch.search = Some(values.word()?.into()),
-            Flag::BindTo => self.binding = Some(values.parse(binding)?),
-            Flag::MapBy => self.mapping = values.parse(mapping)?,
-            Flag::ShowBindings => self.show_bindings = true,
-            Flag::Host => self.current.hosts.extend(values.parse(Slots::parse_list)?),
-            Flag::Hosts => self.hosts.extend(values.parse(Slots::parse_list)?),
-            Flag::Hostfile => self.hosts.extend(hostfile::read(values.word()?.as_ref())?),
-            Flag::PerNode => self.per_node = Some(values.parse(Slots::parse_count)?),
-            Flag::Timeout => self.timeout = Some(values.parse(time_limit)?),
-            Flag::Check => self.environment.push(("TWILL_CHECK".into(), "1".into())),
-            Flag::Stats => self.environment.push(("TWILL_STATS".into(), "1".into())),
-            Flag::Rsh => self.shell = values.parse(str::parse)?,
-            Flag::ShowTransports => {
-                self.environment.push(("TWILL_SHOW_TRANSPORTS".into(), "1".into()))
+            flags::FAULT_TOLERANT if matches!(text, "ulfm" | "mpi") => {
+                all.launch.environment.push(("TWILL_FAULT_TOLERANT".into(), "1".into()))
             }
-            Flag::FaultTolerant => {
-                self.environment.push(("TWILL_FAULT_TOLERANT".into(), "1".into()))
+            // Twill's own variable has the last word.
+            Flag::Setting(name)
+                if !is_on_command_line && self.variables.contains_key(OsStr::new(name)) => {}
+            Flag::Setting(name) if !is_on_command_line => {
+                all.launch.environment.insert(0, (name.into(), value.clone()))
             }
-            Flag::Help => return Ok(Some(usage::help())),
-            Flag::Version => return Ok(Some(format!("twill {}\n", env!("CARGO_PKG_VERSION")))),
-            Flag::NoOp => {}
-            Flag::Mca => {
-                let (name, _) = (values.word()?, values.word()?);
-                eprintln!("twill: ignoring Open MPI's parameter {}", name.display());
+            Flag::Setting(name) => all.launch.environment.push((name.into(), value.clone())),
+            Flag::Hosts => {
+                hosts()?;
+                // Not merged, for `--map-by seq`.
+                let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+                self.hosts.entries.extend(entries.filter_map(|entry| Slots::parse(entry).ok()));
+            }
+            Flag::HostRanges => {
+                let names = hostlist::expand(text).map_err(|reason| anyhow!(reason))?;
+                let entries =
+                    names.iter().map(|name| Slots::parse(name).map_err(|reason| anyhow!(reason)));
+                self.hosts.entries.extend(entries.collect::<Result<Vec<_>>>()?);
+            }
+            Flag::Hostfile => {
+                let file = hostfile::read(value.as_ref())?;
+                self.ignored.extend(file.has_interfaces.then(|| format!("ifhn= in {text}")));
+                self.hosts.append(file);
+            }
+            Flag::PerNode if text == "allcores" => {
+                self.placement.take(Place::MapBy, "ppr:1:core")?
+            }
+            Flag::PerNode if text == "all" => {
+                self.placement.take(Place::MapBy, "ppr:1:hwthread")?
+            }
+            Flag::PerNode => self.per_node = Some(count(text)?),
+            Flag::NoLocal => self.placement.avoids_this_host = true,
+            Flag::Place(Place::BindTo) if text.contains('=') => self.pinning.take_all(text)?,
+            Flag::Place(place) => self.placement.take(place, text)?,
+            Flag::Pin(pin) => self.pinning.take(pin, text)?,
+            Flag::Io(io) => self.streams.take(io, value)?,
+            Flag::Rsh => self.access.set_shell(text, is_on_command_line)?,
+            Flag::RshArguments => self.access.add_shell_arguments(text)?,
+            Flag::Launcher => self.access.set_launcher(text, is_on_command_line)?,
+            Flag::Scheduler => self.access.set_scheduler(text)?,
+            Flag::Prefix if self.access.set_prefix(value.as_ref())? => {}
+            // Hydra takes these for no limit.
+            Flag::Timeout if !is_on_command_line && matches!(text, "0" | "-1") => {}
+            Flag::Timeout => self.timeout = Some(time_limit(text)?),
+            Flag::ShowBindings => self.plan.show_bindings = true,
+            Flag::DryRun => (self.plan.show_bindings, self.plan.is_dry_run) = (true, true),
+            Flag::TuningFile => {
+                let text = text::read(value.as_ref()).unwrap_or_default();
+                let matters = |word: &str| {
+                    word == "-x"
+                        || ["rmaps", "hwloc_", "env_list"].iter().any(|it| word.contains(it))
+                };
+                ensure!(
+                    !text.split_whitespace().any(matters),
+                    "it sets variables or places ranks; give those as options"
+                );
+                self.ignored.push(given.source.clone());
+            }
+            Flag::Tuning | Flag::Prefix => self.ignored.push(given.source.clone()),
+            Flag::Refused(instead) => bail!("Twill cannot honour it; {instead}"),
+            Flag::NoOp | Flag::Mca | Flag::ConfigFile | Flag::Help | Flag::Version => {}
+        }
+        Ok(())
+    }
+
+    /// Takes `NAME=VALUE`, `NAME` or `PREFIX*`. A variable that is not set here is not set there.
+    fn export(&mut self, word: &OsStr) -> Result<()> {
+        let environment = &mut self.defaults.launch.environment;
+        match assignment(word)? {
+            (name, Some(value)) => environment.push((name.into(), value.into())),
+            (name, None) => {
+                let prefix = name.as_bytes().strip_suffix(b"*");
+                let is_meant = |it: &OsString| {
+                    prefix.map_or(it == name, |start| it.as_bytes().starts_with(start))
+                };
+                environment
+                    .extend(self.variables.clone().into_iter().filter(|(it, _)| is_meant(it)));
             }
         }
-        ensure!(values.joined.is_none(), "this option takes no value");
-        Ok(None)
+        Ok(())
     }
 
     fn into_job(mut self) -> Result<Job> {
-        if let ([only], true) = (&mut self.sections[..], self.hosts.is_empty()) {
-            self.hosts = mem::take(&mut only.hosts);
+        let access = self.take_access()?;
+        let is_alone = self.sections.len() == 1;
+        let allocated = access.allocation.as_ref().map(|allocation| &allocation.hosts);
+        let mut entries = mem::take(&mut self.hosts.entries);
+        if entries.is_empty() && is_alone {
+            entries = mem::take(&mut self.sections[0].hosts);
         }
-        if self.hosts.is_empty() && self.sections.iter().all(|section| section.hosts.is_empty()) {
-            warn_of_unused_nodes();
+        let mut is_listed = !entries.is_empty() || allocated.is_some();
+        if entries.is_empty() {
+            entries = allocated.cloned().unwrap_or_else(|| vec![Slots::local()]);
         }
-        let listed = !self.hosts.is_empty() || self.per_node.is_some();
-        let per_node = |hosts: Vec<Slots>| -> Vec<Slots> {
-            let resize =
-                |slots: Slots| Slots { count: self.per_node.unwrap_or(slots.count), ..slots };
+        if self.placement.avoids_this_host {
+            let own = self
+                .sections
+                .iter_mut()
+                .map(|section| &mut section.hosts)
+                .filter(|it| !it.is_empty());
+            for hosts in own.chain([&mut entries]) {
+                hosts.retain(|slots| !access.is_this_machine(&slots.host));
+                ensure!(!hosts.is_empty(), "--nolocal leaves no host to run on");
+            }
+        }
+        if let Some(MapBy::PerNode(count)) = self.placement.mapping {
+            self.per_node = Some(count);
+        }
+        is_listed |= self.per_node.is_some();
+        let mut programs = self.take_programs()?;
+        let Self { mut plan, mut placement, per_node, variables, .. } = self;
+        let resize = |hosts: Vec<Slots>| -> Vec<Slots> {
+            let resize = |slots: Slots| Slots { count: per_node.unwrap_or(slots.count), ..slots };
             Slots::merged(hosts).into_iter().map(resize).collect()
         };
-        let hosts = per_node(if self.hosts.is_empty() { vec![Slots::local()] } else { self.hosts });
-        let origin = current_directory()?;
-        let alone = self.sections.len() == 1;
-        let mut programs = Vec::new();
-        for Section { mut launch, count, hosts: own } in self.sections {
-            launch.environment.splice(..0, self.environment.iter().cloned());
-            let variables = env::vars_os().chain(launch.environment.iter().cloned());
-            twill::check_settings(&Settings::from_vars(variables)?)?;
-            launch.directory = origin.join(launch.directory).components().as_path().into();
-            launch.origin = origin.clone().into();
-            let own = per_node(own);
-            let slots = if own.is_empty() && listed && alone { &hosts } else { &own };
-            let slots = slots.iter().fold(0, |sum: u32, slots| sum.saturating_add(slots.count));
-            programs.push(Program { launch, count: count.unwrap_or(slots.max(1)), hosts: own });
+        plan.threads =
+            programs.iter().map(|program| threads(program, &variables)).max().unwrap_or(0);
+        plan.largest_share =
+            access.allocation.as_ref().and_then(|allocation| allocation.cpus_per_task);
+        self.pinning.apply(&mut placement, &mut plan);
+        placement.apply(&mut plan, &entries)?;
+        (plan.hosts, plan.host_options) = (resize(entries), self.hosts.options);
+        for program in &mut programs {
+            program.hosts = resize(mem::take(&mut program.hosts));
+            let slots = if program.hosts.is_empty() && is_listed && is_alone {
+                &plan.hosts
+            } else {
+                &program.hosts
+            };
+            program.count = match &plan.mapping {
+                _ if program.count > 0 => program.count,
+                Mapping::Listed(locations) if is_alone => locations.len() as u32,
+                // As many as fit.
+                _ if plan.needs_topology() && (is_alone || !slots.is_empty()) => 0,
+                _ => slots.iter().fold(0, |sum: u32, slots| sum.saturating_add(slots.count)).max(1),
+            };
         }
         let ranks: u64 = programs.iter().map(|program| u64::from(program.count)).sum();
-        if ranks > MAX_PROCESSES.into() {
-            bail!("that makes {ranks} ranks, and twill run starts at most {MAX_PROCESSES}");
+        ensure!(
+            ranks <= MAX_PROCESSES.into(),
+            "that makes {ranks} ranks, and twill run starts at most {MAX_PROCESSES}"
+        );
+        plan.readers = mem::take(&mut self.streams.readers);
+        let is_beyond = programs.iter().all(|it| it.count > 0)
+            && plan.readers.0.iter().any(|it| u64::from(*it.start()) >= ranks);
+        ensure!(!is_beyond, "--stdin: the ranks are 0 to {}", ranks.saturating_sub(1));
+        let settings =
+            Settings::from_vars(variables.into_iter().chain(self.defaults.launch.environment))?;
+        plan.fault_tolerant = settings.get(&FAULT_TOLERANT) == Some(true);
+        Ok(Job {
+            plan,
+            programs,
+            access,
+            output: self.streams.into_output(),
+            settings,
+            timeout: self.timeout,
+        })
+    }
+
+    fn take_access(&mut self) -> Result<Access> {
+        let value = |name: &str| self.variables.get(OsStr::new(name)).filter(|it| !it.is_empty());
+        let variable = |name: &str| value(name).map(|value| value.to_string_lossy().into_owned());
+        let needs_hosts =
+            self.hosts.entries.is_empty() && self.sections.iter().any(|it| it.hosts.is_empty());
+        let mut access = mem::take(&mut self.access).into_access(&variable, needs_hosts)?;
+        access.shell.logins = mem::take(&mut self.hosts.logins);
+        Ok(access)
+    }
+
+    /// A program whose count was not given has 0.
+    fn take_programs(&mut self) -> Result<Vec<Program>> {
+        let (origin, all) = (current_directory()?, &self.defaults);
+        let mut programs = Vec::new();
+        for (index, Section { mut launch, count, hosts, forward }) in
+            self.sections.drain(..).enumerate()
+        {
+            launch.environment.splice(..0, all.launch.environment.iter().cloned());
+            if let Some((forward @ (Forward::Only | Forward::AllBut), list)) =
+                forward.as_ref().or(all.forward.as_ref())
+            {
+                let names: BTreeSet<_> =
+                    list.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii).collect();
+                // The job's ranks must agree on its settings.
+                let is_kept = |name: &[u8]| {
+                    names.contains(name) == (*forward == Forward::Only)
+                        || name.starts_with(b"TWILL_") && name != b"TWILL_SINGLETON"
+                };
+                let kept =
+                    self.variables.clone().into_iter().filter(|(name, _)| is_kept(name.as_bytes()));
+                launch.environment.splice(..0, kept);
+                self.plan.without_environment.insert(index);
+            }
+            let variables = self.variables.iter();
+            let variables =
+                variables.chain(launch.environment.iter().map(|(name, value)| (name, value)));
+            twill::check_settings(&Settings::from_vars(variables)?)?;
+            let directory =
+                if launch.directory.is_empty() { &all.launch.directory } else { &launch.directory };
+            launch.directory = origin.join(directory).components().as_path().into();
+            launch.search = launch.search.or(all.launch.search.clone());
+            launch.origin = origin.clone().into();
+            programs.push(Program { launch, count: count.unwrap_or(0), hosts });
         }
-        let usual = match programs.iter().any(is_threaded) {
-            true => self.mapping.region().map_or(Binding::None, Binding::Region),
-            false => Binding::Auto,
-        };
-        let binding = self.binding.unwrap_or(usual);
-        let settings = Settings::from_vars(env::vars_os().chain(self.environment))?;
-        let fault_tolerant = settings.get(&twill_transport::settings::FAULT_TOLERANT) == Some(true);
-        let plan = Plan {
-            hosts,
-            binding,
-            mapping: self.mapping,
-            show_bindings: self.show_bindings,
-            fault_tolerant,
-        };
-        Ok(Job { plan, programs, shell: self.shell, settings, timeout: self.timeout })
+        Ok(programs)
     }
 }
 
-fn time_limit(text: &str) -> Result<Duration, String> {
+fn time_limit(text: &str) -> Result<Duration> {
     units::span("1ms", "1e9s")(text).map_err(|_| {
-        format!("expected seconds from 0.001 to 1000000000, or a time such as 10min, not {text:?}")
+        anyhow!("expected seconds from 0.001 to 1000000000, or a time such as 10min, not {text:?}")
     })
 }
 
-/// Whether the program is set to run several OpenMP threads, which one core would throttle.
-fn is_threaded(program: &Program) -> bool {
-    let name = "OMP_NUM_THREADS";
+/// How many OpenMP threads the program is set to run, or 0. A list has those of nested levels.
+fn threads(program: &Program, variables: &Variables) -> u32 {
+    let name = OsStr::new("OMP_NUM_THREADS");
     let own = program.launch.environment.iter().rfind(|(other, _)| other == name);
-    let threads = own.map(|(_, value)| value.clone()).or_else(|| env::var_os(name));
-    threads.is_some_and(|threads| !matches!(threads.as_bytes().trim_ascii(), b"" | b"1"))
-}
-
-/// Other launchers take their hosts from the scheduler, so users expect that.
-fn warn_of_unused_nodes() {
-    let nodes = env::var("SLURM_JOB_NUM_NODES").ok().and_then(|nodes| nodes.parse::<u32>().ok());
-    if let Some(nodes @ 2..) = nodes {
-        eprintln!(
-            "twill: running on this node alone; for all {nodes} of the Slurm job, \
-             use srun --mpi=pmi2, or --hosts"
-        );
-    }
+    let Some(list) = own.map(|(_, value)| value).or(variables.get(name)) else { return 0 };
+    let level = |text: &str| text.trim().parse().unwrap_or(0);
+    list.to_string_lossy().split(',').map(level).fold(1, u32::saturating_mul)
 }
 
 /// The working directory as the user's shell spells it, which other hosts are likelier to share.
@@ -237,104 +361,4 @@ fn current_directory() -> Result<PathBuf> {
     let real = env::current_dir().context("cannot find the working directory")?;
     let spelt = env::var_os("PWD").map(PathBuf::from).filter(|path| path.is_absolute());
     Ok(spelt.filter(|path| path.canonicalize().is_ok_and(|path| path == real)).unwrap_or(real))
-}
-
-fn binding(text: &str) -> Result<Binding, String> {
-    match text.to_lowercase().trim_end_matches(":overload-allowed") {
-        "core" | "hwthread" => Ok(Binding::Core),
-        "none" => Ok(Binding::None),
-        word => region(word).map(Binding::Region).ok_or_else(|| {
-            format!("cannot bind to {text:?}; the choices are l3cache, numa, socket, core and none")
-        }),
-    }
-}
-
-fn mapping(text: &str) -> Result<Mapping, String> {
-    match text.to_lowercase().trim_end_matches(":oversubscribe") {
-        "core" | "slot" | "" => Ok(Mapping::Core),
-        "node" => Ok(Mapping::Node),
-        word => region(word).map(Mapping::Across).ok_or_else(|| {
-            format!("cannot map by {text:?}; the choices are core, l3cache, numa, socket and node")
-        }),
-    }
-}
-
-fn region(word: &str) -> Option<Region> {
-    match Resource::named(word)? {
-        Resource::Package => Some(Region::Package),
-        Resource::Numa => Some(Region::Numa),
-        Resource::L3 => Some(Region::Cache),
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn job(line: &str) -> Result<Job> {
-        match parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())? {
-            Invocation::Run(job) => Ok(*job),
-            Invocation::Print(text) => bail!(text),
-        }
-    }
-
-    #[test]
-    fn counts_are_read_in_every_spelling() {
-        for flag in ["-n 3", "-np 3", "--np=3", "-n3", "--hosts a,b:2", "-host a,a,b", "-ppn 3"] {
-            let line = format!("--oversubscribe {flag} prog -n 7");
-            assert_eq!(job(&line).unwrap().programs[0].count, 3, "{flag}");
-        }
-    }
-
-    #[test]
-    fn env_is_for_one_program_and_genv_for_all() {
-        let job = job("-env A 1 one x : -genv B=2=3 two").unwrap();
-        let b = ("B".into(), "2=3".into());
-        assert_eq!(job.programs[0].launch.environment, [b.clone(), ("A".into(), "1".into())]);
-        assert_eq!(job.programs[1].launch.environment, [b]);
-        assert_eq!(job.programs[0].launch.arguments, ["x"]);
-    }
-
-    #[test]
-    fn openmp_threads_turn_binding_off_unless_it_is_asked_for() {
-        let binding = |line| job(line).unwrap().plan.binding;
-        assert_eq!(binding("-x OMP_NUM_THREADS=1 p"), Binding::Auto);
-        assert_eq!(binding("-x OMP_NUM_THREADS=4 p"), Binding::None);
-        assert_eq!(binding("-x OMP_NUM_THREADS=4 --bind-to core p"), Binding::Core);
-        assert_eq!(binding("-x OMP_NUM_THREADS=4 --map-by numa p"), Binding::Region(Region::Numa));
-    }
-
-    #[test]
-    fn a_time_limit_is_in_seconds_unless_it_has_a_unit() {
-        for limit in ["600", "10m", "10min", "0:10:00"] {
-            assert_eq!(
-                job(&format!("--timeout {limit} p")).unwrap().timeout,
-                Some(Duration::from_secs(600))
-            );
-        }
-    }
-
-    #[test]
-    fn mistakes_are_named() {
-        for (line, cause) in [
-            ("--hostfil f p", "did you mean --hostfile"),
-            ("-n 0 p", "-n: \"0\" is not a whole number"),
-            ("-n p", "\"p\" is not a whole number"),
-            ("-n 2", "no program"),
-            ("p :", "no program"),
-            ("p : : q", "a program is missing"),
-            ("-wdir", "a value is missing"),
-            ("--bind-to moon p", "core and none"),
-            ("--map-by moon p", "socket and node"),
-            ("--hosts -oProxyCommand=x p", "is not a host"),
-            ("-x TWILL_TRANSPORT=shm p", "TWILL_TRANSPORTS"),
-            ("p : -env TWILL_TRANSPORTS ib q", "\"ib\""),
-            ("-x TWILL_COLLECTIVES=allreduce=rung p", "\"rung\" is no algorithm"),
-            ("-n 65536 p : q", "at most 65536"),
-        ] {
-            let error = format!("{:#}", job(line).err().expect(line));
-            assert!(error.contains(cause), "{line}: {error}");
-        }
-    }
 }

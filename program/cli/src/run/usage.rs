@@ -5,7 +5,8 @@
 use clap::{Arg, ArgAction, Command, ValueHint};
 
 const NOTES: &str = "\
-Every option takes one dash or two, as in -np 4. The usual spellings of other launchers work too.
+Every option takes one dash or two, as in -np 4. The options of Open MPI, MPICH and Intel MPI
+work too, as launching.md in the manual lists. In a batch job, the hosts are the allocation's.
 The exit status is that of the first rank to fail.";
 
 /// Adds the launcher's options to `command`, which the user types as `typed`.
@@ -32,8 +33,12 @@ pub fn describe(command: Command, typed: &str) -> Command {
 
 fn for_one_program() -> Vec<Arg> {
     vec![
-        option("np", &["N"], "Run N ranks [default: one for each slot of the hosts, else 1]")
-            .short('n'),
+        option(
+            "np",
+            &["N"],
+            "Run N ranks [default: one for each slot of the hosts or allocation, else 1]",
+        )
+        .short('n'),
         option("env", &["NAME", "VALUE"], "Set a variable"),
         option("wdir", &["DIR"], "The working directory").value_hint(ValueHint::DirPath),
         option("path", &["DIRS"], "Look for the program here before PATH")
@@ -49,12 +54,13 @@ fn for_the_job() -> Vec<Arg> {
         option(
             "bind-to",
             &["WHAT"],
-            "Bind each rank to this [default: core, if every rank gets one]",
+            "Bind each rank to this [default: an equal share of its node]",
         )
         .value_parser(["core", "l3cache", "numa", "socket", "none"]),
-        option("map-by", &["WHAT"], "Map ranks by this [default: core]")
-            .value_parser(["core", "l3cache", "numa", "socket", "node"]),
+        option("map-by", &["WHAT"], "Map ranks by this [default: slot]")
+            .value_parser(["slot", "core", "l3cache", "numa", "socket", "node"]),
         switch("show-bindings", "Print each rank's host, CPUs and NUMA domain"),
+        switch("dry-run", "Print that, and start nothing"),
         option("hosts", &["HOSTS"], "The hosts and their slots, such as a,b:4")
             .value_hint(ValueHint::Hostname),
         option("hostfile", &["FILE"], "The same from a file, with lines such as b:4 or b slots=4")
@@ -67,8 +73,13 @@ fn for_the_job() -> Vec<Arg> {
         ),
         switch("check", "Compare the arguments of collectives, and list what is left at the end"),
         switch("stats", "End with the traffic, the longest queues and the algorithms used"),
-        option("rsh", &["COMMAND"], "How to reach other hosts [default: ssh]")
-            .value_hint(ValueHint::CommandName),
+        switch("prepend-rank", "Start each line of output with its rank").short('l'),
+        option(
+            "rsh",
+            &["COMMAND"],
+            "How to reach other hosts [default: the scheduler's way, else ssh]",
+        )
+        .value_hint(ValueHint::CommandName),
         switch("show-transports", "Print the transport that each pair of nodes uses"),
         switch("fault-tolerant", "Continue when a rank dies, and notify the others"),
     ]
@@ -92,7 +103,7 @@ pub fn help() -> String {
 mod tests {
     use super::{
         super::{
-            flags::{FLAGS, Flag, recognise},
+            flags::{FLAGS, recognise},
             options::parse,
         },
         *,
@@ -104,15 +115,19 @@ mod tests {
     }
 
     #[test]
-    fn the_flags_that_do_something_are_the_ones_described() {
+    fn every_option_is_described_here_or_in_the_manual() {
         let mut command = describe(Command::new("run"), "run");
         command.build();
-        let spelt = command.get_arguments().flat_map(spellings);
-        let described: Vec<_> = spelt.map(|word| recognise(word.as_ref()).unwrap().0).collect();
-        for (flag, _) in FLAGS {
-            let is_ignored = matches!(flag, Flag::NoOp | Flag::Mca);
-            assert_eq!(described.contains(flag), !is_ignored, "{flag:?}");
-        }
+        let described: Vec<_> = command.get_arguments().flat_map(spellings).collect();
+        described.iter().for_each(|word| _ = recognise(word.as_ref()).unwrap());
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/launching.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        let words = manual.split(['`', ' ']).chain(described.iter().map(String::as_str));
+        let known: Vec<_> =
+            words.filter_map(|it| it.strip_prefix("--").or(it.strip_prefix('-'))).collect();
+        let missing: Vec<_> =
+            FLAGS.iter().flat_map(|it| it.2).filter(|it| !known.contains(it)).collect();
+        assert!(missing.is_empty(), "{missing:?}");
     }
 
     #[test]
@@ -120,7 +135,7 @@ mod tests {
         for option in for_the_job() {
             for value in option.get_possible_values() {
                 let words = [&spellings(&option).next().unwrap(), value.get_name(), "program"];
-                assert!(parse(&words.map(Into::into)).is_ok(), "{words:?}");
+                assert!(parse(&words.map(Into::into), Default::default()).is_ok(), "{words:?}");
             }
         }
     }

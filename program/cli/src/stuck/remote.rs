@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use twill_diagnosis::Snapshot;
 use twill_launcher::{
     Slots,
-    remote::{Allocation, Query, Stderr, frame::Greeting},
+    remote::{Query, SlurmJob, Stderr, frame::Greeting},
 };
 
 use crate::hosts::Hosts;
@@ -72,7 +72,7 @@ fn query_hosts(names: &[String], job: Option<&str>, hosts: &Hosts) -> Result<Vec
 /// Queries `job` on each node of the Slurm job that has `step`.
 fn query_slurm(step: &str, job: &str) -> Vec<Snapshot> {
     let id = step.split('.').next().unwrap_or(step);
-    let snapshots = Allocation::of_job(id).and_then(|allocation| {
+    let snapshots = SlurmJob::of_job(id).and_then(|allocation| {
         query(&allocation.hosts()?, Some(job), |name, words| allocation.command(name, words), "")
     });
     let snapshots = snapshots.with_context(|| format!("cannot query Slurm job {id}"));

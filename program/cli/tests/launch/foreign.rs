@@ -14,13 +14,14 @@ use std::{
 };
 
 use rustix::process::Signal;
+use tempfile::TempDir;
 
 use crate::{
     contract::Launcher,
-    harness::{Running, TWILL, await_death, kill, rank_command, run, twill},
+    harness::{Outcome, Running, TWILL, await_death, kill, rank_command, run, twill, write_script},
     local::{WITH_CHILD, pids_with_children},
     stuck::{pids, report_with, stop, stuck},
-    validate,
+    tree, validate,
 };
 
 fn given(variable: &str) -> String {
@@ -81,12 +82,96 @@ fn slurm_launches(plugin: &str) {
     let srun = |options| launcher("SRUN", &format!("--mpi={plugin} --overcommit {options}"));
     srun("-N 1").keeps_the_contract(&[0; 3]);
     srun("-N 1").spawns(2, "");
-    let nodes = |outcome: crate::harness::Outcome| -> String {
+    let nodes = |outcome: Outcome| -> String {
         outcome.succeeds().lines("rank ").iter().filter_map(|line| line.chars().last()).collect()
     };
     assert_eq!(nodes(srun("-N 2 -m block").run(4, "exchange")), "0011");
     assert_eq!(nodes(srun("-N 2 -m cyclic").run(4, "exchange")), "0101");
     assert_eq!(srun("-N 2").run(4, "engine").succeeds().lines("talked ").len(), 4);
+}
+
+/// Runs `script` as a batch job with these options of `sbatch`, and with `$TWILL` and `$RANK` set.
+fn batch(options: &str, script: &str) -> Outcome {
+    let folder = TempDir::new().unwrap();
+    write_script(&folder.path().join("job"), script);
+    let mut command = Command::new("sbatch");
+    command
+        .args(["--wait", "--quiet", "--partition=all", "--output=out", "--error=err"])
+        .args(options.split(' '));
+    let rank = rank_command("engine").join(" ");
+    let status =
+        run(command.arg("job").env("TWILL", TWILL).env("RANK", rank).current_dir(&folder)).status;
+    let [stdout, stderr] =
+        ["out", "err"].map(|it| std::fs::read_to_string(folder.path().join(it)).unwrap());
+    Outcome { status, stdout, stderr }
+}
+
+#[test]
+#[ignore = "needs a running Slurm with four nodes"]
+fn slurm_gives_a_batch_script_its_hosts_and_starts_the_agents_in_one_step() {
+    let script = r#"set -e; export TWILL_LAUNCH_FANOUT=2
+        show='echo $0 $PMI_RANK $(hostname) $SLURMD_NODENAME ${SLURM_STEP_ID-batch} $SLURM_NTASKS'
+        $TWILL run sh -c "$show" all
+        $TWILL run -n 2 --pernode --nolocal sh -c "$show" some
+        $TWILL run $RANK
+        $TWILL run --hosts n3 sh -c 'exit 7'"#;
+    let outcome =
+        batch("--nodes=4 --ntasks-per-node=2 --cpus-per-task=2", script).fails(7, "rank 0 on n3");
+    let place = |rank| {
+        format!("{rank} n{0} n{0} {1} 8", 1 + rank / 2, if rank < 2 { "batch" } else { "0" })
+    };
+    assert_eq!(outcome.lines("all "), Vec::from_iter((0..8).map(place)));
+    assert_eq!(outcome.lines("some "), ["0 n2 n2 1 8", "1 n3 n3 1 8"]);
+    assert_eq!(outcome.lines("talked ").len(), 8);
+    assert_eq!(outcome.lines("talked 0 by "), ["shm"]);
+    assert_eq!(outcome.lines("talked 7 by "), ["tcp"]);
+}
+
+/// `twill run` in a shell from `salloc`, with a chain of four agents.
+fn in_allocation(options: &str) -> Command {
+    let mut command = Command::new(given("SALLOC"));
+    command
+        .args(["--quiet", "--partition=all", "--nodes=4", "--ntasks=4", TWILL, "run"])
+        .args(options.split_whitespace());
+    command.env("TWILL_LAUNCH_FANOUT", "1");
+    command
+}
+
+#[test]
+#[ignore = "needs a running Slurm with four nodes"]
+fn slurm_jobs_outlive_an_agent_in_the_middle_of_the_tree() {
+    let job = Running::start(in_allocation("--fault-tolerant").args(rank_command("survive")));
+    kill(&tree::agents(&job, 4)[1]);
+    assert_eq!(job.finish().succeeds().lines("survived "), ["0", "2", "3"]);
+}
+
+#[test]
+#[ignore = "needs a running Slurm with four nodes"]
+fn slurm_leaves_nothing_of_a_job_that_is_cancelled_or_whose_launcher_is_killed() {
+    for kills_launcher in [false, true] {
+        let body = format!("echo job $SLURM_JOB_ID; {}", WITH_CHILD.replace("$$", "$$ $PPID"));
+        let job = Running::start(in_allocation("").args(["sh", "-c", &body]));
+        let (id, pids) = (job.expect("job "), pids_with_children(&job, 4));
+        if kills_launcher {
+            let children = format!("/proc/{0}/task/{0}/children", job.pid());
+            kill(std::fs::read_to_string(children).unwrap().trim());
+        } else {
+            run(Command::new("scancel").arg(id)).succeeds();
+        }
+        await_death(&pids);
+        job.finish();
+    }
+}
+
+#[test]
+#[ignore = "needs a running Slurm with two nodes"]
+fn slurm_ranks_in_an_arbitrary_order_find_their_nodes() {
+    let srun = launcher("SRUN", "--mpi=pmi2 --overcommit -m arbitrary -w n1,n2,n2,n1");
+    let outcome = srun.run(4, "exchange").succeeds();
+    assert_eq!(
+        String::from_iter(outcome.lines("rank ").iter().filter_map(|it| it.chars().last())),
+        "0110"
+    );
 }
 
 #[test]
@@ -102,7 +187,7 @@ fn slurm_gives_validate_its_nodes() {
     for (program, options) in [("SALLOC", "-N 2"), ("SRUN", "-N 2 -n 4 --mpi=pmi2")] {
         let mut command = Command::new(given(program));
         command.args(options.split(' ')).args([TWILL, "validate", "--transport", "tcp"]);
-        command.args(validate::QUICK.split(' ')).env("TWILL_TCP_INTERFACE", "lo");
+        command.args(validate::QUICK.split(' '));
         let report = validate::report(run(&mut command), 0);
         assert!(report.nodes.iter().map(|node| &node.host).eq(["n1", "n2"]), "{program}");
         assert_eq!(report.pairs.len(), 2);

@@ -157,6 +157,16 @@ fn ranks_get_a_cpu_each_unless_oversubscribed_or_unbound() {
     let oversubscribed = run(&mut script(&format!("-n {}", cpus + 1), show));
     assert_eq!(oversubscribed.stdout, free.repeat(cpus as usize + 1));
     assert_eq!(run(&mut script("--bind-to none", show)).stdout, free);
+    assert_eq!(run(&mut script("-n 1", show)).stdout, free);
+}
+
+#[test]
+fn a_dry_run_shows_the_bindings_and_starts_nothing() {
+    let outcome = run(&mut script("-n 2 --dry-run", "echo started")).succeeds();
+    assert!(
+        outcome.stdout.is_empty() && outcome.stderr.contains("twill: rank 1 on "),
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -35,15 +35,16 @@ impl Rank {
         while !self.answers.contains_key(&ticket) {
             match self.bootstrap.poll().unwrap() {
                 Some((ticket, answer)) => assert!(self.answers.insert(ticket, answer).is_none()),
-                None => {
-                    // SAFETY: the bootstrap keeps it open.
-                    let descriptor =
-                        unsafe { BorrowedFd::borrow_raw(self.bootstrap.descriptor().unwrap()) };
-                    let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None);
-                }
+                None => self.wait_for_launcher(),
             }
         }
         self.answers[&ticket].clone()
+    }
+
+    fn wait_for_launcher(&self) {
+        // SAFETY: the bootstrap keeps it open.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(self.bootstrap.descriptor().unwrap()) };
+        let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None);
     }
 
     fn ask(&mut self, question: Question) -> Answer {
@@ -197,6 +198,18 @@ fn main() {
         "hang" => {
             println!("pid {}", process::id());
             me.wait(u64::MAX);
+        }
+        "survive" => {
+            assert!(me.bootstrap.watch_deaths().unwrap());
+            me.fence();
+            println!("agent {} {}", me.rank, launcher_pid());
+            while me.bootstrap.next_notice().is_none() {
+                me.wait_for_launcher();
+                assert_eq!(me.bootstrap.poll().unwrap(), None);
+            }
+            // Its agent has not cached these yet.
+            me.exchange("rank");
+            println!("survived {}", me.rank);
         }
         "fail-late" => {
             me.bootstrap.finish().unwrap();

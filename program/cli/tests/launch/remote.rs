@@ -14,24 +14,24 @@ use crate::{
 
 /// Stands in for ssh: it prints a banner, starts elsewhere with no variables, and gives its words
 /// to a shell that it does not replace. The host `down` cannot be reached.
-const RSH: &str = r#"[ "$1" = down ] && { echo no route >&2; exit 255; }
+pub const RSH: &str = r#"[ "$1" = down ] && { echo no route >&2; exit 255; }
 host=$1; shift; echo Welcome; cd /
 env -i PATH=/usr/bin:/bin REACHED="$host" sh -c "$*"; exit $?"#;
 
-struct Hosts(TempDir);
+pub struct Hosts(pub TempDir);
 
 impl Hosts {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let hosts = Self(TempDir::new().unwrap());
         write_script(hosts.rsh().as_ref(), RSH);
         hosts
     }
 
-    fn rsh(&self) -> String {
+    pub fn rsh(&self) -> String {
         format!("{}/remote shell", self.0.path().display())
     }
 
-    fn script(&self, options: &str, script: &str) -> Command {
+    pub fn script(&self, options: &str, script: &str) -> Command {
         let mut command = twill(options);
         command.args(["--rsh", &self.rsh(), "sh", "-c", script]).current_dir(&self.0);
         command
@@ -88,6 +88,35 @@ fn arguments_variables_and_the_directory_arrive_intact() {
     let outcome = run(command.args([awkward, ""]).env("V", awkward)).succeeds();
     let directory = hosts.0.path().canonicalize().unwrap();
     assert_eq!(outcome.stdout, format!("[{awkward}][][{awkward}][{}]\n", directory.display()));
+}
+
+#[test]
+fn a_host_file_gives_the_remote_shell_a_port_and_a_user() {
+    let hosts = Hosts::new();
+    write_script(hosts.rsh().as_ref(), r#"echo "$1 $2 $3" >&2; shift 3; eval exec "$*""#);
+    fs::write(hosts.0.path().join("hosts"), "localhost port=2222 user=ada\n").unwrap();
+    let outcome = run(&mut hosts.script("-f hosts", "true")).succeeds();
+    assert_eq!(outcome.stderr, "-p 2222 ada@localhost\n");
+}
+
+#[test]
+fn only_the_variables_that_are_listed_reach_other_hosts() {
+    let hosts = Hosts::new();
+    let mut command = hosts.script("--hosts a -genvlist A,C", "echo $A-$B-$REACHED");
+    assert_eq!(run(command.envs([("A", "1"), ("B", "2")])).succeeds().stdout, "1--a\n");
+}
+
+#[test]
+fn a_prefix_says_where_twill_is_on_other_hosts() {
+    let hosts = Hosts::new();
+    let bin = hosts.0.path().join("opt/bin");
+    fs::create_dir_all(&bin).unwrap();
+    let job = || run(&mut hosts.script("--hosts a --prefix opt", "echo [$FROM]"));
+    job().fails(1, "opt/bin/twill\" exists there");
+    write_script(&bin.join("mpirun"), "");
+    assert!(job().succeeds().stderr.contains("for another MPI library: --prefix"));
+    write_script(&bin.join("twill"), &format!(r#"FROM=opt exec '{TWILL}' "$@""#));
+    assert_eq!(job().succeeds().stdout, "[opt]\n");
 }
 
 #[test]
