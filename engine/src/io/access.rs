@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Items, Mode,
+    agreement::{Agreement, Call},
     bytes::Moved,
     direct::{self, Limits},
     file::File,
@@ -115,7 +116,7 @@ impl File {
     }
 
     /// Its first step takes its turn and its place in the file, so those follow the order of the calls.
-    async fn access(&self, transfer: Transfer, mut items: Items, is_blocking: bool) -> Outcome {
+    async fn access(&self, transfer: Transfer, items: Items, is_blocking: bool) -> Outcome {
         let Transfer { direction, at, is_collective } = transfer;
         let access = {
             let state = self.state();
@@ -145,11 +146,20 @@ impl File {
         };
         let data = memory.and_then(|memory| {
             let positions = start.clone().map(|start| start..start + len)?;
-            Ok(Data { extent: access.view.tiling.extent(positions.clone())?, positions, memory })
+            let extent = access.view.tiling.extent(positions.clone())?;
+            if direction == Direction::Write && extent.span.len() < len {
+                fail!(Io, "the filetype's extent is so short that this write would overlap itself");
+            }
+            Ok(Data { positions, extent, memory })
         });
         let Moved { bytes, error } = match (turn, data) {
             (None, Ok(data)) => access.independent(data).await,
             (None, Err(error)) => error.into(),
+            // All members have failed to find their places.
+            (Some(turn), Err(error)) if at == At::Shared && start.is_err() => {
+                turn.end(self.engine());
+                error.into()
+            }
             (Some(mut turn), data) => {
                 turn.wait().await;
                 let invalid = data.as_ref().err().cloned();
@@ -159,14 +169,14 @@ impl File {
                 invalid.map_or(moved, Moved::from)
             }
         };
-        if let (At::Individual, Ok(start), true) = (at, start, bytes < len) {
+        if let (At::Individual, Ok(start), true) = (at, start, is_blocking && bytes < len) {
             self.take_back(start + bytes / access.view.unit * access.view.unit..start + len);
         }
 
         let bytes = match &staged {
             Ok(Some(staged)) => {
                 let unstage =
-                    pin!(async { representation.unstage(direction, (staged, bytes), &mut items) });
+                    pin!(async { representation.unstage(direction, (staged, bytes), &items) });
                 let has_callback = representation.has_callback() && direction == Direction::Read;
                 self.engine().on_program_thread(has_callback, unstage).await
             }
@@ -203,11 +213,12 @@ impl File {
     /// Advances the shared pointer over all members' data, and gives the position of this one's.
     async fn advance_in_rank_order(&self, len: usize) -> Result<usize> {
         let (comm, mut end, mut first) = (&self.comm, [len], [0]);
+        Agreement::new(comm, Call::Ordered).check(Ok(())).await?;
         let (reduction, last) = (Op::SUM.bind(&Datatype::of::<usize>())?, comm.size() - 1);
         // SAFETY: each collective ends before its array is used again.
         let receive = unsafe { lend_mut(&mut end) };
         comm.collective(&Scan { send: None, receive, reduction }).await?;
-        // Only the last member knows the total, and that all have come.
+        // Only the last member knows the total.
         if comm.rank() == last {
             let advanced = self.advance_shared(end[0]).await;
             first[0] = advanced.inspect_err(|error| comm.halt_collectives(error))?;

@@ -23,11 +23,12 @@ pub(super) enum Call {
     SetHints,
     SetAtomicity,
     Seek,
+    Ordered,
     Read,
     Write,
 }
 
-const CALLS: [&str; 11] = [
+const CALLS: [&str; 12] = [
     "open",
     "close",
     "sync",
@@ -37,6 +38,7 @@ const CALLS: [&str; 11] = [
     "set_info",
     "set_atomicity",
     "seek_shared",
+    "an ordered access",
     "read",
     "write",
 ];

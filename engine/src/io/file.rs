@@ -230,7 +230,7 @@ impl File {
     /// Has all members' writes reach the device, and makes them visible to all. It is collective.
     pub fn sync(&self) -> Result<()> {
         self.in_turn(Call::Sync, async |agreement| {
-            agreement.check(self.storage.flush()).await?;
+            agreement.check(self.storage.flush_if_dirty()).await?;
             self.storage.invalidate();
             Ok(())
         })
@@ -299,8 +299,17 @@ impl File {
     /// Sets the view and `hints`, and both file pointers to 0. It is collective, so a member that has no
     /// valid view gives its error.
     pub fn set_view(&self, view: Result<View>, hints: &Info) -> Result<()> {
-        let view = view.and_then(|it| CheckedView::new(it, !self.facts.mode.contains(Mode::READ)));
         self.in_turn(Call::SetView, async |agreement| {
+            let mut view = view;
+            if self.facts.mode.contains(Mode::SEQUENTIAL) {
+                let old = self.checked_view();
+                let offset = async || Ok(old.byte_offset(self.advance_shared(0).await?)? as usize);
+                let offset = self.at_first(&agreement, Ok(()), offset).await? as u64;
+                let current = view.iter_mut().filter(|it| it.displacement == View::CURRENT);
+                current.for_each(|it| it.displacement = offset);
+            }
+            let is_writable = !self.facts.mode.contains(Mode::READ);
+            let view = view.and_then(|it| CheckedView::new(it, is_writable));
             let own = view.as_ref().map(drop).map_err(Clone::clone);
             self.agree_on_hints(&agreement, hints, own).await?;
             let mut state = self.state();
@@ -349,16 +358,6 @@ impl File {
             let mut state = self.state();
             state.shared = state.shared.then(position);
             Ok(())
-        })
-    }
-
-    /// The byte at the shared file pointer once all members have come: `MPI_DISPLACEMENT_CURRENT`. It is
-    /// collective.
-    pub fn shared_byte_offset(&self) -> Result<u64> {
-        self.in_turn(Call::Seek, async |agreement| {
-            let view = self.checked_view();
-            let offset = async || Ok(view.byte_offset(self.advance_shared(0).await?)? as usize);
-            Ok(self.at_first(&agreement, Ok(()), offset).await? as u64)
         })
     }
 

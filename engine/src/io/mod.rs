@@ -34,7 +34,7 @@ mod view;
 pub use access::At;
 pub use mode::Mode;
 pub use open::delete;
-pub use representation::{Conversion, Items, Representation};
+pub use representation::{Conversion, Items, ItemsMut, Representation};
 pub(crate) use server::Files;
 pub use view::View;
 

@@ -49,15 +49,15 @@ pub fn delete(name: impl AsRef<Path>) -> Result<()> {
     std::fs::remove_file(path).map_err(|cause| failure("delete", path, &cause))
 }
 
-/// What rank 0 finds out for all: the file's inode, its size, and its stripes' size and count.
-fn examine(storage: &Storage, hints: &Hints) -> Result<[i64; 4]> {
+/// What rank 0 finds out for all: the file's inode and device, its size, and its stripes' size and count.
+fn examine(storage: &Storage, hints: &Hints) -> Result<[i64; 5]> {
     let mut stripes =
         Stripes { size: hints.get(Hint::StripeSize), count: hints.get(Hint::StripeCount) };
     if storage.system == FileSystem::Lustre {
         stripes = storage.stripes(stripes);
     }
     let [size, count] = [stripes.size, stripes.count].map(|it| it.unwrap_or(0) as i64);
-    Ok([storage.inode as i64, storage.size()? as i64, size, count])
+    Ok([storage.inode as i64, storage.device as i64, storage.size()? as i64, size, count])
 }
 
 impl File {
@@ -75,16 +75,19 @@ impl File {
 
             let first =
                 (parent.rank() == 0).then(|| Storage::open(path, mode, Some(&hints), is_remote));
-            let examined = first.as_ref().map_or(Ok([i64::MIN; 4]), |storage| {
+            let examined = first.as_ref().map_or(Ok([i64::MIN; 5]), |storage| {
                 examine(storage.as_ref().map_err(Clone::clone)?, &hints)
             });
-            let [inode, size, stripe_size, stripe_count] = agreement.greatest(examined).await?;
+            let [inode, device, size, stripe_size, stripe_count] =
+                agreement.greatest(examined).await?;
             hints.set(Hint::StripeSize, Some(stripe_size as usize));
             hints.set(Hint::StripeCount, Some(stripe_count as usize));
 
             let storage = first.unwrap_or_else(|| Storage::open(path, mode, None, is_remote));
             let own = storage.as_ref().map_err(Clone::clone).map(|it| {
-                [it.inode as i64 != inode, it.system != FileSystem::Local].map(i64::from)
+                let is_elsewhere = device != 0 && it.device != 0 && it.device as i64 != device;
+                [it.inode as i64 != inode || is_elsewhere, it.system != FileSystem::Local]
+                    .map(i64::from)
             });
             let [differs, is_remote] = agreement.greatest(own).await?.map(|it| it != 0);
 
@@ -110,8 +113,10 @@ impl File {
     pub fn close(&self) -> Result<()> {
         self.in_turn(Call::Close, async |agreement| {
             self.thread.stop();
-            let closed = agreement.check(self.storage.close()).await;
-            Server(&self.comm).forget();
+            let closed = agreement.greatest_and_error([], self.storage.close().err()).await;
+            // Otherwise other members may still be using the shared pointer.
+            let closed = closed.inspect(|_| Server(&self.comm).forget());
+            let closed = closed.and_then(|([], error)| error.map_or(Ok(()), Err));
             if !self.facts.mode.contains(Mode::DELETE_ON_CLOSE) {
                 return closed;
             }

@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     fmt,
+    ops::Deref,
     sync::{Arc, LazyLock, Mutex},
 };
 
@@ -30,7 +31,31 @@ pub trait Conversion: Send + Sync {
     fn write(&self, items: &Items, count: usize, stored: &mut [u8]) -> Result<()>;
 
     /// Sets the first `count` predefined items of `items` from `stored`.
-    fn read(&self, stored: &[u8], count: usize, items: &mut Items) -> Result<()>;
+    fn read(&self, stored: &[u8], count: usize, items: ItemsMut<'_>) -> Result<()>;
+}
+
+/// The memory that a read fills. It cannot outlive the conversion that gets it:
+///
+/// ```compile_fail
+/// fn keep(items: twill::io::ItemsMut<'_>) -> twill::io::ItemsMut<'static> {
+///     items
+/// }
+/// ```
+pub struct ItemsMut<'a>(&'a Items);
+
+impl ItemsMut<'_> {
+    /// Sets their packed bytes from `offset` on. It panics if they have too few.
+    pub fn set(&mut self, offset: usize, data: &[u8]) {
+        self.0.buffer.write(offset, data);
+    }
+}
+
+impl Deref for ItemsMut<'_> {
+    type Target = Items;
+
+    fn deref(&self) -> &Items {
+        self.0
+    }
 }
 
 /// The memory of one access: an array of a datatype.
@@ -73,11 +98,6 @@ impl Items {
     /// Fills `out` with their packed bytes from `offset` on. It panics if they have too few.
     pub fn get(&self, offset: usize, out: &mut [u8]) {
         self.buffer.read(offset, out);
-    }
-
-    /// Sets their packed bytes from `offset` on. It panics if they have too few.
-    pub fn set(&mut self, offset: usize, data: &[u8]) {
-        self.buffer.write(offset, data);
     }
 
     /// The number of their packed bytes.
@@ -185,12 +205,12 @@ impl Representation {
         &self,
         direction: Direction,
         (staged, len): (&Staged, usize),
-        items: &mut Items,
+        items: &Items,
     ) -> Result<usize> {
         let (native, count) = items.datatype.within(&staged.datatype, len);
         match &self.0 {
             _ if direction == Direction::Write || count == 0 => {}
-            Form::Registered(it) => it.1.read(&staged.bytes[..len], count, items)?,
+            Form::Registered(it) => it.1.read(&staged.bytes[..len], count, ItemsMut(items))?,
             _ => items.datatype.read_external32(&staged.bytes[..len], &items.buffer, items.count),
         }
         Ok(native)

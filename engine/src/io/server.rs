@@ -67,15 +67,16 @@ struct Served {
     /// Held and waiting, in the order of their requests. A lock waits for every earlier one that it
     /// conflicts with, so none starves.
     locks: Vec<RangeLock>,
-    /// Why no lock is granted any more.
-    broken: Option<Error>,
+    /// Whether a writer has died with its lock, so that none is granted any more.
+    is_broken: bool,
 }
 
 struct RangeLock {
     owner: (Address, u64),
     span: Range<usize>,
     is_exclusive: bool,
-    is_held: bool,
+    /// The earlier locks that it conflicts with. It is held once there are none.
+    blockers: usize,
 }
 
 impl RangeLock {
@@ -99,33 +100,32 @@ impl Served {
                 answers.push((owner, Ok(self.position)));
                 self.position = self.position.saturating_add(len).min(isize::MAX as usize);
             }
+            Ask::Lock { .. } if self.is_broken => answers.push((owner, Err(torn_write()))),
             Ask::Lock { span, is_exclusive } => {
-                self.locks.push(RangeLock { owner, span, is_exclusive, is_held: false });
-                self.grant(self.locks.len() - 1, answers);
+                let mut lock = RangeLock { owner, span, is_exclusive, blockers: 0 };
+                lock.blockers = self.locks.iter().filter(|it| it.conflicts(&lock)).count();
+                answers.extend((lock.blockers == 0).then_some((owner, Ok(0))));
+                self.locks.push(lock);
             }
-            Ask::Unlock => {
-                if let Some(index) = self.locks.iter().position(|it| it.owner == owner) {
-                    self.locks.remove(index);
-                    self.grant(index, answers);
-                }
-            }
+            Ask::Unlock => self.remove(|it| it.owner == owner, answers),
         }
     }
 
-    /// Answers those locks from `first` on that need wait no longer.
-    fn grant(&mut self, first: usize, answers: &mut Answers) {
-        if let Some(error) = &self.broken {
-            let waiting = self.locks.drain(..).filter(|it| !it.is_held);
-            return answers.extend(waiting.map(|it| (it.owner, Err(error.clone()))));
-        }
-        for index in first..self.locks.len() {
-            let (earlier, [lock, ..]) = self.locks.split_at_mut(index) else { break };
-            if !lock.is_held && !earlier.iter().any(|it| it.conflicts(lock)) {
-                lock.is_held = true;
-                answers.push((lock.owner, Ok(0)));
+    /// Removes the `chosen` locks, and grants those that have waited only for them.
+    fn remove(&mut self, chosen: impl Fn(&RangeLock) -> bool, answers: &mut Answers) {
+        while let Some(index) = self.locks.iter().rposition(&chosen) {
+            let removed = self.locks.remove(index);
+            for later in self.locks[index..].iter_mut().filter(|it| it.conflicts(&removed)) {
+                later.blockers -= 1;
+                answers.extend((later.blockers == 0).then_some((later.owner, Ok(0))));
             }
         }
     }
+}
+
+fn torn_write() -> Error {
+    let reason = "a process has died during an atomic write, which may be half done";
+    Error::new(ErrorClass::ProcFailed, reason)
 }
 
 impl Files {
@@ -169,13 +169,12 @@ impl Chapter for Files {
         let is_gone = |it: &RangeLock| routes.failures.gone.contains(it.owner.0);
         self.update(engine, |served, answers| {
             for file in served.values_mut() {
-                if file.locks.iter().any(|it| is_gone(it) && it.is_held && it.is_exclusive) {
-                    let reason =
-                        "a process has died during an atomic write, which may be half done";
-                    file.broken = Some(Error::new(ErrorClass::ProcFailed, reason));
+                if file.locks.iter().any(|it| is_gone(it) && it.blockers == 0 && it.is_exclusive) {
+                    file.is_broken = true;
+                    let waiting = file.locks.drain(..).filter(|it| it.blockers > 0);
+                    answers.extend(waiting.map(|it| (it.owner, Err(torn_write()))));
                 }
-                file.locks.retain(|it| !is_gone(it));
-                file.grant(0, answers);
+                file.remove(is_gone, answers);
             }
         });
     }
@@ -218,17 +217,9 @@ impl<'a> Server<'a> {
         Ok(scopeguard::guard((), move |()| self.send(ticket, Ask::Unlock)))
     }
 
-    /// Drops the file's entry, if this process is its server.
+    /// Drops the file's entry, if this process is its server. Every member must be closing the file.
     pub fn forget(self) {
-        let (engine, file) = (self.0.engine(), self.0.id().to_words());
-        engine.chapter::<Files>().update(engine, |served, answers| {
-            // Members still wait for locks only if closing has failed.
-            if let Some(mut file) = served.remove(&file) {
-                let reason = "the file's rank 0 has closed it after a failure";
-                file.broken = Some(Error::new(ErrorClass::ProcFailed, reason));
-                file.grant(0, answers);
-            }
-        });
+        lock(&self.0.engine().chapter::<Files>().served).remove(&self.0.id().to_words());
     }
 }
 

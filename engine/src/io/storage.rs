@@ -18,7 +18,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{Advice, AtFlags, OFlags, StatxFlags},
+    fs::{Advice, AtFlags, FallocateFlags, OFlags, StatxFlags, fallocate},
     mm::{self, MapFlags, ProtFlags},
 };
 
@@ -29,6 +29,10 @@ use super::{
     lustre::{self, Stripes},
 };
 use crate::{Error, ErrorClass, Result};
+
+const EXT4: u32 = 0xef53;
+/// From this length on, ext4 takes a write faster if its blocks are allocated first, all at once.
+const LONG_WRITE: usize = 256 << 10;
 
 /// What a file system guarantees to processes that share a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,18 +48,17 @@ pub(super) enum FileSystem {
 }
 
 impl FileSystem {
-    fn of(file: &fs::File) -> Self {
-        const EXT4: u32 = 0xef53;
+    fn of(magic: u32) -> Self {
         const XFS: u32 = 0x5846_5342;
         const BTRFS: u32 = 0x9123_683e;
         const F2FS: u32 = 0xf2f5_2010;
         const TMPFS: u32 = 0x0102_1994;
         const OVERLAY: u32 = 0x794c_7630;
         const NFS: u32 = 0x6969;
-        match rustix::fs::fstatfs(file).map(|it| it.f_type as u32) {
-            Ok(EXT4 | XFS | BTRFS | F2FS | TMPFS | OVERLAY) => Self::Local,
-            Ok(NFS) => Self::Nfs,
-            Ok(lustre::MAGIC) => Self::Lustre,
+        match magic {
+            EXT4 | XFS | BTRFS | F2FS | TMPFS | OVERLAY => Self::Local,
+            NFS => Self::Nfs,
+            lustre::MAGIC => Self::Lustre,
             _ => Self::Other,
         }
     }
@@ -66,6 +69,9 @@ pub(super) struct Storage {
     pub path: PathBuf,
     pub system: FileSystem,
     pub inode: u64,
+    /// For a local file, a digest of its node and device, since those number their inodes alike. Else 0.
+    pub device: u64,
+    is_ext4: bool,
     /// Absent once it is closed.
     file: RwLock<Option<fs::File>>,
     /// Whether this process has changed the file since its last sync.
@@ -99,17 +105,23 @@ impl Storage {
     /// Only the `first` process creates the file. `is_remote` overrides a local file system.
     pub fn open(path: &Path, mode: Mode, first: Option<&Hints>, is_remote: bool) -> Result<Self> {
         let opened = open(path, mode, first).and_then(|file| {
-            let (metadata, system) = (file.metadata()?, FileSystem::of(&file));
+            let magic = rustix::fs::fstatfs(&file).map_or(0, |it| it.f_type as u32);
+            let (metadata, system) = (file.metadata()?, FileSystem::of(magic));
             if system == FileSystem::Nfs {
                 rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
             }
+            let node = twill_transport::boot_id().unwrap_or(0) as u64;
+            let device =
+                if system == FileSystem::Local { (node ^ metadata.dev()).max(1) } else { 0 };
             let system =
                 if is_remote && system == FileSystem::Local { FileSystem::Other } else { system };
             Ok(Self {
                 path: path.into(),
                 system,
                 inode: metadata.ino(),
+                device,
                 file: RwLock::new(Some(file)),
+                is_ext4: magic == EXT4,
                 is_dirty: false.into(),
                 may_map: (system == FileSystem::Local && metadata.is_file()).into(),
             })
@@ -142,14 +154,15 @@ impl Storage {
         let (len, mut moved) = (bytes.len(), 0);
         let action = if matches!(bytes, Bytes::Read(_)) { "read" } else { "write" };
         let ended = self.with(|file| {
+            if action == "write" && self.is_ext4 && len >= LONG_WRITE {
+                // If it fails, the write finds out how much fits.
+                let _ = fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64);
+            }
             while moved < len {
                 let at = (offset + moved) as u64;
                 let step = match bytes.part(moved..len) {
                     Bytes::Read(out) => file.read_at(out, at),
-                    Bytes::Write(data) => {
-                        self.is_dirty.store(true, Relaxed);
-                        file.write_at(data, at)
-                    }
+                    Bytes::Write(data) => file.write_at(data, at),
                 };
                 match step {
                     Ok(0) if action == "read" => break,
@@ -161,6 +174,9 @@ impl Storage {
             }
             Ok(())
         });
+        if action == "write" {
+            self.is_dirty.store(true, Relaxed);
+        }
         let error = ended.err().map(|cause| {
             let (rest, at) = (len - moved, offset + moved);
             failure(format_args!("{action} {rest} bytes at offset {at} of"), &self.path, &cause)
@@ -214,11 +230,17 @@ impl Storage {
         })
     }
 
+    /// As [`Self::flush`], if there are any. No access may be under way.
+    pub fn flush_if_dirty(&self) -> Result<()> {
+        if self.is_dirty.load(Relaxed) {
+            self.flush()?;
+            self.is_dirty.store(false, Relaxed);
+        }
+        Ok(())
+    }
+
     /// Has this process's changes reach the device.
     pub fn flush(&self) -> Result<()> {
-        if !self.is_dirty.swap(false, Relaxed) {
-            return Ok(());
-        }
         self.try_to("sync", |file| match file.sync_data() {
             // It is a device, such as /dev/null, with nothing to sync.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),

@@ -85,6 +85,10 @@ impl Tiling {
         if !data.is_empty() {
             data.end = data.end.min(data.start + offset.saturating_sub(self.offset_of(data.start)));
         }
+        self.search(offset, data)
+    }
+
+    fn search(&self, offset: usize, mut data: Range<usize>) -> usize {
         while !data.is_empty() {
             let middle = data.start + data.len() / 2;
             if self.offset_of(middle) < offset {
@@ -103,7 +107,7 @@ impl Tiling {
             Ok(extent @ 1..) => size.saturating_sub(first).div_ceil(extent),
             _ => 1,
         };
-        self.position_of(size, 0..tiles.saturating_mul(self.tile.size()).min(isize::MAX as usize))
+        self.search(size, 0..tiles.saturating_mul(self.tile.size()).min(isize::MAX as usize))
     }
 }
 

@@ -21,6 +21,9 @@ pub struct View {
 }
 
 impl View {
+    /// As the displacement of a sequential file's view, the byte at its shared pointer.
+    pub const CURRENT: u64 = u64::MAX;
+
     /// The file from byte `displacement` on, as an array of `E` in native form.
     pub fn of<E: Element>(displacement: u64) -> Self {
         let (etype, filetype) = (Datatype::of::<E>(), Datatype::of::<E>());

@@ -5,7 +5,7 @@ use std::{io::SeekFrom, path::PathBuf};
 use twill::{
     Communicator, ErrorClass, Result,
     datatype::{Constructor, Datatype, Order},
-    io::{At, Conversion, Items, Mode, Representation, View},
+    io::{At, Conversion, Items, ItemsMut, Mode, Representation, View},
 };
 
 use crate::harness::job;
@@ -68,7 +68,7 @@ impl Conversion for Single {
         Ok(())
     }
 
-    fn read(&self, stored: &[u8], count: usize, items: &mut Items) -> Result<()> {
+    fn read(&self, stored: &[u8], count: usize, mut items: ItemsMut) -> Result<()> {
         for (index, &single) in stored.as_chunks().0[..count].iter().enumerate() {
             items.set(8 * index, &f64::from(f32::from_ne_bytes(single)).to_ne_bytes());
         }

@@ -9,11 +9,12 @@ use super::{
     Exchange,
     coverage::Coverage,
     pipeline::pipeline,
-    wire::{Grant, HEADER_TAG, Header, LIST_TAG, List, NO_WINDOW, lane_tags},
+    wire::{FIRST_TAG, Grant, HEADER_TAG, Header, LIST_TAG, List, NO_WINDOW, lane_tags},
 };
 use crate::{
     Buffer, Result,
     buffer::lend_mut,
+    comm::ANY_SOURCE,
     error::fail,
     fallible,
     io::{
@@ -37,15 +38,21 @@ pub(super) struct Claim {
 type Upcoming = BinaryHeap<Reverse<(usize, u32)>>;
 
 impl Exchange<'_> {
-    /// Serves every window that a member has data in. `firsts` has each rank's first.
-    pub(super) async fn aggregate(&self, firsts: &[usize]) {
-        let firsts = firsts.iter().copied().zip(0..).filter(|it| it.0 != NO_WINDOW);
-        let windows =
-            stream::unfold(firsts.map(Reverse).collect(), |mut upcoming: Upcoming| async {
-                let Reverse((window, _)) = *upcoming.peek()?;
-                let claims = self.check(self.gather(window, &mut upcoming).await)?;
-                self.has_not_failed().then_some(((window, claims), upcoming))
-            });
+    /// Serves every window here in which one of so many `members` has data.
+    pub(super) async fn aggregate(&self, members: u32) {
+        let mut upcoming = Upcoming::new();
+        for _ in 0..members {
+            let mut first = [0];
+            // SAFETY: the receive ends before the number is read.
+            let received = self.receive(unsafe { lend_mut(&mut first) }, ANY_SOURCE, FIRST_TAG);
+            let Some(status) = self.check(received.await) else { return };
+            upcoming.push(Reverse((first[0], status.source)));
+        }
+        let windows = stream::unfold(upcoming, |mut upcoming: Upcoming| async {
+            let Reverse((window, _)) = *upcoming.peek()?;
+            let claims = self.check(self.gather(window, &mut upcoming).await)?;
+            self.has_not_failed().then_some(((window, claims), upcoming))
+        });
         pipeline(
             self.buffers.plan.slots,
             windows,

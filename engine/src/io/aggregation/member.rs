@@ -9,7 +9,7 @@ use super::{
     Exchange,
     pipeline::pipeline,
     plan::MOST_WINDOWS,
-    wire::{Grant, HEADER_TAG, Header, LIST_TAG, List, NO_WINDOW, lane_tags},
+    wire::{FIRST_TAG, Grant, HEADER_TAG, Header, LIST_TAG, List, NO_WINDOW, lane_tags},
 };
 use crate::{
     Buffer, Result,
@@ -35,7 +35,7 @@ pub(super) struct Share {
 }
 
 impl Exchange<'_> {
-    /// The shares of ascending `data` in order, and for each rank the first window that it gets.
+    /// The shares of ascending `data` in order, and for each aggregator the first window that it gets.
     pub(super) fn shares(&self, data: &Data) -> Result<(Vec<Share>, Vec<usize>)> {
         let (tiling, plan) = (&self.access.view.tiling, &self.buffers.plan);
         let (mut shares, mut rest) = (Vec::new(), data.positions.clone());
@@ -48,23 +48,30 @@ impl Exchange<'_> {
             )?;
             rest.start = end;
         }
-        let mut firsts = fallible::filled(NO_WINDOW, self.comm().size() as usize)?;
+        let mut firsts = vec![NO_WINDOW; plan.aggregators.len()];
         for share in shares.iter_mut().rev() {
-            let first = &mut firsts[plan.aggregator_of(share.window) as usize];
+            let first = &mut firsts[share.window % plan.aggregators.len()];
             share.next = std::mem::replace(first, share.window);
         }
         Ok((shares, firsts))
     }
 
     /// Members and aggregators begin their windows in ascending order, so the lowest can always end.
-    pub(super) async fn take_part(&self, data: &Data, shares: Vec<Share>) {
+    pub(super) async fn take_part(&self, data: &Data, shares: Vec<Share>, mut firsts: Vec<usize>) {
+        let announcements = firsts.chunks_mut(1).filter(|it| it[0] != NO_WINDOW).map(|first| {
+            let aggregator = self.buffers.plan.aggregator_of(first[0]);
+            // SAFETY: the sends end before the function does.
+            self.send(unsafe { lend_mut(first) }, aggregator, FIRST_TAG)
+        });
+        let announcements: Vec<_> = announcements.collect();
         let shares = stream::iter(shares.into_iter().take_while(|_| self.has_not_failed()));
         pipeline(MOST_WINDOWS, shares, |lane, share: Share| async move {
             let at = |position| position - data.positions.start;
             let memory = part(&data.memory, at(share.positions.start)..at(share.positions.end));
             self.check(self.move_share(lane, share, memory).await);
         })
-        .await
+        .await;
+        self.finish(announcements).await;
     }
 
     async fn move_share(&self, lane: usize, share: Share, memory: Buffer) -> Result<()> {
@@ -91,7 +98,8 @@ impl Exchange<'_> {
         let data_tag = lane_tags(lane).1;
         self.check(match (is_shared, is_write) {
             (true, _) => self.copy_share(lane, &share, memory).await,
-            (false, true) => self.send(memory, aggregator, data_tag).await.map(drop),
+            // The lane's tag must not be used again before this message has been matched.
+            (false, true) => self.send_synchronously(memory, aggregator, data_tag).await.map(drop),
             (false, false) => self.receive(memory, aggregator, data_tag).await.map(drop),
         });
         self.finish(list.into_iter().chain([header])).await;

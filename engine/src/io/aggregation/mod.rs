@@ -1,7 +1,7 @@
 //! Collective access. Where members' runs are short, a few *aggregators* access the file for all, in
 //! long aligned windows: two-phase I/O (del Rosario, Bordawekar and Choudhary, 1993).
 //!
-//! An access takes two reductions and an alltoall, however many windows it has. All else is between one
+//! An access takes three reductions, however many windows it has. All else is between one
 //! member and one aggregator, as `wire` describes.
 
 mod aggregator;
@@ -21,6 +21,7 @@ pub(super) use buffers::Buffers;
 use futures_util::future::join;
 pub(super) use plan::Plan;
 use twill_matching::Pattern;
+use wire::NO_WINDOW;
 
 use super::{
     access::{Access, Data, Direction},
@@ -31,8 +32,11 @@ use super::{
 use crate::{
     Buffer, Error, Result,
     buffer::lend_mut,
-    collective::Alltoall,
+    collective::Allreduce,
     comm::Comm,
+    datatype::Datatype,
+    op::Op,
+    pt2pt::SendFlags,
     worker::{Request, lock},
 };
 
@@ -126,11 +130,16 @@ struct Exchange<'a> {
 
 impl Exchange<'_> {
     async fn run(&self, data: &Data) -> Result<()> {
-        if let Some((shares, mut firsts)) = self.check(self.shares(data)) {
-            // SAFETY: the collective ends before `firsts` is used again.
-            let receive = unsafe { lend_mut(&mut firsts) };
-            self.comm().collective(&Alltoall { send: None, receive }).await?;
-            join(self.take_part(data, shares), self.aggregate(&firsts)).await;
+        if let Some((shares, firsts)) = self.check(self.shares(data)) {
+            // Each aggregator learns how many members have data for it.
+            let mut members: Vec<_> = firsts.iter().map(|&it| u32::from(it != NO_WINDOW)).collect();
+            let reduction = Op::SUM.bind(&Datatype::of::<u32>())?;
+            // SAFETY: the collective ends before `members` is used again.
+            let receive = unsafe { lend_mut(&mut members) };
+            self.comm().collective(&Allreduce { send: None, receive, reduction }).await?;
+            let own = self.buffers.plan.aggregators.iter().position(|&it| it == self.comm().rank());
+            let members = own.map_or(0, |index| members[index]);
+            join(self.take_part(data, shares, firsts), self.aggregate(members)).await;
         }
         self.comm().context().halt().map_or(Ok(()), |halt| Err(halt.error().clone()))
     }
@@ -145,6 +154,16 @@ impl Exchange<'_> {
 
     fn send(&self, buffer: Buffer, to: u32, tag: i32) -> Request {
         self.comm().team().send(buffer, to, tag, false)
+    }
+
+    fn send_synchronously(&self, buffer: Buffer, to: u32, tag: i32) -> Request {
+        match self.comm().group().address(to).filter(|_| self.has_not_failed()) {
+            Some(peer) => {
+                let flags = SendFlags { synchronous: true, wakes: false };
+                self.comm().team().send_to(peer, buffer, tag, flags)
+            }
+            None => self.send(buffer, to, tag),
+        }
     }
 
     fn receive(&self, buffer: Buffer, source: u32, tag: i32) -> Request {

@@ -1,4 +1,5 @@
-//! The messages between a member and an aggregator about one window.
+//! The messages between a member and an aggregator. The first has the number of the member's first window
+//! there. Then, for each window:
 //!
 //! 1. The member sends a [`Header`], and the list of its runs if the aggregator needs that.
 //! 2. If they share memory, the aggregator sends a [`Grant`] once the slot is free or has been read. The
@@ -14,8 +15,9 @@ use crate::{
 };
 
 /// A file's communicator has no persistent collectives. Their tags are halted by a member's death.
-pub(super) const HEADER_TAG: i32 = PERSISTENT_TAGS;
-pub(super) const LIST_TAG: i32 = PERSISTENT_TAGS - 1;
+pub(super) const FIRST_TAG: i32 = PERSISTENT_TAGS;
+pub(super) const HEADER_TAG: i32 = FIRST_TAG - 1;
+pub(super) const LIST_TAG: i32 = HEADER_TAG - 1;
 
 /// The tags of the grant and of the data. Windows may overtake each other, so each lane has its own.
 pub(super) fn lane_tags(lane: usize) -> (i32, i32) {

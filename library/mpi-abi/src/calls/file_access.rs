@@ -2,7 +2,7 @@
 
 use twill::{
     io::Items,
-    raw::{File, Request, Transfer},
+    raw::{Direction, Request, Transfer},
 };
 
 use super::files::unsigned;
@@ -23,8 +23,11 @@ struct Arguments {
 
 impl Arguments {
     /// If they are invalid, this member still takes part in a collective access, with no data.
-    unsafe fn check(self, file: &File) -> Result<(Transfer, Items)> {
+    unsafe fn check(self, file: &MpiFile) -> Result<(Transfer, Items)> {
         let Self { call, offset, buffer, count, datatype } = self;
+        if call.transfer(None).direction == Direction::Write {
+            file.warn_of_refused_view();
+        }
         let checked = (|| {
             let (offset, count) = (offset.map(unsigned).transpose()?, count.check()?);
             let datatype = datatype.resolve(count)?;
@@ -33,7 +36,7 @@ impl Arguments {
             Ok((call.transfer(offset), items))
         })();
         if checked.is_err() && call.transfer(None).is_collective {
-            drop(file.start(call.transfer(offset.and(Some(0))), Items::none()));
+            drop(file.raw.start(call.transfer(offset.and(Some(0))), Items::none()));
         }
         checked
     }
@@ -41,28 +44,28 @@ impl Arguments {
     unsafe fn transfer(self, file: &MpiFile, status: StatusOut) -> Result {
         file.call(|raw| {
             let (transfer, items) =
-                self.check(raw).inspect_err(|_| status.set(&twill::Status::EMPTY))?;
+                self.check(file).inspect_err(|_| status.set(&twill::Status::EMPTY))?;
             status.report(&raw.transfer(transfer, items))
         })
     }
 
-    unsafe fn started(self, file: &File) -> Result<Request> {
-        self.check(file).map(|(transfer, items)| file.start(transfer, items))
+    unsafe fn started(self, file: &MpiFile) -> Result<Request> {
+        self.check(file).map(|(transfer, items)| file.raw.start(transfer, items))
     }
 
     unsafe fn start(self, file: &MpiFile, request: HandleCell) -> Result {
-        file.call(|raw| {
+        file.call(|_| {
             MpiRequest::reserve()?;
-            request.set(MpiRequest::plain(file.handle, self.started(raw)?)?)
+            request.set(MpiRequest::plain(file.handle, self.started(file)?)?)
         })
     }
 
     unsafe fn begin(self, file: &MpiFile) -> Result {
-        file.call(|raw| {
+        file.call(|_| {
             if lock(&file.split).is_some() {
                 fail!(ERR_OTHER, "a split collective access is active on the file; end it first");
             }
-            let split = (self.call, self.started(raw)?);
+            let split = (self.call, self.started(file)?);
             *lock(&file.split) = Some(split);
             Ok(())
         })

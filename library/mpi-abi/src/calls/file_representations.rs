@@ -3,7 +3,7 @@
 use twill::{
     Error, ErrorClass,
     datatype::Datatype,
-    io::{Conversion, Items, Representation},
+    io::{Conversion, Items, ItemsMut, Representation},
 };
 
 use crate::{
@@ -99,10 +99,10 @@ impl Conversion for Callbacks {
         }
     }
 
-    fn read(&self, stored: &[u8], count: usize, items: &mut Items) -> twill::Result<()> {
+    fn read(&self, stored: &[u8], count: usize, mut items: ItemsMut<'_>) -> twill::Result<()> {
         match self.read {
-            Some(function) => self.convert(function, items, count, stored.as_ptr().cast_mut()),
-            None => check_native(items, stored.len(), count).map(|()| items.set(0, stored)),
+            Some(function) => self.convert(function, &items, count, stored.as_ptr().cast_mut()),
+            None => check_native(&items, stored.len(), count).map(|()| items.set(0, stored)),
         }
     }
 }

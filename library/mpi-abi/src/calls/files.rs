@@ -115,14 +115,14 @@ pub unsafe fn set_view(
     datarep: String,
     info: Handle,
 ) -> Result {
-    file.call(|raw| {
+    let set = file.call(|raw| {
         let checked = (|| {
             let displacement = match disp {
                 0.. => disp as u64,
                 _ if disp == ABI.DISPLACEMENT_CURRENT as i64
                     && raw.mode().contains(Mode::SEQUENTIAL) =>
                 {
-                    raw.shared_byte_offset()?
+                    View::CURRENT
                 }
                 _ => fail!(
                     ERR_ARG,
@@ -147,7 +147,9 @@ pub unsafe fn set_view(
         raw.set_view(Ok(view), &hints)?;
         *lock(&file.types) = types.map(Type::keep);
         Ok(())
-    })
+    });
+    *lock(&file.refused_view) = set.as_ref().err().map(|it| it.0.message.clone());
+    set
 }
 
 pub unsafe fn get_view(

@@ -1,6 +1,6 @@
 //! Error handlers, and the choice of one for an error.
 
-use std::sync::{Mutex, Once, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
 use super::{
     Communicator, FileHandler, Object, Session, Win, bad_handle,
@@ -180,7 +180,7 @@ impl ErrorTarget {
     pub fn invoke(self, mut code: i32, message: &str) -> i32 {
         match self.handler {
             Handler::Return | Handler::Throw => {}
-            Handler::FileDefault => warn_of_lost_data(code, message),
+            Handler::FileDefault => super::file::warn_of_lost_data(code, message),
             Handler::Fatal | Handler::Abort => {
                 let meaning = error_codes::meaning(code).unwrap_or_else(|_| format!("code {code}"));
                 process::abort(code, &format!("{message} [{meaning}]"))
@@ -190,20 +190,4 @@ impl ErrorTarget {
         }
         code
     }
-}
-
-/// Many programs check no result of a call on a file, and would end as if they had written it.
-fn warn_of_lost_data(code: i32, message: &str) {
-    static WARNING: Once = Once::new();
-    // A failed open may only be a test of whether the file exists, until the program uses the handle.
-    static FAILED_OPEN: Mutex<String> = Mutex::new(String::new());
-    let cause = match message.split_once(':') {
-        Some(("MPI_File_open", _)) => return *lock(&FAILED_OPEN) = format!(", after {message}"),
-        Some(("MPI_File_set_view", _)) if code != ABI.ERR_FILE => return,
-        _ if code == ABI.ERR_FILE => lock(&FAILED_OPEN).clone(),
-        _ if [ABI.ERR_NO_SPACE, ABI.ERR_QUOTA, ABI.ERR_IO].contains(&code) => String::new(),
-        _ => return,
-    };
-    let message = format!("{message}{cause}");
-    WARNING.call_once(|| eprintln!("twill: {}", twill::raw::visible_lines(&message)));
 }

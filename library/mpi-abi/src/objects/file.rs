@@ -1,6 +1,6 @@
 //! Files.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 use twill::{
     io::At,
@@ -29,6 +29,8 @@ pub struct MpiFile {
     pub types: Mutex<[RetainedType; 2]>,
     /// The split collective access that has begun.
     pub split: Mutex<Option<(FileCall, Request)>>,
+    /// Why the latest `MPI_File_set_view` failed, if it did.
+    pub refused_view: Mutex<Option<String>>,
     handler: FileHandler,
 }
 
@@ -57,6 +59,7 @@ impl MpiFile {
             raw,
             types: Mutex::new([byte.keep(), byte.keep()]),
             split: Mutex::default(),
+            refused_view: Mutex::default(),
             handler: FileHandler(Mutex::new(lock(&DEFAULT.0).clone())),
         })
     }
@@ -64,6 +67,15 @@ impl MpiFile {
     /// Runs `call`, whose error goes to this file's handler.
     pub fn call(&self, call: impl FnOnce(&File) -> Result) -> Result {
         call(&self.raw).map_err(|error| error.on(self.handle))
+    }
+
+    /// Precedes a write, which goes to the wrong place if the program has missed that its view was refused.
+    pub fn warn_of_refused_view(&self) {
+        if let Some(reason) = lock(&self.refused_view).take()
+            && *lock(&self.handler.0) == Handler::FileDefault
+        {
+            warn(&format!("a write uses the file's old view, after MPI_File_set_view: {reason}"));
+        }
     }
 
     /// Frees the handle, and closes the file with the other members.
@@ -136,4 +148,23 @@ impl FileCall {
         let Self(direction, pointer, is_collective) = self;
         Transfer { direction, at: offset.map_or(pointer, At::Offset), is_collective }
     }
+}
+
+/// Many programs check no result of a call on a file, and would end as if they had written it.
+pub(super) fn warn_of_lost_data(code: i32, message: &str) {
+    // A failed open may only be a test of whether the file exists, until the program uses the handle.
+    static FAILED_OPEN: Mutex<String> = Mutex::new(String::new());
+    let losses = [ABI.ERR_NO_SPACE, ABI.ERR_QUOTA, ABI.ERR_IO, ABI.ERR_NO_MEM, ABI.ERR_CONVERSION];
+    match message.split_once(':') {
+        Some(("MPI_File_open", _)) => *lock(&FAILED_OPEN) = format!(", after {message}"),
+        _ if code == ABI.ERR_FILE => warn(&format!("{message}{}", lock(&FAILED_OPEN))),
+        Some(("MPI_File_set_view", _)) => {}
+        _ if losses.contains(&code) => warn(message),
+        _ => {}
+    }
+}
+
+fn warn(message: &str) {
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| eprintln!("twill: {}", twill::raw::visible_lines(message)));
 }

@@ -28,6 +28,13 @@ fn a_failure_at_an_aggregator_reaches_other_nodes() {
 }
 
 #[test]
+fn a_later_window_does_not_take_the_data_of_an_earlier_one() {
+    let nodes: Vec<_> = (0..20).map(|node| node.to_string()).collect();
+    let program = Program::build("file_windows", Abi::Standard);
+    succeeds(program.on("20").env("TWILL_FAKE_LAYOUT", nodes.join(",")));
+}
+
+#[test]
 fn a_death_inside_a_write_is_an_error_for_the_others_and_leaves_no_side_file() {
     let program = Program::build("file_survivors", Abi::Standard);
     for arguments in [&["0"][..], &["2"], &["0", "atomic"], &["2", "atomic"]] {

@@ -29,7 +29,14 @@ int main(int argc, char **argv) {
     while (!code && argc > 2) code = MPI_File_write_at(file, 0, values, 100, MPI_LONG, MPI_STATUS_IGNORE);
     FAILS(MPIX_ERR_PROC_FAILED, code);
     FAILS(MPIX_ERR_PROC_FAILED, MPI_File_sync(file));
-    FAILS(MPIX_ERR_PROC_FAILED, MPI_File_close(&file));
+    /* The shared pointer outlives rank 0's failed close. */
+    MPI_Offset position;
+    int reads = victim > 0 && rank == 1;
+    if (reads) MPI_File_read_shared(file, values, 8, MPI_LONG, MPI_STATUS_IGNORE);
+    MPIX_Comm_agree(WORLD, &agreed);
+    if (!reads) FAILS(MPIX_ERR_PROC_FAILED, MPI_File_close(&file));
+    MPIX_Comm_agree(WORLD, &agreed);
+    if (reads) CHECK(MPI_File_get_position_shared(file, &position) == MPI_SUCCESS && position >= 8);
     MPIX_Comm_agree(WORLD, &agreed);
     CHECK(rank != !victim || (unlink(path) == 0 && rmdir(folder) == 0));
     puts("has survived");

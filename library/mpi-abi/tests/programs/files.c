@@ -67,6 +67,26 @@ static void pointers(void) {
     CHECK(offset == far + 4 * ints[5]);
     MPI_File_read(file, got, 8, MPI_INT, &status), MPI_File_get_position(file, &offset);
     CHECK(count_in(&status, MPI_INT) == 3 && got[2] == ints[7] && offset == 8);
+    /* A nonblocking call has moved the pointer for good, however much it finds. */
+    MPI_File_iread(file, got, 2, MPI_INT, &request), MPI_Wait(&request, &status), MPI_File_get_position(file, &offset);
+    CHECK(count_in(&status, MPI_INT) == 0 && offset == 10);
+    MPI_File_close(&file);
+}
+
+static void overlapping_views(void) {
+    int ints[4] = {1, 2, 3, 4}, got[9], places[] = {0, 0};
+    MPI_Datatype twice, short_extent;
+    make_file(ints, sizeof ints);
+    MPI_File file = open_with("", MPI_MODE_RDONLY, "");
+    MPI_Type_create_indexed_block(2, 1, places, MPI_INT, &twice), MPI_Type_commit(&twice);
+    MPI_File_set_view(file, 0, MPI_INT, rank % 2 ? MPI_INT : twice, "native", MPI_INFO_NULL), MPI_Type_free(&twice);
+    MPI_File_read_at_all(file, 0, got, 9, MPI_INT, &status), MPI_File_seek(file, 0, MPI_SEEK_END), MPI_File_get_position(file, &offset);
+    CHECK(offset == (rank % 2 ? 4 : 8) && count_in(&status, MPI_INT) == offset && got[offset - 1] == 4 && got[1] == 1 + rank % 2);
+    MPI_File_close(&file), file = open_with("", NEW, "");
+    MPI_Type_create_resized(MPI_INT, 0, 2, &short_extent), MPI_Type_commit(&short_extent);
+    MPI_File_set_view(file, 0, MPI_INT, short_extent, "native", MPI_INFO_NULL), MPI_Type_free(&short_extent);
+    MPI_File_set_errhandler(file, MPI_ERRORS_RETURN);
+    FAILS(MPI_ERR_IO, MPI_File_write(file, ints, 2, MPI_INT, &status));
     MPI_File_close(&file);
 }
 
@@ -84,6 +104,7 @@ static void shared_pointer(void) {
     MPI_File_write_ordered_begin(file, mine, rank, MPI_INT), MPI_File_write_ordered_end(file, mine, &status);
     MPI_File_set_errhandler(file, MPI_ERRORS_RETURN);
     FAILS(MPI_ERR_UNSUPPORTED_OPERATION, MPI_File_write(file, mine, 1, MPI_INT, &status));
+    FAILS(MPI_ERR_ARG, MPI_File_set_view(file, rank ? MPI_DISPLACEMENT_CURRENT : -7, MPI_INT, MPI_INT, "native", MPI_INFO_NULL));
     FAILS(MPI_ERR_ACCESS, MPI_File_read_shared(file, mine, 1, MPI_INT, &status));
     MPI_File_close(&file);
     CHECK(contents(all, sizeof all) == (size * EACH + ordered) * sizeof(int));
@@ -199,6 +220,7 @@ static void misuse(void) {
     if (size > 1) {
         FAILS(MPI_ERR_NOT_SAME, MPI_File_set_atomicity(file, rank));
         FAILS(MPI_ERR_NOT_SAME, rank ? MPI_File_sync(file) : MPI_File_read_all(file, &value, 1, MPI_INT, &status));
+        FAILS(MPI_ERR_NOT_SAME, rank ? MPI_File_sync(file) : MPI_File_read_ordered(file, &value, 1, MPI_INT, &status));
     }
     MPI_File stale = file;
     CHECK(MPI_File_close(&file) == MPI_SUCCESS);
@@ -219,6 +241,6 @@ static void different_files(void) {
 
 int main(void) {
     begin();
-    opening(), pointers(), shared_pointer(), atomic_mode(), representations(), misuse(), different_files();
+    opening(), pointers(), overlapping_views(), shared_pointer(), atomic_mode(), representations(), misuse(), different_files();
     return end();
 }
