@@ -5,7 +5,7 @@ use twill::NO_PROCESS;
 const CELLS: usize = 16;
 const STEPS: usize = 1000;
 
-fn main() -> twill::Result<()> {
+pub(crate) fn main() -> twill::Result<()> {
     let universe = twill::init()?;
     let world = universe.world();
     let left = world.rank().checked_sub(1).unwrap_or(NO_PROCESS);

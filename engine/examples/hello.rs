@@ -2,7 +2,7 @@
 //!
 //! `cargo build --example hello && twill run -n 4 target/debug/examples/hello`
 
-fn main() -> twill::Result<()> {
+pub(crate) fn main() -> twill::Result<()> {
     let universe = twill::init()?;
     let world = universe.world();
     if world.rank() == 0 {
@@ -12,7 +12,7 @@ fn main() -> twill::Result<()> {
             println!("{}", String::from_utf8_lossy(&greeting));
         }
     } else {
-        world.send(format!("hello from rank {}", world.rank()).as_bytes(), 0, 0)?;
+        world.send(&format!("hello from rank {}", world.rank()), 0, 0)?;
     }
     universe.finalize()
 }

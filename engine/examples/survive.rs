@@ -17,9 +17,7 @@ fn is_prime(number: u32) -> bool {
 /// The primes in one step, whose numbers are dealt out among the members.
 fn count(comm: &Communicator, step: u32) -> Result<u64> {
     let mine = (step * STEP + comm.rank()..(step + 1) * STEP).step_by(comm.size() as usize);
-    let mut sum = [0];
-    comm.allreduce(&[mine.filter(|&number| is_prime(number)).count() as u64], &mut sum, &Op::SUM)?;
-    Ok(sum[0])
+    comm.allreduce_value(mine.filter(|&number| is_prime(number)).count() as u64, &Op::SUM)
 }
 
 pub(crate) fn main() -> Result<()> {

@@ -20,6 +20,7 @@ impl Error {
     }
 
     /// The kind of error.
+    #[doc(alias = "MPI_Error_class")]
     pub fn class(&self) -> ErrorClass {
         self.0.0
     }

@@ -54,6 +54,7 @@ impl Info {
     }
 
     /// Gives `key` this value, in place of any that it had.
+    #[doc(alias = "MPI_Info_set")]
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         self.set_bytes(key.as_bytes(), value.as_bytes())
     }
@@ -70,6 +71,7 @@ impl Info {
     }
 
     /// The value of `key`.
+    #[doc(alias = "MPI_Info_get_string")]
     pub fn get(&self, key: &str) -> Option<&str> {
         self.position(key.as_bytes()).map(|at| self.0[at].1.shown.as_str())
     }
@@ -80,6 +82,7 @@ impl Info {
     }
 
     /// Takes `key` out, and gives the value that it had.
+    #[doc(alias = "MPI_Info_delete")]
     pub fn remove(&mut self, key: &str) -> Option<String> {
         self.position(key.as_bytes()).map(|at| self.0.remove(at).1.shown)
     }

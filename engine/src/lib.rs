@@ -15,6 +15,7 @@
 //! }
 //! ```
 
+#[warn(missing_debug_implementations)]
 mod api;
 mod attribute;
 mod buffer;
@@ -49,4 +50,19 @@ pub use raw::{
     ANY_SOURCE, ANY_TAG, Group, Likeness, MAX_TAG, Mode, NO_PROCESS, Program, RankRange,
     SendBuffer, Status,
 };
+pub use twill_macros::Data;
+/// Makes a function of the world a test that plain `cargo test` runs on several ranks.
+///
+/// ```
+/// #[twill::test(ranks = [1, 4], timeout = 10)]
+/// fn every_rank_counts(world: &twill::Communicator) -> twill::Result<()> {
+///     assert_eq!(world.allreduce_value(1, &twill::op::Op::SUM)?, world.size());
+///     Ok(())
+/// }
+/// ```
+///
+/// `ranks` is one count or a list, and is 2 by default. The test fails if any rank panics or returns an
+/// error, if the job deadlocks, or after `timeout` seconds, which are 60 by default. With
+/// `&Communicator<Multiple>` as the parameter, threads may communicate. It needs no installed launcher.
+pub use twill_macros::test;
 pub use twill_transport::Kind as TransportKind;

@@ -2,14 +2,17 @@
 
 use std::ptr::NonNull;
 
-use bytemuck::Pod;
-
-use super::{Communicator, Request, Scope, Threading, lend, point_to_point::lend_to_request};
+use super::{
+    AsBuffer, AsBufferMut, Communicator, Counts, Data, Futures, Operation, Pending, Request, Scope,
+    Threading,
+    buffers::{Check, Lent},
+    counts::{blocks, even, places},
+    future::Owned,
+    lend, lend_mut,
+};
 use crate::{
-    Buffer, Result,
-    collective::{self as raw, Choice, Collective, Kind, Layout, Root, Types, cut},
-    datatype::{Datatype, Element},
-    error::fail,
+    Result,
+    collective::{self as raw, Choice, Collective, Kind, Layout, Root, Types},
     op::Op,
     raw::Comm,
     topology::Shares::{Even, Listed, Same},
@@ -46,18 +49,50 @@ pub struct Collectives<'c, 's, 'env> {
 
 impl<T: Threading> Communicator<'_, T> {
     /// Collectives that start at once, and end when their request or `scope` is waited for.
+    #[doc(alias(
+        "MPI_Ibarrier",
+        "MPI_Ibcast",
+        "MPI_Igather",
+        "MPI_Igatherv",
+        "MPI_Iscatter",
+        "MPI_Iscatterv",
+        "MPI_Iallgather",
+        "MPI_Iallgatherv",
+        "MPI_Ialltoall",
+        "MPI_Ialltoallv",
+        "MPI_Ireduce",
+        "MPI_Iallreduce",
+        "MPI_Ireduce_scatter",
+        "MPI_Ireduce_scatter_block",
+        "MPI_Iscan",
+        "MPI_Iexscan",
+        "MPI_Ineighbor_allgather",
+        "MPI_Ineighbor_alltoall"
+    ))]
     pub fn nonblocking<'s, 'env>(&self, scope: &'s Scope<'s, 'env>) -> Collectives<'_, 's, 'env> {
         Collectives { comm: &self.raw, scope, persistent: false }
     }
 
     /// Collectives to [start](Request::start) many times. With the forms that work in place,
     /// [`Request::data`] changes the input in between.
+    #[doc(alias(
+        "MPI_Barrier_init",
+        "MPI_Bcast_init",
+        "MPI_Gather_init",
+        "MPI_Scatter_init",
+        "MPI_Allgather_init",
+        "MPI_Alltoall_init",
+        "MPI_Alltoallv_init",
+        "MPI_Reduce_init",
+        "MPI_Allreduce_init"
+    ))]
     pub fn persistent<'s, 'env>(&self, scope: &'s Scope<'s, 'env>) -> Collectives<'_, 's, 'env> {
         Collectives { comm: &self.raw, scope, persistent: true }
     }
 
     /// Waits until every member has entered.
     #[inline]
+    #[doc(alias = "MPI_Barrier")]
     pub fn barrier(&self) -> Result<()> {
         self.raw.run(&raw::Barrier)
     }
@@ -85,7 +120,7 @@ impl<'s> Collectives<'_, 's, '_> {
     unsafe fn request<E: 'static>(
         self,
         collective: impl Collective,
-        data: NonNull<[E]>,
+        data: (NonNull<[E]>, Check),
     ) -> Result<Request<'s, E>> {
         let operations = &self.scope.operations;
         operations.check_engine(self.comm)?;
@@ -100,55 +135,57 @@ impl<'s> Collectives<'_, 's, '_> {
     }
 }
 
-/// `whole`, if it has the same whole number of elements for each peer in `comm`.
-fn even<E>(whole: Buffer, comm: &Comm) -> Result<Buffer> {
-    let (elements, ranks) = (whole.len() / size_of::<E>().max(1), comm.targets().size());
-    if !elements.is_multiple_of(ranks as usize) {
-        fail!(Count, "{elements} elements do not divide into {ranks} equal blocks");
-    }
-    Ok(whole)
-}
-
-/// `whole` in consecutive blocks of `counts` elements.
-fn blocks<E>(whole: &Buffer, counts: &[usize]) -> Result<Vec<Buffer>> {
-    let (total, held) = (counts.iter().fold(0usize, |sum, &n| sum.saturating_add(n)), whole.len());
-    if total.checked_mul(size_of::<E>()) != Some(held) {
-        let held = held / size_of::<E>().max(1);
-        fail!(Count, "the counts add up to {total} elements, but their buffer has {held}");
-    }
-    Ok(cut(whole, counts.iter().map(|count| count * size_of::<E>())))
-}
-
-/// Each row gives a method's slice to read, its slice to write and its other arguments, and then
-/// the raw collective, in which the two slices have become buffers.
+/// Each row gives a method's name in MPI, its buffer to read, its buffer to write and its other arguments,
+/// and then the raw collective, in which the two buffers have been lent.
 macro_rules! collectives {
     (|$comm:ident| $($(#[$doc:meta])*
-       fn $name:ident<$bound:ident>($($input:ident)?; $output:ident $(, $argument:ident: $type:ty)*) $raw:expr;
+       $mpi:literal fn $name:ident($($input:ident)?; $output:ident $(, $argument:ident: $type:ty)*) $raw:expr;
     )*) => {
         /// Blocking collectives. A buffer that only the root uses may be empty elsewhere. Blocks
         /// lie one after another in the order of the ranks or [neighbours](Self::neighbours), and are
-        /// equal unless counts are given.
+        /// equal unless [`Counts`] are given.
         impl<T: Threading> Communicator<'_, T> {$(
             $(#[$doc])*
+            #[doc(alias = $mpi)]
             #[inline]
-            pub fn $name<E: $bound>(&self, $($input: &[E],)? $output: &mut [E] $(, $argument: $type)*) -> Result<()> {
+            pub fn $name<E: Data>(&self, $($input: &(impl AsBuffer<E> + ?Sized),)? $output: &mut (impl AsBufferMut<E> + ?Sized) $(, $argument: $type)*) -> Result<()> {
                 // SAFETY: the collective is complete on return.
-                let ($($input,)? ($output, _),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                let ($($input,)? Lent { buffer: $output, check, .. },) = unsafe { ($(lend($input)?,)? lend_mut($output)?,) };
                 let $comm = &self.raw;
-                $comm.run_typed(&$raw, Types::of::<E>)
+                check.after($comm.run_typed(&$raw, Types::of::<E>))
             }
         )*}
 
         impl<'s> Collectives<'_, 's, '_> {$(
             $(#[$doc])*
-            pub fn $name<E: $bound>(self, $($input: &'s [E],)? $output: &'s mut [E] $(, $argument: $type)*) -> Result<Request<'s, E>> {
+            pub fn $name<E: Data>(self, $($input: &'s (impl AsBuffer<E> + ?Sized),)? $output: &'s mut (impl AsBufferMut<E> + ?Sized) $(, $argument: $type)*) -> Result<Request<'s, E>> {
                 // SAFETY: both borrows outlast the scope.
-                let ($($input,)? ($output, data),) = unsafe { ($(lend($input),)? lend_to_request($output),) };
+                let ($($input,)? Lent { buffer: $output, check, slice },) = unsafe { ($(lend($input)?,)? lend_mut($output)?,) };
                 #[allow(unused_variables)]
                 let $comm = self.comm;
                 let collective = $raw;
                 // SAFETY: as above.
-                unsafe { self.request(collective, data) }
+                unsafe { self.request(collective, (slice, check)) }
+            }
+        )*}
+
+        /// They match other members' nonblocking collectives.
+        impl<'u, T: Threading> Futures<'_, 'u, T> {$(
+            $(#[$doc])*
+            pub fn $name<E: Data, B: AsBufferMut<E> + Send + 'static>(&self, $($input: impl AsBuffer<E> + Send + 'static,)? $output: B $(, $argument: $type)*) -> Pending<'u, B, T> {
+                let ($(mut $input,)? mut filled,) = ($(Owned::new($input),)? Owned::new($output),);
+                let start = || {
+                    // SAFETY: the future keeps both buffers until the collective is complete.
+                    let ($($input,)? Lent { buffer: $output, check, .. },) = unsafe { ($(lend($input.get())?,)? lend_mut(filled.get())?,) };
+                    let $comm = self.comm;
+                    let collective = $raw;
+                    let has_callback = $comm.team().has_callback(&collective);
+                    Ok(($comm.start_typed(collective, Types::of::<E>)?, check, has_callback))
+                };
+                self.pending({ start }(), move |_| {
+                    $(drop($input);)?
+                    filled.into_inner()
+                })
             }
         )*}
     };
@@ -156,71 +193,73 @@ macro_rules! collectives {
 
 macro_rules! reducing {
     ($name:ident, $send:expr, $receive:ident, $op:ident $(, $field:ident: $value:expr)?) => {
-        raw::$name { send: $send, receive: $receive, reduction: $op.bind(&Datatype::of::<E>())? $(, $field: $value)? }
+        raw::$name { send: $send, receive: $receive, reduction: $op.reduction()? $(, $field: $value)? }
     };
 }
 
 collectives! {
     |comm|
     /// Copies the root's `buffer` to all.
-    fn bcast<Pod>(; buffer, root: impl Into<Root>) raw::Bcast { buffer, root: root.into() };
+    "MPI_Bcast" fn bcast(; buffer, root: impl Into<Root>) raw::Bcast { buffer, root: root.into() };
     /// Collects each rank's `send` at the root.
-    fn gather<Pod>(send; receive, root: impl Into<Root>)
+    "MPI_Gather" fn gather(send; receive, root: impl Into<Root>)
         raw::Gather { send: Some(send), receive: even::<E>(receive, comm)?, root: root.into() };
     /// Collects each rank's `send` at the root, which alone needs the `counts`.
-    fn gatherv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
-        raw::Gatherv { send: Some(send), receive: blocks::<E>(&receive, counts)?, root: root.into() };
+    "MPI_Gatherv" fn gatherv(send; receive, counts: &(impl Counts + ?Sized), root: impl Into<Root>)
+        raw::Gatherv { send: Some(send), receive: places::<E>(&receive, counts)?, root: root.into() };
     /// Distributes the root's `send`.
-    fn scatter<Pod>(send; receive, root: impl Into<Root>)
+    "MPI_Scatter" fn scatter(send; receive, root: impl Into<Root>)
         raw::Scatter { send: even::<E>(send, comm)?, receive: Some(receive), root: root.into() };
     /// Distributes the root's `send`. The root alone needs the `counts`.
-    fn scatterv<Pod>(send; receive, counts: &[usize], root: impl Into<Root>)
+    "MPI_Scatterv" fn scatterv(send; receive, counts: &(impl Counts + ?Sized), root: impl Into<Root>)
         raw::Scatterv { send: blocks::<E>(&send, counts)?, receive: Some(receive), root: root.into() };
     /// Collects each rank's `send` at every rank.
-    fn allgather<Pod>(send; receive)
+    "MPI_Allgather" fn allgather(send; receive)
         raw::Allgather { send: Some(send), receive: even::<E>(receive, comm)? };
     /// Fills in the other ranks' blocks around this rank's own.
-    fn allgather_in_place<Pod>(; receive)
+    "MPI_Allgather" fn allgather_in_place(; receive)
         raw::Allgather { send: None, receive: even::<E>(receive, comm)? };
     /// Collects each rank's `send`, of `counts[rank]` elements, at every rank.
-    fn allgatherv<Pod>(send; receive, counts: &[usize])
-        raw::Allgatherv { send: Some(send), receive: blocks::<E>(&receive, counts)? };
+    "MPI_Allgatherv" fn allgatherv(send; receive, counts: &(impl Counts + ?Sized))
+        raw::Allgatherv { send: Some(send), receive: places::<E>(&receive, counts)? };
     /// Sends a block to each rank, and receives one from each.
-    fn alltoall<Pod>(send; receive)
+    "MPI_Alltoall" fn alltoall(send; receive)
         raw::Alltoall { send: Some(even::<E>(send, comm)?), receive: even::<E>(receive, comm)? };
     /// Swaps a block with each rank.
-    fn alltoall_in_place<Pod>(; receive)
+    "MPI_Alltoall" fn alltoall_in_place(; receive)
         raw::Alltoall { send: None, receive: even::<E>(receive, comm)? };
     /// Sends a block to each rank, and receives one from each, of the given counts.
-    fn alltoallv<Pod>(send; receive, send_counts: &[usize], receive_counts: &[usize])
-        raw::Alltoallv { send: Some(blocks::<E>(&send, send_counts)?), receive: blocks::<E>(&receive, receive_counts)? };
+    "MPI_Alltoallv" fn alltoallv(send; receive, send_counts: &(impl Counts + ?Sized), receive_counts: &(impl Counts + ?Sized))
+        raw::Alltoallv { send: Some(blocks::<E>(&send, send_counts)?), receive: places::<E>(&receive, receive_counts)? };
     /// Combines all ranks' `send`, element by element, at the root.
-    fn reduce<Element>(send; receive, op: &Op, root: impl Into<Root>)
+    "MPI_Reduce" fn reduce(send; receive, op: &impl Operation<E>, root: impl Into<Root>)
         reducing!(Reduce, Some(send), receive, op, root: root.into());
     /// Combines all ranks' `send`, element by element. Every rank gets the same bits.
-    fn allreduce<Element>(send; receive, op: &Op) reducing!(Allreduce, Some(send), receive, op);
+    "MPI_Allreduce" fn allreduce(send; receive, op: &impl Operation<E>) reducing!(Allreduce, Some(send), receive, op);
     /// Replaces `data` with the combination of all ranks' `data`.
-    fn allreduce_in_place<Element>(; data, op: &Op) reducing!(Allreduce, None, data, op);
+    "MPI_Allreduce" fn allreduce_in_place(; data, op: &impl Operation<E>) reducing!(Allreduce, None, data, op);
     /// Combines all ranks' `send`, and scatters the result in equal blocks.
-    fn reduce_scatter_block<Element>(send; receive, op: &Op)
+    "MPI_Reduce_scatter_block" fn reduce_scatter_block(send; receive, op: &impl Operation<E>)
         reducing!(ReduceScatterBlock, Some(send), receive, op);
     /// Combines all ranks' `send`, and scatters the result in blocks of `counts`.
-    fn reduce_scatter<Element>(send; receive, counts: &[usize], op: &Op)
-        reducing!(ReduceScatter, Some(send), receive, op, lengths: counts.iter().map(|n| n.saturating_mul(size_of::<E>())).collect());
+    "MPI_Reduce_scatter" fn reduce_scatter(send; receive, counts: &[usize], op: &impl Operation<E>)
+        reducing!(ReduceScatter, Some(send), receive, op, lengths: counts.iter().map(|n| n.saturating_mul(E::SIZE)).collect());
     /// Combines the `send` of the ranks up to this one.
-    fn scan<Element>(send; receive, op: &Op) reducing!(Scan, Some(send), receive, op);
+    "MPI_Scan" fn scan(send; receive, op: &impl Operation<E>) reducing!(Scan, Some(send), receive, op);
     /// Replaces `data` with the combination of the `data` of the ranks up to this one.
-    fn scan_in_place<Element>(; data, op: &Op) reducing!(Scan, None, data, op);
+    "MPI_Scan" fn scan_in_place(; data, op: &impl Operation<E>) reducing!(Scan, None, data, op);
     /// Combines the `send` of the ranks before this one. Rank 0's `receive` stays as it is.
-    fn exscan<Element>(send; receive, op: &Op) reducing!(Exscan, Some(send), receive, op);
+    "MPI_Exscan" fn exscan(send; receive, op: &impl Operation<E>) reducing!(Exscan, Some(send), receive, op);
+    /// Replaces `data` with the combination of the `data` of the ranks before this one, but at rank 0.
+    "MPI_Exscan" fn exscan_in_place(; data, op: &impl Operation<E>) reducing!(Exscan, None, data, op);
     /// Sends `send` to each destination, and receives an equal block from each source.
-    fn neighbour_allgather<Pod>(send; receive) comm.neighbour_exchange(Same(send), Even(receive))?;
+    "MPI_Neighbor_allgather" fn neighbour_allgather(send; receive) comm.neighbour_exchange(Same(send), Even(receive))?;
     /// Sends `send` to each destination, and receives blocks of `counts` from the sources.
-    fn neighbour_allgatherv<Pod>(send; receive, counts: &[usize])
-        comm.neighbour_exchange(Same(send), Listed(blocks::<E>(&receive, counts)?))?;
+    "MPI_Neighbor_allgatherv" fn neighbour_allgatherv(send; receive, counts: &(impl Counts + ?Sized))
+        comm.neighbour_exchange(Same(send), Listed(places::<E>(&receive, counts)?))?;
     /// Sends an equal block to each destination, and receives one from each source.
-    fn neighbour_alltoall<Pod>(send; receive) comm.neighbour_exchange(Even(send), Even(receive))?;
+    "MPI_Neighbor_alltoall" fn neighbour_alltoall(send; receive) comm.neighbour_exchange(Even(send), Even(receive))?;
     /// Sends a block to each destination, and receives one from each source, of the given counts.
-    fn neighbour_alltoallv<Pod>(send; receive, send_counts: &[usize], receive_counts: &[usize])
-        comm.neighbour_exchange(Listed(blocks::<E>(&send, send_counts)?), Listed(blocks::<E>(&receive, receive_counts)?))?;
+    "MPI_Neighbor_alltoallv" fn neighbour_alltoallv(send; receive, send_counts: &(impl Counts + ?Sized), receive_counts: &(impl Counts + ?Sized))
+        comm.neighbour_exchange(Listed(blocks::<E>(&send, send_counts)?), Listed(places::<E>(&receive, receive_counts)?))?;
 }

@@ -34,25 +34,35 @@ impl<T: Threading> Communicator<'_, T> {
 
     /// This process's rank.
     #[inline]
+    #[doc(alias = "MPI_Comm_rank")]
     pub fn rank(&self) -> u32 {
         self.raw.rank()
     }
 
     /// The number of processes.
     #[inline]
+    #[doc(alias = "MPI_Comm_size")]
     pub fn size(&self) -> u32 {
         self.raw.size()
     }
 
     /// A communicator with the same members, whose messages never mix with this one's.
+    #[doc(alias = "MPI_Comm_dup")]
     pub fn dup(&self) -> Result<Self> {
         Ok(Self::new(self.block_on(self.raw.dup())?.with_metadata(self.metadata_for_duplicate())))
     }
 
     /// A communicator for each colour, ranked by key and then by rank here. A process with no
     /// colour gets none.
+    #[doc(alias = "MPI_Comm_split")]
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         self.make(self.raw.split(colour, key))
+    }
+
+    /// Ends the whole job with `status`, showing `reason`.
+    #[doc(alias = "MPI_Abort")]
+    pub fn abort(&self, status: i32, reason: &str) -> ! {
+        self.raw.engine().abort(status, reason)
     }
 
     /// The transport that carries messages to `rank`. It connects if need be.

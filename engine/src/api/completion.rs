@@ -2,7 +2,7 @@
 //!
 //! A call that gives an error has ended the request that failed, and no other.
 
-use super::Request;
+use super::AnyRequest;
 use crate::{
     Result,
     raw::{FailureWatch, Status},
@@ -10,77 +10,85 @@ use crate::{
 
 /// Waits for every request, and gives their statuses. It gives an error as soon as any has failed,
 /// since the others may then never end.
-pub fn wait_all<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<Status>> {
+///
+/// For requests of several element types, give `&mut [one.untyped(), other.untyped()]`.
+#[doc(alias = "MPI_Waitall")]
+pub fn wait_all<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<Status>> {
     if let Some(first) = requests.first() {
         let (mut watch, mut ended) = (FailureWatch::default(), 0);
-        first.operations.engine.wait_for_requests(|| {
+        first.engine().wait_for_requests(|| {
             ended += requests[ended..].iter().take_while(|it| !it.is_pending()).count();
-            let failed = || requests.iter().any(Request::has_failed);
+            let failed = || requests.iter().any(R::has_failed);
             (ended == requests.len() || watch.has_new_failure() && failed()).then_some(())
         });
     }
     report_failure(requests)?;
-    requests.iter_mut().map(Request::wait).collect()
+    requests.iter_mut().map(R::finish).collect()
 }
 
 /// Waits for one request, and gives its index and status. `None` means that none is active.
-pub fn wait_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Status)>> {
+#[doc(alias = "MPI_Waitany")]
+pub fn wait_any<R: AnyRequest>(requests: &mut [R]) -> Result<Option<(usize, Status)>> {
     wait_for_one(requests);
     ended(requests).next().transpose()
 }
 
 /// Waits for one request, and gives every one that has ended. It is empty if none is active.
-pub fn wait_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
+#[doc(alias = "MPI_Waitsome")]
+pub fn wait_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status)>> {
     wait_for_one(requests);
     report_failure(requests)?;
     ended(requests).collect()
 }
 
 /// Makes progress, and gives what [`wait_all`] would if that would not have to wait.
-pub fn test_all<E>(requests: &mut [Request<'_, E>]) -> Result<Option<Vec<Status>>> {
+#[doc(alias = "MPI_Testall")]
+pub fn test_all<R: AnyRequest>(requests: &mut [R]) -> Result<Option<Vec<Status>>> {
     progress(requests);
     report_failure(requests)?;
-    (!requests.iter().any(Request::is_pending)).then(|| wait_all(requests)).transpose()
+    (!requests.iter().any(R::is_pending)).then(|| wait_all(requests)).transpose()
 }
 
 /// Makes progress, and gives one request that has ended, if any has.
-pub fn test_any<E>(requests: &mut [Request<'_, E>]) -> Result<Option<(usize, Status)>> {
+#[doc(alias = "MPI_Testany")]
+pub fn test_any<R: AnyRequest>(requests: &mut [R]) -> Result<Option<(usize, Status)>> {
     progress(requests);
     ended(requests).next().transpose()
 }
 
 /// Makes progress, and gives every request that has ended.
-pub fn test_some<E>(requests: &mut [Request<'_, E>]) -> Result<Vec<(usize, Status)>> {
+#[doc(alias = "MPI_Testsome")]
+pub fn test_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status)>> {
     progress(requests);
     report_failure(requests)?;
     ended(requests).collect()
 }
 
 /// Gives the error of the first request that has failed, if any has.
-fn report_failure<E>(requests: &mut [Request<'_, E>]) -> Result<()> {
+fn report_failure<R: AnyRequest>(requests: &mut [R]) -> Result<()> {
     if !FailureWatch::default().has_new_failure() {
         return Ok(());
     }
-    requests.iter_mut().find(|it| it.has_failed()).map_or(Ok(()), |it| it.wait().map(drop))
+    requests.iter_mut().find(|it| it.has_failed()).map_or(Ok(()), |it| it.finish().map(drop))
 }
 
-fn has_ended<E>(request: &Request<'_, E>) -> bool {
-    request.is_active() && !request.is_pending()
+fn has_ended<R: AnyRequest>(request: &R) -> bool {
+    request.is_started() && !request.is_pending()
 }
 
-fn ended<E>(requests: &mut [Request<'_, E>]) -> impl Iterator<Item = Result<(usize, Status)>> {
+fn ended<R: AnyRequest>(requests: &mut [R]) -> impl Iterator<Item = Result<(usize, Status)>> {
     let ended = requests.iter_mut().enumerate().filter(|(_, request)| has_ended(request));
-    ended.map(|(index, request)| Ok((index, request.wait()?)))
+    ended.map(|(index, request)| Ok((index, request.finish()?)))
 }
 
-fn wait_for_one<E>(requests: &[Request<'_, E>]) {
-    if let Some(active) = requests.iter().find(|request| request.is_active()) {
-        active.operations.engine.wait_for_requests(|| requests.iter().any(has_ended).then_some(()));
+fn wait_for_one<R: AnyRequest>(requests: &[R]) {
+    if let Some(active) = requests.iter().find(|request| request.is_started()) {
+        active.engine().wait_for_requests(|| requests.iter().any(has_ended).then_some(()));
     }
 }
 
-fn progress<E>(requests: &[Request<'_, E>]) {
+fn progress<R: AnyRequest>(requests: &[R]) {
     if let Some(pending) = requests.iter().find(|request| request.is_pending()) {
-        pending.operations.engine.progress();
+        pending.engine().progress();
     }
 }

@@ -36,16 +36,19 @@ impl<'u, T: Threading> Duplication<'u, T> {
 
 impl<'u, T: Threading> Communicator<'u, T> {
     /// The members.
+    #[doc(alias = "MPI_Comm_group")]
     pub fn group(&self) -> &Group {
         self.raw.group()
     }
 
     /// How alike two communicators are.
+    #[doc(alias = "MPI_Comm_compare")]
     pub fn compare(&self, other: &Self) -> Likeness {
         self.raw.compare(&other.raw)
     }
 
     /// Starts what [`Self::dup`] does. The attributes are copied now.
+    #[doc(alias = "MPI_Comm_idup")]
     pub fn idup(&self) -> Duplication<'u, T> {
         let (parent, metadata) = (self.raw.clone(), self.metadata_for_duplicate());
         let (engine, made) = (Arc::clone(self.raw.engine()), Arc::new(OnceLock::new()));
@@ -59,18 +62,21 @@ impl<'u, T: Threading> Communicator<'u, T> {
     }
 
     /// A communicator for each node, ranked by key and then by rank here.
+    #[doc(alias = "MPI_Comm_split_type")]
     pub fn split_by_node(&self, key: i32) -> Result<Option<Self>> {
         self.make(self.raw.split_by_node(Some(key)))
     }
 
     /// A communicator over `group` for its members. Every member of this one calls it, and they
     /// may give different groups that have no process in common. It sends nothing.
+    #[doc(alias = "MPI_Comm_create")]
     pub fn create(&self, group: &Group) -> Result<Option<Self>> {
         self.make(self.raw.create(group))
     }
 
     /// As [`Self::create`], but only the members of `group` call it. Calls for the same group that
     /// overlap in time must differ in `tag`.
+    #[doc(alias = "MPI_Comm_create_group")]
     pub fn create_group(&self, group: &Group, tag: i32) -> Result<Option<Self>> {
         self.make(self.raw.create_group(group, tag))
     }

@@ -62,11 +62,13 @@ impl<T: Threading> Universe<T> {
 impl<'u, T: Threading> Communicator<'u, T> {
     /// Ends every operation on the communicator with [`Revoked`](crate::ErrorClass::Revoked), now
     /// and later, at every member. Only agreeing and shrinking still work. It does not block.
+    #[doc(alias = "MPIX_Comm_revoke")]
     pub fn revoke(&self) {
         self.raw.revoke();
     }
 
     /// Makes progress, and returns whether this process has received a revoke.
+    #[doc(alias = "MPIX_Comm_is_revoked")]
     pub fn is_revoked(&self) -> bool {
         self.raw.engine().progress();
         self.raw.is_revoked()
@@ -74,6 +76,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
     /// Makes progress, and gives the members that this process knows to have failed, in the order
     /// in which they became known. Those of both groups of an intercommunicator count.
+    #[doc(alias = "MPIX_Comm_get_failed")]
     pub fn failed(&self) -> Group {
         self.raw.engine().progress();
         self.block_on(self.raw.failed())
@@ -81,6 +84,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
     /// Acknowledges the first `count` of [`Self::failed`], or all if there are fewer, and returns how
     /// many are acknowledged now. Wildcard receives and agreements no longer report those.
+    #[doc(alias = "MPIX_Comm_ack_failed")]
     pub fn acknowledge_failed(&self, count: u32) -> u32 {
         self.block_on(self.raw.acknowledge_failed(count))
     }
@@ -99,11 +103,13 @@ impl<'u, T: Threading> Communicator<'u, T> {
     /// }
     /// # drop(comm); universe.finalize() }
     /// ```
+    #[doc(alias = "MPIX_Comm_agree")]
     pub fn agree(&self, flag: u32) -> Consensus {
         self.block_on(self.raw.agree(flag))
     }
 
     /// Starts what [`Self::agree`] does.
+    #[doc(alias = "MPIX_Comm_iagree")]
     pub fn iagree(&self, flag: u32) -> Underway<'u, Consensus, T> {
         let comm = self.raw.clone();
         Underway::start(self.raw.engine(), async move { comm.iagree(flag).await }, |it| it)
@@ -111,11 +117,13 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
     /// A new communicator, in the same order, without the members that any knew to have failed.
     /// All that survive the call get the same one.
+    #[doc(alias = "MPIX_Comm_shrink")]
     pub fn shrink(&self) -> Result<Self> {
         self.block_on(self.raw.shrink()).map(Self::new)
     }
 
     /// Starts what [`Self::shrink`] does.
+    #[doc(alias = "MPIX_Comm_ishrink")]
     pub fn ishrink(&self) -> Underway<'u, Result<Self>, T> {
         self.start_shrink(|made| made.map(Self::new))
     }

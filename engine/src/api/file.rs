@@ -1,8 +1,11 @@
 //! Typed access to files (MPI 4.1, chapter 14).
 
-use std::{io::SeekFrom, marker::PhantomData, path::Path, ptr::NonNull};
+use std::{io::SeekFrom, marker::PhantomData, path::Path};
 
-use super::{Communicator, Funneled, Request, Scope, Threading, Universe};
+use super::{
+    AsBuffer, AsBufferMut, Communicator, Funneled, Request, Scope, Threading, Universe,
+    buffers::{Check, Places},
+};
 use crate::{
     Group, Info, Result, Status,
     datatype::{Datatype, Element},
@@ -63,27 +66,29 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
 /// Defines the blocking and the nonblocking form of each access.
 macro_rules! accesses {
-    ($($(#[$doc:meta])* $name:ident, $start:ident: $direction:ident, $is_collective:literal $(, $mut:tt)?;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident, $start:ident $mpi:literal: $direction:ident, $is_collective:literal, $buffer:ident::$select:ident $(, $mut:tt)?;)*) => {$(
         $(#[$doc])*
-        pub fn $name<E: Element>(&self, at: impl Into<At>, data: &$($mut)? [E]) -> Result<Status> {
+        pub fn $name<E: Element>(&self, at: impl Into<At>, data: &$($mut)? (impl $buffer<E> + ?Sized)) -> Result<Status> {
             // SAFETY: the access ends before the borrow, which is mutable for a read.
-            let (transfer, items) = unsafe { describe($direction, at.into(), $is_collective, data.into()) }?;
+            let (transfer, items) = unsafe { describe($direction, at.into(), $is_collective, &data.$select().0) }?;
             self.raw.transfer(transfer, items).to_result()
         }
 
         #[doc = concat!("Starts a [`Self::", stringify!($name), "`], which goes on while the program computes.")]
+        #[doc(alias = $mpi)]
         pub fn $start<'s, E: Element>(
             &self,
             scope: &'s Scope<'s, '_>,
             at: impl Into<At>,
-            data: &'s $($mut)? [E],
+            data: &'s $($mut)? (impl $buffer<E> + ?Sized),
         ) -> Result<Request<'s, E>> {
             scope.operations.check_engine(self.raw.comm())?;
-            let data = NonNull::from(data);
-            let lent = if $direction == Read { data } else { Request::NO_DATA };
+            let places = data.$select().0;
+            let slice = places.slice().filter(|_| $direction == Read);
+            let lent = slice.map_or(Request::NO_DATA, |it| (it, Check::NONE));
             // SAFETY: the borrow outlasts the scope, which waits for the access. It is mutable for a read.
             unsafe {
-                let (transfer, items) = describe($direction, at.into(), $is_collective, data)?;
+                let (transfer, items) = describe($direction, at.into(), $is_collective, &places)?;
                 Ok(Request::started(&scope.operations, self.raw.start(transfer, items), lent))
             }
         }
@@ -94,24 +99,26 @@ impl<T: Threading> File<'_, T> {
     accesses! {
         /// Fills `data` from `at` on. The status shows how much there was before the end of the file.
         #[doc(alias("MPI_File_read", "MPI_File_read_at", "MPI_File_read_shared"))]
-        read, iread: Read, false, mut;
+        read, iread "MPI_File_iread": Read, false, AsBufferMut::selection_mut, mut;
         /// As [`Self::read`], together with all other members, which makes short runs much faster.
         #[doc(alias("MPI_File_read_all", "MPI_File_read_at_all", "MPI_File_read_ordered"))]
-        read_all, iread_all: Read, true, mut;
+        read_all, iread_all "MPI_File_iread_all": Read, true, AsBufferMut::selection_mut, mut;
         /// Writes all of `data` from `at` on.
         #[doc(alias("MPI_File_write", "MPI_File_write_at", "MPI_File_write_shared"))]
-        write, iwrite: Write, false;
+        write, iwrite "MPI_File_iwrite": Write, false, AsBuffer::selection;
         /// As [`Self::write`], together with all other members, which makes short runs much faster.
         #[doc(alias("MPI_File_write_all", "MPI_File_write_at_all", "MPI_File_write_ordered"))]
-        write_all, iwrite_all: Write, true;
+        write_all, iwrite_all "MPI_File_iwrite_all": Write, true, AsBuffer::selection;
     }
 
     /// Sets this member's view, and both file pointers to its start. It is collective.
+    #[doc(alias = "MPI_File_set_view")]
     pub fn set_view(&self, view: View) -> Result<()> {
         self.raw.set_view(Ok(view), &Info::new())
     }
 
     /// Closes it. It is collective.
+    #[doc(alias = "MPI_File_close")]
     pub fn close(self) -> Result<()> {
         self.raw.close()
     }
@@ -131,36 +138,52 @@ macro_rules! untyped {
 
 untyped! {
     /// This member's view.
+    #[doc(alias = "MPI_File_get_view")]
     view() -> View;
     /// Its members.
+    #[doc(alias = "MPI_File_get_group")]
     group() -> &Group;
     /// How it was opened.
+    #[doc(alias = "MPI_File_get_amode")]
     mode() -> Mode;
     /// Its length in bytes.
+    #[doc(alias = "MPI_File_get_size")]
     size() -> Result<u64>;
     /// Cuts it off at `size` bytes, or extends it with zeros. It is collective.
+    #[doc(alias = "MPI_File_set_size")]
     set_size(size: u64) -> Result<()>;
     /// Allocates storage for its first `size` bytes. It is collective.
+    #[doc(alias = "MPI_File_preallocate")]
     preallocate(size: u64) -> Result<()>;
     /// Has all members' writes reach the device, and makes them visible to all. It is collective.
+    #[doc(alias = "MPI_File_sync")]
     sync() -> Result<()>;
     /// Whether it is in atomic mode.
+    #[doc(alias = "MPI_File_get_atomicity")]
     is_atomic() -> bool;
     /// In atomic mode each access happens as a whole, and is then visible to all. It is collective.
+    #[doc(alias = "MPI_File_set_atomicity")]
     set_atomic(is_atomic: bool) -> Result<()>;
     /// The hints in effect.
+    #[doc(alias = "MPI_File_get_info")]
     hints() -> Result<Info>;
     /// Changes these hints, and keeps the others. It is collective.
+    #[doc(alias = "MPI_File_set_info")]
     set_hints(hints: &Info) -> Result<()>;
     /// The byte of the file at which the view's etype number `offset` begins.
+    #[doc(alias = "MPI_File_get_byte_offset")]
     byte_offset(offset: u64) -> Result<u64>;
     /// The individual file pointer, in etypes.
+    #[doc(alias = "MPI_File_get_position")]
     position() -> Result<u64>;
     /// Moves the individual file pointer, by etypes.
+    #[doc(alias = "MPI_File_seek")]
     seek(to: SeekFrom) -> Result<()>;
     /// The shared file pointer, in etypes.
+    #[doc(alias = "MPI_File_get_position_shared")]
     shared_position() -> Result<u64>;
     /// Moves the shared file pointer, by etypes. It is collective.
+    #[doc(alias = "MPI_File_seek_shared")]
     seek_shared(to: SeekFrom) -> Result<()>;
 }
 
@@ -170,9 +193,10 @@ unsafe fn describe<E: Element>(
     direction: Direction,
     at: At,
     is_collective: bool,
-    data: NonNull<[E]>,
+    places: &Places<E>,
 ) -> Result<(Transfer, Items)> {
+    let (datatype, count) = places.datatype(Datatype::of::<E>())?;
     // SAFETY: the caller's promise, and any bytes make a valid element.
-    let items = unsafe { Items::new(data.as_ptr().cast(), data.len(), Datatype::of::<E>()) }?;
+    let items = unsafe { Items::new(places.first.as_ptr().cast(), count, datatype) }?;
     Ok((Transfer { direction, at, is_collective }, items))
 }

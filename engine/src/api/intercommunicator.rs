@@ -34,11 +34,13 @@ impl<'u, T: Threading> Intercommunicator<'u, T> {
     }
 
     /// The members of the other side.
+    #[doc(alias = "MPI_Comm_remote_group")]
     pub fn remote_group(&self) -> &Group {
         self.raw.targets()
     }
 
     /// The number of processes on the other side.
+    #[doc(alias = "MPI_Comm_remote_size")]
     pub fn remote_size(&self) -> u32 {
         self.remote_group().size()
     }
@@ -59,6 +61,7 @@ impl<'u, T: Threading> Intercommunicator<'u, T> {
     }
 
     /// The communicator of both groups. The side that passes `high` comes second.
+    #[doc(alias = "MPI_Intercomm_merge")]
     pub fn merge(&self, high: bool) -> Result<Communicator<'u, T>> {
         self.block_on(self.raw.merge(high)).map(Communicator::new)
     }
@@ -74,6 +77,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
     ///
     /// The member with rank `leader` reaches the other group's leader as `remote_leader` on
     /// `bridge`. Creations that the two lead at the same time must differ in `tag`.
+    #[doc(alias = "MPI_Intercomm_create")]
     pub fn create_inter(
         &self,
         leader: u32,

@@ -7,6 +7,7 @@ use crate::{Result, raw::Division};
 
 impl<T: Threading> Universe<T> {
     /// The hardware that the calling thread is confined to now.
+    #[doc(alias = "MPI_Get_hw_resource_info")]
     pub fn locality(&self) -> Locality {
         self.engine().locality()
     }
@@ -15,6 +16,7 @@ impl<T: Threading> Universe<T> {
 impl<T: Threading> Communicator<'_, T> {
     /// A communicator for each instance of `resource`, ranked by key and then by rank here. A
     /// member that spans several instances gets none.
+    #[doc(alias = "MPI_Comm_split_type")]
     pub fn split_by_resource(&self, resource: Resource, key: i32) -> Result<Option<Self>> {
         let made = self.block_on(self.raw.divide(Some(Division::By(resource)), key))?;
         Ok(made.map(|(comm, _)| Self::new(comm)))

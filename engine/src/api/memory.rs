@@ -21,6 +21,7 @@ pub struct Memory<E: Pod> {
 impl<T: Threading> Universe<T> {
     /// `len` zeros, in memory that is faster than a vector's for long messages. It is MPI's
     /// `MPI_Alloc_mem`: other ranks on the node map it, and RDMA keeps it registered.
+    #[doc(alias = "MPI_Alloc_mem")]
     pub fn allocate<E: Pod>(&self, len: usize) -> Result<Memory<E>> {
         let Some(size) = len.checked_mul(size_of::<E>()) else {
             fail!(NoMem, "cannot allocate {len} elements of {} bytes", size_of::<E>());

@@ -14,36 +14,43 @@ const INFALLIBLE: &str = "the callbacks of an `Attribute` cannot fail";
 
 impl<T: Threading> Communicator<'_, T> {
     /// The name that it was given, which is at first empty.
+    #[doc(alias = "MPI_Comm_get_name")]
     pub fn name(&self) -> String {
         String::from_utf8_lossy(&self.raw.metadata().name().unwrap_or_default()).into()
     }
 
     /// Names it. A duplicate does not inherit the name.
+    #[doc(alias = "MPI_Comm_set_name")]
     pub fn set_name(&self, name: &str) {
         self.raw.set_name(name.as_bytes());
     }
 
     /// The hints that it was given.
+    #[doc(alias = "MPI_Comm_get_info")]
     pub fn info(&self) -> Info {
         self.raw.metadata().hints()
     }
 
     /// Sets these hints, and keeps the others. A duplicate does not inherit them.
+    #[doc(alias = "MPI_Comm_set_info")]
     pub fn set_info(&self, hints: &Info) {
         self.raw.metadata().update_hints(hints);
     }
 
     /// Its attribute of type `A`.
+    #[doc(alias = "MPI_Comm_get_attr")]
     pub fn attribute<A: Attribute>(&self) -> Option<Arc<A>> {
         self.raw.metadata().attributes.get(AttributeKey::Type(TypeId::of::<A>()))
     }
 
     /// Makes `value` its attribute of type `A`, in place of any that it had.
+    #[doc(alias("MPI_Comm_set_attr", "MPI_Comm_create_keyval"))]
     pub fn set_attribute<A: Attribute>(&self, value: A) {
         self.raw.metadata().attributes.set(NO_HANDLE, value).expect(INFALLIBLE);
     }
 
     /// Removes its attribute of type `A`.
+    #[doc(alias = "MPI_Comm_delete_attr")]
     pub fn delete_attribute<A: Attribute>(&self) {
         let key = AttributeKey::Type(TypeId::of::<A>());
         self.raw.metadata().attributes.delete(NO_HANDLE, key).expect(INFALLIBLE);

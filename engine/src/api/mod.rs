@@ -1,52 +1,60 @@
 //! The safe, typed API: lifetimes and marker types carry the raw layer's safety contracts.
 
+mod buffers;
 mod collective;
 mod communicator;
 mod completion;
+mod counts;
 mod creation;
+mod datatype;
+mod debug;
 mod dynamic;
 mod fault_tolerance;
 mod file;
+mod future;
 mod intercommunicator;
 mod locality;
 mod memory;
 mod metadata;
+#[cfg(feature = "serde")]
+mod objects;
 mod partitioned;
 mod point_to_point;
+mod reduction;
 mod request;
 mod scope;
 mod session;
+#[doc(hidden)]
+pub mod testing;
 mod topology;
 mod universe;
+mod values;
 mod window;
 
-use bytemuck::Pod;
+#[doc(hidden)]
+pub use buffers::data;
+pub use buffers::{AsBuffer, AsBufferMut, Selection, SelectionMut, data::Data};
+use buffers::{lend, lend_mut};
 pub use collective::Collectives;
 pub use communicator::Communicator;
 pub use completion::{test_all, test_any, test_some, wait_all, wait_any, wait_some};
+pub use counts::{Counts, Displaced};
 pub use creation::Duplication;
 pub use dynamic::Port;
 pub use fault_tolerance::Underway;
 pub use file::File;
+pub use future::{Futures, Pending};
 pub use intercommunicator::Intercommunicator;
 pub use locality::{Cpus, Locality, Resource};
 pub use memory::Memory;
+pub use num_complex::Complex;
 pub use partitioned::{Partition, PartitionedReceive, PartitionedSend};
-pub use point_to_point::Message;
-pub use request::Request;
+pub use point_to_point::{Message, Tags};
+pub use reduction::{Located, Operation, Reducible, reduce_local};
+pub use request::{AnyRequest, Request};
 pub use scope::Scope;
 pub use session::Session;
 pub use universe::{
     Funneled, Multiple, Threading, Universe, check_settings, init, init_multiple, init_with,
 };
 pub use window::{Epoch, Lock, Window};
-
-use crate::{Buffer, buffer::lend_mut};
-
-/// # Safety
-/// Nothing writes `data` until the operation given the result is complete, and that one only sends.
-#[inline(always)]
-unsafe fn lend<E: Pod>(data: &[E]) -> Buffer {
-    // SAFETY: the caller's promise.
-    unsafe { Buffer::contiguous(data.as_ptr().cast(), size_of_val(data)) }
-}

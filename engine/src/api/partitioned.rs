@@ -73,6 +73,7 @@ unsafe impl<E: Send> Send for Partition<'_, E, Multiple> {}
 impl<T: Threading> Communicator<'_, T> {
     /// A send of `data` in equal `partitions`. Sends and receives with one peer and tag pair up in
     /// the order in which they are made.
+    #[doc(alias = "MPI_Psend_init")]
     pub fn psend_init<'s, E: Pod>(
         &self,
         scope: &'s Scope<'s, '_>,
@@ -87,6 +88,7 @@ impl<T: Threading> Communicator<'_, T> {
     }
 
     /// A receive of as many bytes as its send has, in its own number of `partitions`.
+    #[doc(alias = "MPI_Precv_init")]
     pub fn precv_init<'s, E: Pod>(
         &self,
         scope: &'s Scope<'s, '_>,
@@ -149,6 +151,7 @@ impl<E> PartitionedReceive<'_, E> {
     }
 
     /// Makes progress, and gives a partition's elements if they have arrived.
+    #[doc(alias = "MPI_Parrived")]
     pub fn arrived(&self, partition: usize) -> Result<Option<&[E]>> {
         // SAFETY: nothing writes them before the next start, which needs this borrow to end.
         Ok(self.0.raw.has_arrived(partition)?.then(|| unsafe { self.0.part(partition).as_ref() }))
@@ -172,6 +175,7 @@ impl<E, T: Threading> Partition<'_, E, T> {
     }
 
     /// Sends it.
+    #[doc(alias = "MPI_Pready")]
     pub fn ready(self) -> Result<()> {
         self.send.ready(std::iter::once(self.index))
     }

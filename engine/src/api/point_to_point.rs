@@ -1,13 +1,16 @@
 //! Typed sends, receives and probes.
 
-use std::{marker::PhantomData, ptr::NonNull, sync::Arc};
+use std::{marker::PhantomData, sync::Arc};
 
-use bytemuck::Pod;
-
-use super::{Communicator, Request, Scope, Threading, lend, lend_mut};
+use super::{
+    AsBuffer, AsBufferMut, Communicator, Data, Request, Scope, Threading,
+    buffers::{Lent, receive_new},
+    lend, lend_mut,
+};
 use crate::{
     Buffer, Result,
     error::fail,
+    fallible,
     raw::{self, Mode, SendBuffer, Status},
 };
 
@@ -17,15 +20,28 @@ pub struct Message<'u, T: Threading> {
     universe: PhantomData<Communicator<'u, T>>,
 }
 
-/// `buffer` as a [`Buffer`], and as the pointer through which its request gives it back.
-///
-/// # Safety
-/// As for [`lend_mut`].
-#[inline(always)]
-pub(super) unsafe fn lend_to_request<E: Pod>(buffer: &mut [E]) -> (Buffer, NonNull<[E]>) {
-    let (bytes, buffer) = (size_of_val(buffer), NonNull::from(buffer));
-    // SAFETY: the caller's promise.
-    (unsafe { Buffer::contiguous(buffer.as_ptr().cast(), bytes) }, buffer)
+/// The tags of an exchange. One number stands for both, and a pair for the send's and the receive's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tags(i32, i32);
+
+impl From<i32> for Tags {
+    fn from(both: i32) -> Self {
+        Self(both, both)
+    }
+}
+
+impl From<(i32, i32)> for Tags {
+    fn from((send, receive): (i32, i32)) -> Self {
+        Self(send, receive)
+    }
+}
+
+impl Status {
+    /// The number of whole elements of type `E` in the message.
+    #[doc(alias = "MPI_Get_count")]
+    pub fn count<E: Data>(&self) -> usize {
+        self.bytes.checked_div(E::SIZE).unwrap_or(0)
+    }
 }
 
 /// Blocking calls. A source may be [`ANY_SOURCE`](crate::ANY_SOURCE), and a receive's tag
@@ -33,79 +49,116 @@ pub(super) unsafe fn lend_to_request<E: Pod>(buffer: &mut [E]) -> (Buffer, NonNu
 impl<'u, T: Threading> Communicator<'u, T> {
     /// Sends `data`. A large message waits for its receive.
     #[inline]
-    pub fn send<E: Pod>(&self, data: &[E], to: u32, tag: i32) -> Result<()> {
+    #[doc(alias("MPI_Send", "MPI_Rsend"))]
+    pub fn send<E: Data>(
+        &self,
+        data: &(impl AsBuffer<E> + ?Sized),
+        to: u32,
+        tag: i32,
+    ) -> Result<()> {
         // SAFETY: the send is complete on return.
-        self.raw.send(unsafe { lend(data) }, to, tag, Mode::Standard)
+        self.raw.send(unsafe { lend(data) }?, to, tag, Mode::Standard)
     }
 
     /// Sends `data`, and waits until it has matched a receive.
-    pub fn ssend<E: Pod>(&self, data: &[E], to: u32, tag: i32) -> Result<()> {
+    #[doc(alias = "MPI_Ssend")]
+    pub fn ssend<E: Data>(
+        &self,
+        data: &(impl AsBuffer<E> + ?Sized),
+        to: u32,
+        tag: i32,
+    ) -> Result<()> {
         // SAFETY: the send is complete on return.
-        self.raw.send(unsafe { lend(data) }, to, tag, Mode::Synchronous)
+        self.raw.send(unsafe { lend(data) }?, to, tag, Mode::Synchronous)
     }
 
     /// Sends a copy of `data`, charged to `allowance`, and never waits for the receiver.
-    pub fn bsend<E: Pod>(
+    #[doc(alias("MPI_Bsend", "MPI_Ibsend", "MPI_Buffer_attach"))]
+    pub fn bsend<E: Data>(
         &self,
         allowance: &Arc<SendBuffer>,
-        data: &[E],
+        data: &(impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
     ) -> Result<()> {
         // SAFETY: the data has been copied on return.
-        self.raw.bsend(allowance, unsafe { lend(data) }, to, tag)
+        self.raw.bsend(allowance, unsafe { lend(data) }?, to, tag)
     }
 
     /// Receives into `buffer`.
     #[inline]
-    pub fn recv<E: Pod>(&self, buffer: &mut [E], source: u32, tag: i32) -> Result<Status> {
-        // SAFETY: the receive is complete on return.
-        self.raw.recv(unsafe { lend_mut(buffer) }, source, tag).to_result()
-    }
-
-    /// Receives a message of any length.
-    pub fn recv_vec<E: Pod>(&self, source: u32, tag: i32) -> Result<(Vec<E>, Status)> {
-        let message = self.mprobe(source, tag)?;
-        let status = message.status();
-        if status.count::<E>() * size_of::<E>() != status.bytes {
-            let (bytes, element) = (status.bytes, std::any::type_name::<E>());
-            fail!(Type, "a message of {bytes} bytes is not a whole number of {element}");
-        }
-        let mut data = vec![E::zeroed(); status.count::<E>()];
-        message.recv(&mut data).map(|status| (data, status))
-    }
-
-    /// Sends to `to` and receives from `source` at once, with one tag, so that a ring of such
-    /// calls cannot deadlock.
-    pub fn sendrecv<E: Pod>(
+    #[doc(alias = "MPI_Recv")]
+    pub fn recv<E: Data>(
         &self,
-        data: &[E],
-        to: u32,
-        buffer: &mut [E],
+        buffer: &mut (impl AsBufferMut<E> + ?Sized),
         source: u32,
         tag: i32,
     ) -> Result<Status> {
+        // SAFETY: the receive is complete on return.
+        let Lent { buffer, check, .. } = unsafe { lend_mut(buffer) }?;
+        check.after(self.raw.recv(buffer, source, tag).to_result())
+    }
+
+    /// Receives a message of any length.
+    pub fn recv_vec<E: Data>(&self, source: u32, tag: i32) -> Result<(Vec<E>, Status)> {
+        self.mprobe(source, tag)?.recv_vec()
+    }
+
+    /// Sends to `to` and receives from `source` at once, so that a ring of such calls cannot deadlock.
+    /// `tags` is one for both, or a pair.
+    #[doc(alias = "MPI_Sendrecv")]
+    pub fn sendrecv<E: Data>(
+        &self,
+        data: &(impl AsBuffer<E> + ?Sized),
+        to: u32,
+        buffer: &mut (impl AsBufferMut<E> + ?Sized),
+        source: u32,
+        tags: impl Into<Tags>,
+    ) -> Result<Status> {
         // SAFETY: both are complete on return.
-        let (data, buffer) = unsafe { (lend(data), lend_mut(buffer)) };
-        self.raw.sendrecv((data, to, tag), (buffer, source, tag)).to_result()
+        let (data, Lent { buffer, check, .. }) = unsafe { (lend(data)?, lend_mut(buffer)?) };
+        let Tags(send, receive) = tags.into();
+        check.after(self.raw.sendrecv((data, to, send), (buffer, source, receive)).to_result())
+    }
+
+    /// As [`Self::sendrecv`], with one buffer. What is sent is copied first.
+    #[doc(alias = "MPI_Sendrecv_replace")]
+    pub fn sendrecv_replace<E: Data>(
+        &self,
+        buffer: &mut (impl AsBufferMut<E> + ?Sized),
+        to: u32,
+        source: u32,
+        tags: impl Into<Tags>,
+    ) -> Result<Status> {
+        // SAFETY: both are complete on return.
+        let Lent { buffer, check, .. } = unsafe { lend_mut(buffer) }?;
+        let (mut copy, Tags(send, receive)) = (fallible::zeroed::<u8>(buffer.len())?, tags.into());
+        buffer.read(0, &mut copy);
+        // SAFETY: as above.
+        let data = unsafe { lend(&copy) }?;
+        check.after(self.raw.sendrecv((data, to, send), (buffer, source, receive)).to_result())
     }
 
     /// Waits for a message that a receive would match, and describes it.
+    #[doc(alias = "MPI_Probe")]
     pub fn probe(&self, source: u32, tag: i32) -> Result<Status> {
         self.raw.engine().block_on_probe(self.raw.probe(source, tag))
     }
 
     /// Describes the message that a receive would match, if there is one.
+    #[doc(alias = "MPI_Iprobe")]
     pub fn iprobe(&self, source: u32, tag: i32) -> Result<Option<Status>> {
         self.raw.iprobe(source, tag)
     }
 
     /// Waits for a message that a receive would match, and takes it.
+    #[doc(alias = "MPI_Mprobe")]
     pub fn mprobe(&self, source: u32, tag: i32) -> Result<Message<'u, T>> {
         self.raw.engine().block_on_probe(self.raw.mprobe(source, tag)).map(Message::new)
     }
 
     /// Takes the message that a receive would match, if there is one.
+    #[doc(alias = "MPI_Improbe")]
     pub fn improbe(&self, source: u32, tag: i32) -> Result<Option<Message<'u, T>>> {
         Ok(self.raw.improbe(source, tag)?.map(Message::new))
     }
@@ -115,10 +168,11 @@ impl<'u, T: Threading> Communicator<'u, T> {
 impl<T: Threading> Communicator<'_, T> {
     /// Starts a send.
     #[inline]
-    pub fn isend<'s, E: Pod>(
+    #[doc(alias("MPI_Isend", "MPI_Irsend"))]
+    pub fn isend<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        data: &'s [E],
+        data: &'s (impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
@@ -126,10 +180,11 @@ impl<T: Threading> Communicator<'_, T> {
     }
 
     /// Starts a send that ends only once it has matched a receive.
-    pub fn issend<'s, E: Pod>(
+    #[doc(alias = "MPI_Issend")]
+    pub fn issend<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        data: &'s [E],
+        data: &'s (impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
@@ -137,10 +192,10 @@ impl<T: Threading> Communicator<'_, T> {
     }
 
     #[inline(always)]
-    fn start_send<'s, E: Pod>(
+    fn start_send<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        data: &'s [E],
+        data: &'s (impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
         mode: Mode,
@@ -148,33 +203,36 @@ impl<T: Threading> Communicator<'_, T> {
         scope.operations.check_engine(&self.raw)?;
         // SAFETY: the borrow outlasts the scope, which waits for the send.
         unsafe {
-            let send = self.raw.isend(lend(data), to, tag, mode)?;
+            let send = self.raw.isend(lend(data)?, to, tag, mode)?;
             Ok(Request::started(&scope.operations, send, Request::NO_DATA))
         }
     }
 
     /// Starts a receive.
     #[inline]
-    pub fn irecv<'s, E: Pod>(
+    #[doc(alias = "MPI_Irecv")]
+    pub fn irecv<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        buffer: &'s mut [E],
+        buffer: &'s mut (impl AsBufferMut<E> + ?Sized),
         source: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
         scope.operations.check_engine(&self.raw)?;
         // SAFETY: the borrow outlasts the scope, which waits for the receive.
         unsafe {
-            let (raw, data) = lend_to_request(buffer);
-            Ok(Request::started(&scope.operations, self.raw.irecv(raw, source, tag)?, data))
+            let Lent { buffer, check, slice } = lend_mut(buffer)?;
+            let receive = self.raw.irecv(buffer, source, tag)?;
+            Ok(Request::started(&scope.operations, receive, (slice, check)))
         }
     }
 
     /// A send to [start](Request::start) many times. [`Request::data`] refills it in between.
-    pub fn send_init<'s, E: Pod>(
+    #[doc(alias("MPI_Send_init", "MPI_Ssend_init"))]
+    pub fn send_init<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        data: &'s mut [E],
+        data: &'s mut (impl AsBufferMut<E> + ?Sized),
         to: u32,
         tag: i32,
         mode: Mode,
@@ -186,10 +244,11 @@ impl<T: Threading> Communicator<'_, T> {
     }
 
     /// A receive to [start](Request::start) many times. [`Request::data`] reads it in between.
-    pub fn recv_init<'s, E: Pod>(
+    #[doc(alias = "MPI_Recv_init")]
+    pub fn recv_init<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        buffer: &'s mut [E],
+        buffer: &'s mut (impl AsBufferMut<E> + ?Sized),
         source: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
@@ -200,18 +259,18 @@ impl<T: Threading> Communicator<'_, T> {
     }
 
     /// The request for what `init` makes of `data`, which stays registered between starts.
-    pub(super) fn persistent_request<'s, E: Pod>(
+    pub(super) fn persistent_request<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
-        data: &'s mut [E],
+        data: &'s mut (impl AsBufferMut<E> + ?Sized),
         init: impl FnOnce(Buffer) -> Result<raw::Persistent>,
     ) -> Result<Request<'s, E>> {
         scope.operations.check_engine(&self.raw)?;
         // SAFETY: the borrow outlasts the scope, which waits for the operation and then drops it.
         unsafe {
-            let (buffer, data) = lend_to_request(data);
+            let Lent { buffer, check, slice } = lend_mut(data)?;
             let operation = init(buffer.clone())?.registering(self.raw.engine(), &buffer);
-            Ok(Request::persistent(&scope.operations, operation, data))
+            Ok(Request::persistent(&scope.operations, operation, (slice, check)))
         }
     }
 }
@@ -227,9 +286,42 @@ impl<T: Threading> Message<'_, T> {
     }
 
     /// Receives it into `buffer`.
-    pub fn recv<E: Pod>(self, buffer: &mut [E]) -> Result<Status> {
-        let engine = Arc::clone(self.raw.comm().engine());
+    #[doc(alias = "MPI_Mrecv")]
+    pub fn recv<E: Data>(self, buffer: &mut (impl AsBufferMut<E> + ?Sized)) -> Result<Status> {
         // SAFETY: the receive is complete on return.
-        engine.wait(&self.raw.irecv(unsafe { lend_mut(buffer) })).to_result()
+        let Lent { buffer, check, .. } = unsafe { lend_mut(buffer) }?;
+        check.after(self.receive(buffer))
+    }
+
+    /// Receives it into a new vector.
+    pub fn recv_vec<E: Data>(self) -> Result<(Vec<E>, Status)> {
+        let status = self.status();
+        if status.count::<E>() * E::SIZE != status.bytes {
+            let (bytes, element) = (status.bytes, std::any::type_name::<E>());
+            fail!(Type, "a message of {bytes} bytes is not a whole number of {element}");
+        }
+        // SAFETY: the receive is complete on return.
+        let data = unsafe { receive_new(status.count::<E>(), |it| self.receive(it).map(drop)) }?;
+        Ok((data, status))
+    }
+
+    /// Starts to receive it into `buffer`.
+    #[doc(alias = "MPI_Imrecv")]
+    pub fn irecv<'s, E: Data>(
+        self,
+        scope: &'s Scope<'s, '_>,
+        buffer: &'s mut (impl AsBufferMut<E> + ?Sized),
+    ) -> Result<Request<'s, E>> {
+        scope.operations.check_engine(self.raw.comm())?;
+        // SAFETY: the borrow outlasts the scope, which waits for the receive.
+        unsafe {
+            let Lent { buffer, check, slice } = lend_mut(buffer)?;
+            Ok(Request::started(&scope.operations, self.raw.irecv(buffer), (slice, check)))
+        }
+    }
+
+    fn receive(self, buffer: Buffer) -> Result<Status> {
+        let engine = Arc::clone(self.raw.comm().engine());
+        engine.wait(&self.raw.irecv(buffer)).to_result()
     }
 }

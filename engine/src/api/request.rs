@@ -2,7 +2,12 @@
 
 use std::{marker::PhantomData, ptr::NonNull};
 
-use super::scope::{Entry, Operations};
+use sealed::State;
+
+use super::{
+    buffers::Check,
+    scope::{Entry, Operations},
+};
 use crate::{
     Result,
     error::fail,
@@ -24,7 +29,8 @@ pub struct Request<'scope, E> {
 
 impl<'scope, E> Request<'scope, E> {
     /// For an operation that was lent nothing mutably.
-    pub(super) const NO_DATA: NonNull<[E]> = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+    pub(super) const NO_DATA: (NonNull<[E]>, Check) =
+        (NonNull::slice_from_raw_parts(NonNull::dangling(), 0), Check::NONE);
 
     /// # Safety
     /// `data` is borrowed mutably for `'scope`, and only `operation` uses it.
@@ -32,9 +38,9 @@ impl<'scope, E> Request<'scope, E> {
     pub(super) unsafe fn started(
         operations: &'scope Operations<'scope>,
         operation: raw::Request,
-        data: NonNull<[E]>,
+        (data, check): (NonNull<[E]>, Check),
     ) -> Self {
-        Self::new(operations, Entry { active: Some(operation), persistent: None }, data)
+        Self::new(operations, Entry { active: Some(operation), persistent: None, check }, data)
     }
 
     /// # Safety
@@ -42,9 +48,9 @@ impl<'scope, E> Request<'scope, E> {
     pub(super) unsafe fn persistent(
         operations: &'scope Operations<'scope>,
         operation: Persistent,
-        data: NonNull<[E]>,
+        (data, check): (NonNull<[E]>, Check),
     ) -> Self {
-        Self::new(operations, Entry { active: None, persistent: Some(operation) }, data)
+        Self::new(operations, Entry { active: None, persistent: Some(operation), check }, data)
     }
 
     #[inline(always)]
@@ -54,6 +60,7 @@ impl<'scope, E> Request<'scope, E> {
     }
 
     /// Starts a persistent operation that is not active.
+    #[doc(alias("MPI_Start", "MPI_Startall"))]
     pub fn start(&mut self) -> Result<()> {
         let entry = &mut self.operations.entries.borrow_mut()[self.key];
         match &mut entry.persistent {
@@ -71,12 +78,15 @@ impl<'scope, E> Request<'scope, E> {
     ///
     /// After [`ProcFailedPending`](crate::ErrorClass::ProcFailedPending) it is still active.
     #[inline]
+    #[doc(alias = "MPI_Wait")]
     pub fn wait(&mut self) -> Result<Status> {
         self.active = false;
         let operation = self.operations.entries.borrow_mut()[self.key].active.take();
         let Some(operation) = operation else { return Ok(Status::EMPTY) };
         match self.operations.engine.wait_for_requests(|| operation.outcome_or_stall()) {
-            Ok(outcome) => outcome.to_result(),
+            Ok(outcome) => {
+                self.operations.entries.borrow()[self.key].check.after(outcome.to_result())
+            }
             Err(stall) => {
                 self.operations.entries.borrow_mut()[self.key].active = Some(operation);
                 self.active = true;
@@ -86,6 +96,7 @@ impl<'scope, E> Request<'scope, E> {
     }
 
     /// Makes progress, and gives what [`Self::wait`] would if that would not have to wait.
+    #[doc(alias = "MPI_Test")]
     pub fn test(&mut self) -> Result<Option<Status>> {
         if self.is_pending() {
             self.operations.engine.progress();
@@ -94,6 +105,7 @@ impl<'scope, E> Request<'scope, E> {
     }
 
     /// Tries to cancel a send or receive. It must still be waited for, and its status shows whether it was.
+    #[doc(alias = "MPI_Cancel")]
     pub fn cancel(&self) {
         if let Some(operation) = &self.operations.entries.borrow()[self.key].active {
             self.operations.engine.cancel(operation);
@@ -106,7 +118,8 @@ impl<'scope, E> Request<'scope, E> {
         self.active
     }
 
-    /// The buffer that was lent mutably, while the request is inactive.
+    /// The buffer that was lent mutably, while the request is inactive. It is empty if its elements are
+    /// not contiguous.
     pub fn data(&mut self) -> Option<&mut [E]> {
         if self.active {
             return None;
@@ -115,15 +128,74 @@ impl<'scope, E> Request<'scope, E> {
         Some(unsafe { self.data.as_mut() })
     }
 
+    /// The request without its element type, so that [`wait_all`](super::wait_all) and its kin can take
+    /// several types at once.
+    pub fn untyped(&mut self) -> &mut (dyn AnyRequest + 'scope) {
+        self
+    }
+}
+
+/// A [`Request`] of any element type.
+pub trait AnyRequest: sealed::State {}
+
+impl<R: sealed::State + ?Sized> AnyRequest for R {}
+
+pub(super) mod sealed {
+    use crate::{Result, Status, raw::Engine};
+
+    pub trait State {
+        fn engine(&self) -> &Engine;
+        fn is_started(&self) -> bool;
+        fn is_pending(&self) -> bool;
+        fn has_failed(&self) -> bool;
+        fn finish(&mut self) -> Result<Status>;
+    }
+
+    impl<R: State + ?Sized> State for &mut R {
+        fn engine(&self) -> &Engine {
+            R::engine(self)
+        }
+
+        fn is_started(&self) -> bool {
+            R::is_started(self)
+        }
+
+        fn is_pending(&self) -> bool {
+            R::is_pending(self)
+        }
+
+        fn has_failed(&self) -> bool {
+            R::has_failed(self)
+        }
+
+        fn finish(&mut self) -> Result<Status> {
+            R::finish(self)
+        }
+    }
+}
+
+impl<E> State for Request<'_, E> {
+    fn engine(&self) -> &raw::Engine {
+        self.operations.engine
+    }
+
+    fn is_started(&self) -> bool {
+        self.active
+    }
+
     #[inline]
-    pub(super) fn is_pending(&self) -> bool {
+    fn is_pending(&self) -> bool {
         let entries = self.operations.entries.borrow();
         entries[self.key].active.as_ref().is_some_and(|it| !it.is_complete() && !it.is_stalled())
     }
 
-    pub(super) fn has_failed(&self) -> bool {
+    fn has_failed(&self) -> bool {
         let entries = self.operations.entries.borrow();
         entries[self.key].active.as_ref().is_some_and(raw::Request::has_failed)
+    }
+
+    fn finish(&mut self) -> Result<Status> {
+        self.wait()
     }
 }
 

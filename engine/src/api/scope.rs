@@ -1,10 +1,10 @@
 //! Scopes: what keeps a forgotten request from outliving its buffer.
 
-use std::{cell::RefCell, marker::PhantomData};
+use std::{cell::RefCell, fmt::Debug, marker::PhantomData};
 
 use slab::Slab;
 
-use super::{Communicator, Threading};
+use super::{Communicator, Threading, buffers::Check};
 use crate::{
     Error, Result,
     error::fail,
@@ -31,6 +31,7 @@ pub(super) struct Operations<'a> {
 pub(super) struct Entry {
     pub(super) active: Option<raw::Request>,
     pub(super) persistent: Option<Persistent>,
+    pub(super) check: Check,
 }
 
 impl<T: Threading> Communicator<'_, T> {
@@ -73,11 +74,43 @@ impl<T: Threading> Communicator<'_, T> {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
+        self.run_scope(body, Error::to_string)
+    }
+
+    /// As [`Self::scope`], for a body that fails with the program's own error type.
+    ///
+    /// ```
+    /// # fn main() -> anyhow::Result<()> {
+    /// # let universe = twill::init()?;
+    /// # let world = universe.world();
+    /// let mut text = *b"12";
+    /// let number = world.try_scope(|scope| {
+    ///     let mut request = world.nonblocking(scope).bcast(&mut text, 0)?;
+    ///     request.wait()?;
+    ///     anyhow::Ok(str::from_utf8(request.data().unwrap())?.parse::<u32>()?)
+    /// })?;
+    /// assert_eq!(number, 12);
+    /// # drop(world); Ok(universe.finalize()?) }
+    /// ```
+    pub fn try_scope<'env, R, X: From<Error> + Debug>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R, X>,
+    ) -> Result<R, X> {
+        self.run_scope(body, |error| format!("{error:?}"))
+    }
+
+    #[inline(always)]
+    fn run_scope<'env, R, X: From<Error>>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R, X>,
+        describe: fn(&X) -> String,
+    ) -> Result<R, X> {
         let operations = Operations { engine: self.raw.engine(), entries: RefCell::default() };
         let scope = Scope { operations, lifetimes: PhantomData };
         let mut on_failure = CancelOnDrop(&scope.operations, None);
-        let result = body(&scope).and_then(|value| scope.operations.wait_for_all().map(|()| value));
-        result.inspect_err(|error| on_failure.1 = Some(error.clone()))
+        let result =
+            body(&scope).and_then(|value| Ok(scope.operations.wait_for_all().map(|()| value)?));
+        result.inspect_err(|error| on_failure.1 = Some(describe(error)))
     }
 }
 
@@ -101,6 +134,7 @@ impl Operations<'_> {
                 || request.outcome_or_stall().or_else(|| watch.has_new_failure().then(failure)?);
             self.engine.wait_for_requests(ended)?.to_result()?;
         }
+        entries.iter().try_for_each(|(_, entry)| entry.check.after(Ok(())))?;
         drop(entries);
         self.entries.borrow_mut().clear();
         Ok(())
@@ -108,7 +142,7 @@ impl Operations<'_> {
 }
 
 /// Cancels what is still in flight, and waits until no buffer is in use.
-struct CancelOnDrop<'a>(&'a Operations<'a>, Option<Error>);
+struct CancelOnDrop<'a>(&'a Operations<'a>, Option<String>);
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
@@ -125,7 +159,7 @@ impl Drop for CancelOnDrop<'_> {
         for request in active() {
             engine.wait_for_requests(|| {
                 if let Some(error) = self.1.as_ref().filter(|_| is_uncancellable(request)) {
-                    report_wait_reason(|| WaitReason::FailedScope(error.to_string()));
+                    report_wait_reason(|| WaitReason::FailedScope(error.clone()));
                 }
                 request.outcome()
             });

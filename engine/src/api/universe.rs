@@ -57,11 +57,13 @@ pub struct Universe<T: Threading = Funneled> {
 }
 
 /// Joins the job that this process was launched in. With no launcher it is a world of one.
+#[doc(alias = "MPI_Init")]
 pub fn init() -> Result<Universe> {
     Universe::join()
 }
 
 /// As [`init`], for a process in which several threads communicate.
+#[doc(alias = "MPI_Init_thread")]
 pub fn init_multiple() -> Result<Universe<Multiple>> {
     Universe::join()
 }
@@ -86,7 +88,7 @@ pub fn check_settings(settings: &Settings) -> Result<()> {
 }
 
 impl<T: Threading> Universe<T> {
-    fn join() -> Result<Self> {
+    pub(super) fn join() -> Result<Self> {
         // SAFETY: with `Funneled`, neither the universe nor anything from it can leave this thread.
         Self::with_engine(unsafe { Engine::from_environment(T::THREADS)? })
     }
@@ -105,18 +107,27 @@ impl<T: Threading> Universe<T> {
     }
 
     /// The processes that were launched together.
+    #[doc(alias = "MPI_COMM_WORLD")]
     pub fn world(&self) -> Communicator<'_, T> {
         Communicator::new(self.world.clone())
     }
 
     /// This process alone.
+    #[doc(alias = "MPI_COMM_SELF")]
     pub fn alone(&self) -> Communicator<'_, T> {
         Communicator::new(self.alone.clone())
     }
 
     /// The time since this process joined.
+    #[doc(alias = "MPI_Wtime")]
     pub fn elapsed(&self) -> Duration {
         self.engine().now()
+    }
+
+    /// The name of this process's host.
+    #[doc(alias = "MPI_Get_processor_name")]
+    pub fn processor_name(&self) -> String {
+        twill_transport::host_name()
     }
 
     /// How many messages were dropped because their communicator had been freed.
@@ -125,6 +136,7 @@ impl<T: Threading> Universe<T> {
     }
 
     /// Waits for the rest of the world to finalize too, and leaves the job in good order.
+    #[doc(alias = "MPI_Finalize")]
     pub fn finalize(self) -> Result<()> {
         self.engine().block_on(self.engine().finalize())
     }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Communicator, Funneled, Threading, Universe, lend, lend_mut};
+use super::{AsBuffer, AsBufferMut, Communicator, Funneled, Threading, Universe, lend, lend_mut};
 pub use crate::raw::Lock;
 use crate::{
     Buffer, Result,
@@ -43,6 +43,7 @@ pub struct Epoch<'env, E> {
 
 impl<'u, T: Threading> Communicator<'u, T> {
     /// Creates a window in which this member has `len` zeros. Every member calls it.
+    #[doc(alias("MPI_Win_allocate", "MPI_Win_create"))]
     pub fn window<E: Element>(&self, len: usize) -> Result<Window<'u, E, T>> {
         let size = len.saturating_mul(size_of::<E>());
         let source = Source::Allocated { size, alignment: align_of::<E>() };
@@ -55,6 +56,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
 impl<E: Element, T: Threading> Window<'_, E, T> {
     /// Runs `body` between two fences. Every member calls it.
+    #[doc(alias = "MPI_Win_fence")]
     pub fn fenced<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, E>) -> Result<R>,
@@ -64,6 +66,7 @@ impl<E: Element, T: Threading> Window<'_, E, T> {
     }
 
     /// Runs `body`, which may access `rank`, while it holds that member's lock.
+    #[doc(alias("MPI_Win_lock", "MPI_Win_unlock"))]
     pub fn locked<'env, R>(
         &'env mut self,
         rank: u32,
@@ -75,6 +78,7 @@ impl<E: Element, T: Threading> Window<'_, E, T> {
     }
 
     /// Runs `body`, which may access any member, under shared locks.
+    #[doc(alias("MPI_Win_lock_all", "MPI_Win_unlock_all"))]
     pub fn all_locked<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, E>) -> Result<R>,
@@ -84,6 +88,7 @@ impl<E: Element, T: Threading> Window<'_, E, T> {
     }
 
     /// Waits until every member has called this, and releases the memory.
+    #[doc(alias = "MPI_Win_free")]
     pub fn free(self) -> Result<()> {
         self.raw.engine().clone().block_on(self.raw.free())
     }
@@ -110,47 +115,74 @@ impl<'env, E: Element> Epoch<'env, E> {
     }
 
     /// Stores `data` from element `index` of `rank` on.
-    pub fn put(&self, data: &'env [E], rank: u32, index: usize) -> Result<()> {
+    #[doc(alias = "MPI_Put")]
+    pub fn put(
+        &self,
+        data: &'env (impl AsBuffer<E> + ?Sized),
+        rank: u32,
+        index: usize,
+    ) -> Result<()> {
         // SAFETY: the borrow outlives the epoch.
-        self.start(Access::Put(unsafe { lend(data) }), data.len(), rank, index)
+        let data = unsafe { lend(data) }?;
+        self.start(data.len(), Access::Put(data), rank, index)
     }
 
     /// Fills `buffer` from element `index` of `rank` on.
-    pub fn get(&self, buffer: &'env mut [E], rank: u32, index: usize) -> Result<()> {
+    #[doc(alias = "MPI_Get")]
+    pub fn get(
+        &self,
+        buffer: &'env mut (impl AsBufferMut<E> + ?Sized),
+        rank: u32,
+        index: usize,
+    ) -> Result<()> {
         // SAFETY: the borrow outlives the epoch.
-        self.start(Access::Get(unsafe { lend_mut(buffer) }), buffer.len(), rank, index)
+        let buffer = unsafe { lend_mut(buffer) }?.buffer;
+        self.start(buffer.len(), Access::Get(buffer), rank, index)
     }
 
     /// Combines `data` with the elements from `index` of `rank` on, each atomically.
-    pub fn accumulate(&self, data: &'env [E], rank: u32, index: usize, op: &Op) -> Result<()> {
+    #[doc(alias = "MPI_Accumulate")]
+    pub fn accumulate(
+        &self,
+        data: &'env (impl AsBuffer<E> + ?Sized),
+        rank: u32,
+        index: usize,
+        op: &Op,
+    ) -> Result<()> {
         // SAFETY: the borrow outlives the epoch.
-        self.start(accumulation(unsafe { lend(data) }, op, None)?, data.len(), rank, index)
+        let data = unsafe { lend(data) }?;
+        self.start(data.len(), accumulation(data, op, None)?, rank, index)
     }
 
     /// Combines `value` with one element atomically, and returns the element's previous value.
+    #[doc(alias = "MPI_Fetch_and_op")]
     pub fn fetch_and_op(&self, value: E, rank: u32, index: usize, op: &Op) -> Result<E> {
         let operand = [value];
         // SAFETY: the access is complete on return.
-        let data = unsafe { lend(&operand) };
+        let data = unsafe { lend(&operand) }?;
         self.fetch(rank, index, |old| accumulation(data, op, Some(old)))
     }
 
     /// Replaces one element atomically if it has the bits of `expected`, and returns its previous
     /// value.
+    #[doc(alias = "MPI_Compare_and_swap")]
     pub fn compare_and_swap(&self, expected: E, desired: E, rank: u32, index: usize) -> Result<E> {
         let operands = [[expected], [desired]];
         // SAFETY: the access is complete on return.
         let [expected, desired] = operands.each_ref().map(|it| unsafe { lend(it) });
-        self.fetch(rank, index, |old| Ok(Access::CompareSwap { desired, expected, old }))
+        self.fetch(rank, index, |old| {
+            Ok(Access::CompareSwap { desired: desired?, expected: expected?, old })
+        })
     }
 
     /// Waits until a locked epoch's accesses so far are complete at their targets.
+    #[doc(alias("MPI_Win_flush", "MPI_Win_flush_all"))]
     pub fn flush(&self) -> Result<()> {
         self.raw.engine().block_on(self.raw.flush(None))
     }
 
-    fn start(&self, access: Access, count: usize, rank: u32, index: usize) -> Result<()> {
-        let datatype = Datatype::of::<E>();
+    fn start(&self, bytes: usize, access: Access, rank: u32, index: usize) -> Result<()> {
+        let (datatype, count) = (Datatype::of::<E>(), bytes / size_of::<E>());
         self.raw.engine().block_on(self.raw.access(access, target(rank, index, count, &datatype)))
     }
 
@@ -162,7 +194,7 @@ impl<'env, E: Element> Epoch<'env, E> {
     ) -> Result<E> {
         let (mut old, datatype) = ([E::zeroed()], Datatype::of::<E>());
         // SAFETY: the access is complete before `old` is used again.
-        let access = access(unsafe { lend_mut(&mut old) })?;
+        let access = access(unsafe { lend_mut(&mut old) }?.buffer)?;
         let request = self.raw.request(access, target(rank, index, 1, &datatype));
         self.raw.engine().block_on(async { request.await?.await })?;
         Ok(old[0])

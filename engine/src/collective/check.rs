@@ -19,7 +19,7 @@ use crate::{
 
 /// The datatypes of a collective that only moves data, which its buffers do not record. Each list
 /// has one type for all peers, one for each, or none if they are not known.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Types {
     /// Of what this rank sends.
     pub send: Vec<Option<Datatype>>,

@@ -48,6 +48,11 @@ impl Comm {
         self.isend_with(buffer, to, tag, mode.into())
     }
 
+    /// Starts a standard send whose end calls a waker.
+    pub(crate) fn isend_waking(&self, buffer: Buffer, to: u32, tag: i32) -> Result<Request> {
+        self.isend_with(buffer, to, tag, SendFlags { synchronous: false, wakes: true })
+    }
+
     #[inline(always)]
     fn isend_with(&self, buffer: Buffer, to: u32, tag: i32, flags: SendFlags) -> Result<Request> {
         match self.valid_target(&buffer, to, tag) {
@@ -112,7 +117,13 @@ impl Comm {
 
     /// `wakes` is as for [`Request::start`].
     #[inline(always)]
-    fn irecv_with(&self, buffer: Buffer, source: u32, tag: i32, wakes: bool) -> Result<Request> {
+    pub(crate) fn irecv_with(
+        &self,
+        buffer: Buffer,
+        source: u32,
+        tag: i32,
+        wakes: bool,
+    ) -> Result<Request> {
         Ok(match self.check_pattern(source, tag)? {
             Some(pattern) => self.receiving_shard(source, tag)?.0.receive(pattern, buffer, wakes),
             None => Request::ready(self.receive_from_no_process()),

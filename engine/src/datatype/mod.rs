@@ -71,6 +71,14 @@ impl Datatype {
     }
 
     /// Derives a type.
+    #[doc(alias(
+        "MPI_Type_contiguous",
+        "MPI_Type_create_hvector",
+        "MPI_Type_create_hindexed",
+        "MPI_Type_create_indexed_block",
+        "MPI_Type_create_resized",
+        "MPI_Type_commit"
+    ))]
     pub fn new(constructor: Constructor) -> Result<Self> {
         Ok(Self(Kind::Derived(Arc::new(Derived::new(constructor)?))))
     }
@@ -130,6 +138,7 @@ impl Datatype {
 
     /// The bytes of data in one item.
     #[inline]
+    #[doc(alias = "MPI_Type_size")]
     pub fn size(&self) -> usize {
         match &self.0 {
             Kind::Predefined { primitive, .. } => primitive.size(),
@@ -139,6 +148,7 @@ impl Datatype {
 
     /// The distance between the items of an array.
     #[inline]
+    #[doc(alias = "MPI_Type_get_extent")]
     pub fn extent(&self) -> isize {
         match &self.0 {
             Kind::Predefined { primitive, .. } => primitive.extent() as isize,
@@ -221,6 +231,7 @@ impl Datatype {
     ///
     /// # Safety
     /// The items are readable, and do not overlap `out`.
+    #[doc(alias = "MPI_Pack")]
     pub unsafe fn pack(&self, base: *const u8, count: usize, out: &mut [u8]) -> Result<usize> {
         // SAFETY: the caller's promise.
         let buffer = unsafe { self.buffer(base, count)? };
@@ -233,6 +244,7 @@ impl Datatype {
     ///
     /// # Safety
     /// The items are writable, and do not overlap `data`.
+    #[doc(alias = "MPI_Unpack")]
     pub unsafe fn unpack(&self, data: &[u8], base: *mut u8, count: usize) -> Result<usize> {
         // SAFETY: the caller's promise.
         let buffer = unsafe { self.buffer(base, count)? };

@@ -32,6 +32,7 @@ pub struct RankRange {
 
 impl Group {
     /// The members with `ranks`, in that order.
+    #[doc(alias = "MPI_Group_incl")]
     pub fn include(&self, ranks: &[u32]) -> Result<Self> {
         let mut seen = FxHashSet::default();
         for &rank in ranks {
@@ -43,11 +44,13 @@ impl Group {
     }
 
     /// The members other than those with `ranks`.
+    #[doc(alias = "MPI_Group_excl")]
     pub fn exclude(&self, ranks: &[u32]) -> Result<Self> {
         Ok(self.difference(&self.include(ranks)?))
     }
 
     /// The members in `ranges`, in that order.
+    #[doc(alias = "MPI_Group_range_incl")]
     pub fn include_ranges(&self, ranges: &[RankRange]) -> Result<Self> {
         if let ([range], Some((_, step))) = (ranges, self.stride())
             && let count @ 2.. = self.count(*range)?
@@ -69,11 +72,13 @@ impl Group {
     }
 
     /// The members outside `ranges`.
+    #[doc(alias = "MPI_Group_range_excl")]
     pub fn exclude_ranges(&self, ranges: &[RankRange]) -> Result<Self> {
         Ok(self.difference(&self.include_ranges(ranges)?))
     }
 
     /// This group's members, then those that only `other` has.
+    #[doc(alias = "MPI_Group_union")]
     pub fn union(&self, other: &Self) -> Self {
         let members = self.addresses().chain(other.addresses().filter(|&it| !self.contains(it)));
         Self::listed(self.me(), &Vec::from_iter(members))
@@ -81,21 +86,25 @@ impl Group {
     }
 
     /// The members that `other` has too, in this group's order.
+    #[doc(alias = "MPI_Group_intersection")]
     pub fn intersection(&self, other: &Self) -> Self {
         self.of(self.addresses().filter(|&it| other.contains(it)))
     }
 
     /// The members that `other` does not have.
+    #[doc(alias = "MPI_Group_difference")]
     pub fn difference(&self, other: &Self) -> Self {
         self.of(self.addresses().filter(|&it| !other.contains(it)))
     }
 
     /// The rank in `other` of the member with `rank` here, if it has one.
+    #[doc(alias = "MPI_Group_translate_ranks")]
     pub fn translate(&self, rank: u32, other: &Self) -> Result<Option<u32>> {
         Ok(other.rank_of(self.member(rank)?))
     }
 
     /// How alike the two groups are. It is never [`Likeness::Congruent`].
+    #[doc(alias = "MPI_Group_compare")]
     pub fn compare(&self, other: &Self) -> Likeness {
         if self.size() != other.size() {
             Likeness::Unequal

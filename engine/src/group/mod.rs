@@ -118,12 +118,14 @@ impl Group {
 
     /// The number of members.
     #[inline(always)]
+    #[doc(alias = "MPI_Group_size")]
     pub fn size(&self) -> u32 {
         self.0.size
     }
 
     /// This process's rank, if it is a member.
     #[inline]
+    #[doc(alias = "MPI_Group_rank")]
     pub fn rank(&self) -> Option<u32> {
         self.0.rank
     }

@@ -44,6 +44,7 @@ fn without_prefix(name: &Path) -> (&Path, bool) {
 }
 
 /// Deletes a file. Its name may have a prefix such as `ufs:`.
+#[doc(alias = "MPI_File_delete")]
 pub fn delete(name: impl AsRef<Path>) -> Result<()> {
     let (path, _) = without_prefix(name.as_ref());
     std::fs::remove_file(path).map_err(|cause| failure("delete", path, &cause))

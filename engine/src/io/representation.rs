@@ -119,6 +119,7 @@ impl Representation {
     pub const MAX_NAME: usize = 127;
 
     /// Defines one for the rest of the process's life.
+    #[doc(alias = "MPI_Register_datarep")]
     pub fn register(name: &str, conversion: impl Conversion + 'static) -> Result<Self> {
         if !(1..=Self::MAX_NAME).contains(&name.len()) {
             let (len, most) = (name.len(), Self::MAX_NAME);
@@ -161,6 +162,7 @@ impl Representation {
     }
 
     /// `datatype` as it lies in a file.
+    #[doc(alias = "MPI_File_get_type_extent")]
     pub fn stored(&self, datatype: &Datatype) -> Result<Datatype> {
         match &self.0 {
             Form::Native | Form::Internal => Ok(datatype.clone()),

@@ -9,8 +9,15 @@ use std::{
 
 /// The names of Twill's threads. Each acts only for a call or a peer of the process, so none keeps
 /// a deadlock from being proved.
-pub const NAMES: [&str; 6] =
-    ["twill-io", "twill-progress", "twill-resolve", "twill-spawn", "twill-unmaps", "twill-verbs"];
+pub const NAMES: [&str; 7] = [
+    "twill-io",
+    "twill-progress",
+    "twill-resolve",
+    "twill-spawn",
+    "twill-test",
+    "twill-unmaps",
+    "twill-verbs",
+];
 
 /// Starts a thread that takes none of the program's signals, but for its own faults.
 pub fn spawn<T: Send + 'static>(

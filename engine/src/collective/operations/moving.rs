@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// No rank returns before all have entered.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Barrier;
 
 impl Schedule for Barrier {
@@ -40,7 +40,7 @@ impl Schedule for Barrier {
 }
 
 /// The root's data goes to all.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Bcast {
     /// What the root sends, and where the others receive.
     pub buffer: Buffer,
@@ -111,7 +111,7 @@ impl BlockList for Vec<Buffer> {
 macro_rules! rooted {
     ($($(#[$doc:meta])* $name:ident { $own:ident, $many:ident: $type:ty } $direction:ident)*) => {$(
         $(#[$doc])*
-        #[derive(Clone)]
+        #[derive(Clone, Debug)]
         pub struct $name {
             /// This rank's block.
             pub $own: Option<Buffer>,
@@ -163,7 +163,7 @@ rooted! {
 macro_rules! allgathers {
     ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
         $(#[$doc])*
-        #[derive(Clone)]
+        #[derive(Clone, Debug)]
         pub struct $name {
             /// This rank's block.
             pub send: Option<Buffer>,
@@ -207,7 +207,7 @@ allgathers! {
 macro_rules! alltoalls {
     ($($(#[$doc:meta])* $name:ident: $type:ty;)*) => {$(
         $(#[$doc])*
-        #[derive(Clone)]
+        #[derive(Clone, Debug)]
         pub struct $name {
             /// A block for each rank.
             pub send: Option<$type>,
@@ -248,7 +248,7 @@ alltoalls! {
 
 /// Each rank sends to and receives from the ranks that it lists, as in a neighbourhood collective.
 /// Several blocks between the same two ranks match in the order of the lists, empty ones too.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Exchange {
     /// What goes to which rank.
     pub sends: Vec<(u32, Buffer)>,

@@ -74,7 +74,7 @@ impl<'a> Packed<'a> {
 macro_rules! reductions {
     ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* })*) => {$(
         $(#[$doc])*
-        #[derive(Clone)]
+        #[derive(Clone, Debug)]
         pub struct $name {
             /// This rank's operand.
             pub send: Option<Buffer>,

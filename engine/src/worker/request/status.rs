@@ -22,11 +22,6 @@ impl Status {
     pub const EMPTY: Self =
         Self { source: Pattern::ANY_SOURCE, tag: Pattern::ANY_TAG, bytes: 0, cancelled: false };
 
-    /// The number of whole elements of type `T` in the message.
-    pub fn count<T>(&self) -> usize {
-        self.bytes.checked_div(size_of::<T>()).unwrap_or(0)
-    }
-
     #[inline(always)]
     pub(crate) fn of(Envelope { source, tag }: Envelope, bytes: usize) -> Self {
         Self { source, tag, bytes, cancelled: false }
