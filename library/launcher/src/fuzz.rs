@@ -49,7 +49,8 @@ fn damaged_reports_are_refused_or_leave_the_job_an_outcome() {
         core: id & 3,
         id,
     };
-    let machine = Machine { kernel: "k".into(), cpus: (0..8).map(cpu).collect() };
+    let machine =
+        Machine { kernel: "k".into(), cpus: (0..8).map(cpu).collect(), devices: Vec::new() };
     let [first, second] = [0, 1].map(|rank| ProcessId { world: 0, rank });
     let reports = [
         Report::Ready(machine),

@@ -29,12 +29,12 @@ pub use embedded::start_embedded;
 pub use host::Host;
 pub use message::{Exit, HostId, Input, Order, Output, Position, ProcessId, Report, Stream};
 pub use plan::{
-    Binding, CpuList, CpuRange, HostOptions, Location, Mapping, Plan, Ranking, Ranks, Unit,
+    Binding, CpuList, CpuRange, Devices, HostOptions, Location, Mapping, Plan, Ranking, Ranks, Unit,
 };
 pub use poll::{Poller, Ready};
 pub use run::{Job, OnBrokenPipe, OutputOptions, Pattern, run};
 pub use signals::Signals;
 pub use twill_bootstrap::{
     Launch, MAX_PROCESSES, Program, Slots,
-    locality::{Cpu, Cpus, Machine, Resource},
+    locality::{Cpu, Cpus, Device, Machine, Resource},
 };

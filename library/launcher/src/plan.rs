@@ -122,8 +122,19 @@ pub enum Binding {
     Lists(Vec<CpuList>),
     /// The same, but processes past the last list are not bound.
     ListsOnce(Vec<CpuList>),
+    /// Those that are local to the next so many of some devices, in a cycle.
+    Near(Devices, u32),
     /// All.
     None,
+}
+
+/// Some of a host's devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Devices {
+    /// Those whose names start with any of these.
+    Kind(Vec<String>),
+    /// The one that has this name, or whose PCI address ends with this.
+    One(String),
 }
 
 /// The order in which processes get their ranks.

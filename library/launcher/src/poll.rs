@@ -4,9 +4,8 @@
 //! outlives `close` while a child that the application forked holds the descriptor.
 
 use std::{
-    collections::BTreeSet,
     io,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd},
     time::Instant,
 };
 
@@ -22,8 +21,8 @@ pub struct Poller<'a> {
     deadline: Option<Instant>,
 }
 
-/// The descriptors that had an event.
-pub struct Ready(BTreeSet<RawFd>);
+/// Whether each descriptor had an event, by its number.
+pub struct Ready(Vec<bool>);
 
 impl<'a> Poller<'a> {
     /// Ends the wait when `source` is readable.
@@ -49,14 +48,19 @@ impl<'a> Poller<'a> {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
-        let ready = self.descriptors.iter().filter(|it| !it.revents().is_empty());
-        Ok(Ready(ready.map(|it| it.as_fd().as_raw_fd()).collect()))
+        let mut ready = Vec::new();
+        for descriptor in self.descriptors.iter().filter(|it| !it.revents().is_empty()) {
+            let number = descriptor.as_fd().as_raw_fd() as usize;
+            ready.resize(ready.len().max(number + 1), false);
+            ready[number] = true;
+        }
+        Ok(Ready(ready))
     }
 }
 
 impl Ready {
     /// Whether `descriptor` had an event.
     pub fn contains(&self, descriptor: impl AsFd) -> bool {
-        self.0.contains(&descriptor.as_fd().as_raw_fd())
+        self.0.get(descriptor.as_fd().as_raw_fd() as usize) == Some(&true)
     }
 }

@@ -108,7 +108,7 @@ impl Job {
             match self.coordinator.next_action()? {
                 // The agents are already running. Each counts as a node of its own.
                 Action::Connect(host, kernel) => {
-                    let machine = Machine { kernel, cpus: Vec::new() };
+                    let machine = Machine { kernel, ..Machine::default() };
                     self.coordinator.report(host, Report::Ready(machine), now);
                 }
                 Action::Order(host, order) => {

@@ -7,13 +7,26 @@ use serde::{Deserialize, Serialize};
 use super::{Cpus, Hardware, Resource, Sysfs};
 
 /// A running kernel, and the part of it that a host may use.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
     /// The same for two hosts exactly when they are one node, whatever they are called.
     pub kernel: String,
     /// The CPUs of the host's affinity mask. One of every physical core comes before any second,
     /// and those that share a package, NUMA domain or cache lie side by side.
     pub cpus: Vec<Cpu>,
+    /// Its network interfaces, RDMA adapters and GPUs, in the order of their PCI addresses.
+    pub devices: Vec<Device>,
+}
+
+/// A PCI device that processes may be bound near.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Device {
+    /// Such as `0000:3b:00.0`.
+    pub address: String,
+    /// The kernel's name for an interface or adapter. GPUs are `gpu0`, `gpu1` and so on.
+    pub name: String,
+    /// The CPUs that it is local to, as a list such as `0-3,8`.
+    pub cpus: String,
 }
 
 /// A CPU, with the numbers of the parts that contain it. They are 0 where sysfs lacks them.
@@ -41,7 +54,12 @@ impl Machine {
     /// This node, limited to the calling thread's affinity mask. It reads sysfs even where hwloc is
     /// built in, since loading hwloc takes longer than starting the job.
     pub fn here() -> Self {
-        Self { kernel: Self::kernel(), cpus: describe(&Sysfs::real(), &Cpus::allowed()) }
+        let sysfs = Sysfs::real();
+        Self {
+            kernel: Self::kernel(),
+            cpus: describe(&sysfs, &Cpus::allowed()),
+            devices: sysfs.devices(),
+        }
     }
 
     pub(crate) fn kernel() -> String {
@@ -95,6 +113,19 @@ mod tests {
         assert_eq!(ids(Tree::xeon(), "0-15")[..5], [0, 4, 8, 12, 2]);
         assert_eq!(ids(Tree::epyc(), "2-3,34,40"), [2, 3, 40, 34]);
         assert_eq!(ids(Tree::empty(), "1,5"), [1, 5]);
+    }
+
+    #[test]
+    fn devices_come_in_the_order_of_the_bus_and_virtual_ones_are_left_out() {
+        let devices = Tree::with_devices().sysfs().devices();
+        let devices = devices.iter().map(|it| format!("{} {} {}", it.address, it.name, it.cpus));
+        let expected = [
+            "0000:1a:00.0 gpu0 0-3",
+            "0000:3b:00.0 ib0 4-7",
+            "0000:3b:00.0 mlx5_0 4-7",
+            "0000:af:00.0 gpu1 4-7",
+        ];
+        assert_eq!(Vec::from_iter(devices), expected);
     }
 
     #[test]

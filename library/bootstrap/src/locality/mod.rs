@@ -17,7 +17,7 @@ pub use cpus::Cpus;
 pub use domains::{Domains, LARGEST_UNSPLIT, Store, Survey};
 pub use fake::faked_kernel;
 pub(crate) use fake::faked_nodes;
-pub use machine::{Cpu, Machine};
+pub use machine::{Cpu, Device, Machine};
 pub use resource::Resource;
 use sysfs::Sysfs;
 use twill_transport::settings::Settings;

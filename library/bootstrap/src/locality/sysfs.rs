@@ -5,7 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Cpus, Hardware, Part, Resource};
+use super::{Cpus, Device, Hardware, Part, Resource};
+
+const GPU_DRIVERS: [&str; 4] = ["nvidia", "amdgpu", "i915", "xe"];
 
 /// The directory that sysfs is mounted on.
 pub(crate) struct Sysfs(pub PathBuf);
@@ -13,6 +15,28 @@ pub(crate) struct Sysfs(pub PathBuf);
 impl Sysfs {
     pub fn real() -> Self {
         Self("/sys".into())
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        let device = |name: String, folder: PathBuf| {
+            let cpus = read_cpus(&folder.join("local_cpulist"))?.to_string();
+            let address = folder.read_link().ok()?.file_name()?.to_str()?.into();
+            Some(Device { address, name, cpus })
+        };
+        let mut devices = Vec::new();
+        for driver in GPU_DRIVERS {
+            let folder = self.0.join("bus/pci/drivers").join(driver);
+            devices
+                .extend(names_in(&folder).filter_map(|it| device(String::new(), folder.join(it))));
+        }
+        devices.sort();
+        (0..).zip(&mut devices).for_each(|(index, gpu)| gpu.name = format!("gpu{index}"));
+        for class in ["class/net", "class/infiniband"].map(|class| self.0.join(class)) {
+            let in_class = |name: String| device(name.clone(), class.join(name).join("device"));
+            devices.extend(names_in(&class).filter_map(in_class));
+        }
+        devices.sort();
+        devices
     }
 }
 

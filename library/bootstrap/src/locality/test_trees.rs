@@ -39,6 +39,24 @@ impl Tree {
         Self::new(24, [|_| 0, group, core], &[core, group])
     }
 
+    /// Two GPUs, an adapter with its interface, and an interface that is no device.
+    pub fn with_devices() -> Self {
+        let tree = Self::empty();
+        for (link, address, cpus) in [
+            ("bus/pci/drivers/nvidia/0000:af:00.0", "0000:af:00.0", "4-7"),
+            ("bus/pci/drivers/amdgpu/0000:1a:00.0", "0000:1a:00.0", "0-3"),
+            ("class/infiniband/mlx5_0/device", "0000:3b:00.0", "4-7"),
+            ("class/net/ib0/device", "0000:3b:00.0", "4-7"),
+        ] {
+            tree.write(&format!("devices/{address}/local_cpulist"), cpus);
+            let link = tree.0.path().join(link);
+            fs::create_dir_all(link.parent().unwrap()).unwrap();
+            std::os::unix::fs::symlink(tree.0.path().join("devices").join(address), link).unwrap();
+        }
+        tree.write("class/net/lo/mtu", "65536");
+        tree
+    }
+
     pub fn sysfs(&self) -> Sysfs {
         Sysfs(self.0.path().into())
     }

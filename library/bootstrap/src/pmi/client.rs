@@ -38,6 +38,9 @@ pub enum Dialect {
 struct Kvs {
     connection: Connection,
     name: String,
+    /// The puts that go with the next fence. Only `twill run` takes several requests in one write,
+    /// and it refuses no put.
+    held_puts: Option<String>,
 }
 
 impl Kvs {
@@ -45,7 +48,8 @@ impl Kvs {
         let mut connection = Connection::new(socket)?;
         connection.call_checked("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let reply = connection.call_checked("cmd=get_my_kvsname", "my_kvsname")?;
-        Ok(Self { connection, name: reply.get("kvsname").unwrap_or_default().into() })
+        let name = reply.get("kvsname").unwrap_or_default().to_owned();
+        Ok(Self { connection, held_puts: name.starts_with(KVS_PREFIX).then(String::new), name })
     }
 
     fn value(&mut self, key: &str) -> Result<Option<String>, Error> {
@@ -84,11 +88,16 @@ impl Kvs {
 impl Store for Kvs {
     fn put(&mut self, key: &str, value: &[u8]) -> Result<(), Error> {
         let request = format!("cmd=put kvsname={} key={key} value={}", self.name, encode(value));
-        self.connection.call_checked(&request, "put_result").map(drop)
+        match &mut self.held_puts {
+            Some(held) => held.extend([&request, "\n"]),
+            None => drop(self.connection.call_checked(&request, "put_result")?),
+        }
+        Ok(())
     }
 
     fn fence(&mut self) -> Result<(), Error> {
-        self.connection.call_checked("cmd=barrier_in", "barrier_out").map(drop)
+        let puts = self.held_puts.as_mut().map(std::mem::take).unwrap_or_default();
+        self.connection.call_checked(&(puts + "cmd=barrier_in"), "barrier_out").map(drop)
     }
 
     fn get(&mut self, _: u32, key: &str) -> Result<Vec<u8>, Error> {
@@ -305,7 +314,11 @@ mod tests {
         let identity = WorldIdentity::from_bytes(&[7; 24]).unwrap().identity(0);
         let (size, nodes) = (count, NodeMap::single());
         let job = Job { identity, size, program: 0, universe_size: None, nodes, parent_port: None };
-        let kvs = Kvs { connection: Connection::new(socket).unwrap(), name: "twill-1".into() };
+        let kvs = Kvs {
+            connection: Connection::new(socket).unwrap(),
+            name: "twill-1".into(),
+            held_puts: None,
+        };
         let (mut client, mut batches) = (Client::new(kvs, dialect, job), Vec::new());
         (0..count).for_each(|rank| client.ask(rank.into(), Question::Address(rank)));
         let (mut buffer, mut answered) = ([0; 16 << 10], 0);

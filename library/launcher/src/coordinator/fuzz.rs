@@ -53,7 +53,11 @@ fn the_server_answers_or_ends_the_job() {
                 match action {
                     Action::Connect(host, kernel) => {
                         hosts.push(host);
-                        job.report(host, Report::Ready(Machine { kernel, cpus: vec![] }), now);
+                        job.report(
+                            host,
+                            Report::Ready(Machine { kernel, ..Machine::default() }),
+                            now,
+                        );
                     }
                     Action::Order(_, Order::Reply(_, reply)) => {
                         assert!(reply.starts_with("cmd=") && !reply.contains('\n'), "{reply:?}");

@@ -18,7 +18,11 @@ fn job(now: Instant) -> Coordinator {
     let program = Program { launch: Default::default(), count: 2, hosts: Vec::new() };
     job.launch(vec![program], |_| Input::Nothing).unwrap();
     for host in 0..2 {
-        job.report(host, Report::Ready(Machine { kernel: host.to_string(), cpus: vec![] }), now);
+        job.report(
+            host,
+            Report::Ready(Machine { kernel: host.to_string(), ..Machine::default() }),
+            now,
+        );
     }
     job.actions.clear();
     job
@@ -101,7 +105,11 @@ fn tolerant_job(initialized: bool, now: Instant) -> Coordinator {
     let program = Program { launch: Default::default(), count: 3, hosts: Vec::new() };
     job.launch(vec![program], |_| Input::Nothing).unwrap();
     for host in 0..3 {
-        job.report(host, Report::Ready(Machine { kernel: host.to_string(), cpus: vec![] }), now);
+        job.report(
+            host,
+            Report::Ready(Machine { kernel: host.to_string(), ..Machine::default() }),
+            now,
+        );
     }
     for line in ["init", "put", "barrier_in", "twill_watch"].into_iter().take(if initialized {
         4

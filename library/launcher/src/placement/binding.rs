@@ -6,7 +6,7 @@ use super::{
     Cluster, Origin, Process, shares,
     topology::{parts, select, units, window},
 };
-use crate::{Binding, Cpu, HostId, Mapping, Resource, Unit};
+use crate::{Binding, Cpu, Cpus, Device, Devices, HostId, Mapping, Resource, Unit};
 
 /// The processes on one node.
 #[derive(Default)]
@@ -57,12 +57,14 @@ impl Cluster {
         let is_spawned = origin == Origin::Spawned;
         let binding = match self.hosts[host].options.binding.as_ref().unwrap_or(&self.plan.binding)
         {
-            Binding::Auto | Binding::Lists(_) | Binding::ListsOnce(_)
+            Binding::Auto | Binding::Near(..) | Binding::Lists(_) | Binding::ListsOnce(_)
                 if is_spawned && !has_room =>
             {
                 &Binding::None
             }
-            Binding::Lists(_) | Binding::ListsOnce(_) if is_spawned => &Binding::Auto,
+            Binding::Near(..) | Binding::Lists(_) | Binding::ListsOnce(_) if is_spawned => {
+                &Binding::Auto
+            }
             binding => binding,
         };
         let cpus = if has_room { &free } else { &usable };
@@ -92,6 +94,10 @@ impl Cluster {
                     let masks = used.map(|list| select(self.cpus(host), list));
                     masks.collect::<Result<_, _>>().map_err(|why| self.on_host(host, why))?
                 }
+                Binding::Near(devices, count) => {
+                    near(cpus, &self.hosts[host].devices, devices, *count)
+                        .map_err(|why| self.on_host(host, why))?
+                }
                 Binding::None => Vec::new(),
             };
             for (turn, local) in members.into_iter().enumerate() {
@@ -105,7 +111,7 @@ impl Cluster {
                 // Lists and the kernel's numbers take no account of domains.
                 let own = match binding {
                     Binding::ListsOnce(_) => masks.get(local),
-                    Binding::Lists(_) | Binding::Consecutive(_) => {
+                    Binding::Lists(_) | Binding::Consecutive(_) | Binding::Near(..) => {
                         masks.get(local % masks.len().max(1))
                     }
                     _ => masks.get(turn % masks.len().max(1)),
@@ -173,6 +179,32 @@ impl Cluster {
     }
 }
 
+/// The CPUs that are local to each `count` of the `wanted` devices.
+fn near(
+    cpus: &[Cpu],
+    all: &[Device],
+    wanted: &Devices,
+    count: u32,
+) -> Result<Vec<Vec<Cpu>>, String> {
+    let is_wanted = |Device { name, address, .. }: &&Device| match wanted {
+        Devices::Kind(starts) => starts.iter().any(|start| name.starts_with(start)),
+        Devices::One(word) => name == word || word.contains(':') && address.ends_with(word),
+    };
+    let mut devices: Vec<_> = all.iter().filter(is_wanted).collect();
+    devices.dedup_by_key(|device| &device.address);
+    let mask = |devices: &[&Device]| {
+        let lists: Vec<_> = devices.iter().filter_map(|device| Cpus::parse(&device.cpus)).collect();
+        let local = cpus.iter().filter(|cpu| lists.iter().any(|list| list.contains(cpu.id)));
+        let mask = Some(Vec::from_iter(local.copied())).filter(|mask| !mask.is_empty());
+        mask.ok_or_else(|| format!("it may use no CPU that is local to {}", devices[0].name))
+    };
+    if devices.is_empty() {
+        let names = Vec::from_iter(all.iter().map(|device| device.name.as_str())).join(", ");
+        return Err(format!("it has no such device to bind near; it has [{names}]"));
+    }
+    devices.chunks(count as usize).map(mask).collect()
+}
+
 /// The units that span no two packages, which Open MPI's `PE=N` takes.
 fn units_in_packages(cpus: &[Cpu], unit: Unit) -> Vec<Vec<Cpu>> {
     let of_package = |package| {
@@ -195,7 +227,7 @@ fn bound_units(node: &[Cpu], domain: &[Cpu], unit: Unit) -> Vec<Vec<Cpu>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Cpus, Machine, Plan, Program, Slots};
+    use crate::{Machine, Plan, Program, Slots};
 
     /// Describes a CPU of some machine.
     type Layout = fn(u32) -> Cpu;
@@ -227,7 +259,7 @@ mod tests {
             Cluster::new(Plan { hosts: hosts.collect(), mapping, binding, ..Plan::default() });
         for (host, kernel) in kernels.chars().enumerate() {
             let cpus = Cpus::parse(allowed).unwrap().iter().map(layout).collect();
-            cluster.set_ready(host, Machine { kernel: kernel.into(), cpus });
+            cluster.set_ready(host, Machine { kernel: kernel.into(), cpus, devices: Vec::new() });
         }
         cluster
     }

@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Cpu, Cpus, HostId, HostOptions, Machine, Plan, Slots};
+use crate::{Cpu, Cpus, Device, HostId, HostOptions, Machine, Plan, Slots};
 
 /// How a world came to be. Lists, counts for each resource and ranking apply to the launched one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,6 +54,7 @@ struct HostState {
     is_connected: bool,
     /// Once it is ready, its kernel and its CPUs in the order of the topology.
     machine: Option<(String, Arc<[Cpu]>)>,
+    devices: Vec<Device>,
 }
 
 impl Cluster {
@@ -84,10 +85,11 @@ impl Cluster {
         !std::mem::replace(&mut self.hosts[host].is_connected, true)
     }
 
-    pub fn set_ready(&mut self, host: HostId, Machine { kernel, mut cpus }: Machine) {
+    pub fn set_ready(&mut self, host: HostId, Machine { kernel, mut cpus, devices }: Machine) {
         topology::sort(&mut cpus);
         let cpus = self.topologies.get(&cpus[..]).cloned().unwrap_or_else(|| cpus.into());
         self.topologies.insert(cpus.clone());
+        self.hosts[host].devices = devices;
         self.hosts[host].machine = Some((kernel, cpus));
     }
 
@@ -143,7 +145,13 @@ impl Cluster {
         *self.ids.entry(known_as).or_insert_with(|| {
             let options = self.plan.host_options.get(&lower).cloned().unwrap_or_default();
             let name = name.into();
-            self.hosts.push(HostState { name, options, is_connected: false, machine: None });
+            self.hosts.push(HostState {
+                name,
+                options,
+                is_connected: false,
+                machine: None,
+                devices: Vec::new(),
+            });
             self.hosts.len() - 1
         })
     }

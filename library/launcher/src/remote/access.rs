@@ -69,6 +69,8 @@ impl Access {
     /// Whether the launcher runs the ranks of `host` itself.
     pub fn is_local(&self, host: &str) -> bool {
         match (self.scheduler_of(host), &self.allocation) {
+            // Slurm sends a job's signals to its steps and not to its script, and all ranks need them.
+            (Some((Scheduler::Slurm, _)), Some(allocation)) if allocation.hosts.len() > 1 => false,
             (Some((_, name)), Some(allocation)) => allocation.is_here(name),
             _ => self.shell.is_local(host),
         }
@@ -76,7 +78,8 @@ impl Access {
 
     /// Whether `host` names this machine, in or outside the allocation.
     pub fn is_this_machine(&self, host: &str) -> bool {
-        self.is_local(host) || Slots::is_local(host)
+        let is_here = |it: &Allocation| it.name_of(host).is_some_and(|name| it.is_here(name));
+        self.shell.is_local(host) || self.allocation.as_ref().is_some_and(is_here)
     }
 
     pub(crate) fn program(&self) -> Result<PathBuf> {

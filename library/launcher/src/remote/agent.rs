@@ -150,10 +150,8 @@ impl Agent {
         let mut host = Host::dedicated(setup.output());
         host.execute(Order::Prepare(setup.environment.clone(), setup.output()));
         let relay = new_relay(id, &setup, listener.as_ref());
-        let now = Instant::now();
-        let heartbeat = setup.timeout.map(|timeout| Heartbeat::new(timeout, now));
-        let expiry = heartbeat.as_ref().and_then(|heartbeat| heartbeat.expiry);
-        let children = Children::new(setup, expiry.map_or(Lease::Unlimited, Lease::Until));
+        let heartbeat = setup.timeout.map(|timeout| Heartbeat::new(timeout, Instant::now()));
+        let children = Children::new(setup, Lease::Suspended);
         Self {
             parent: Some(parent),
             listener,

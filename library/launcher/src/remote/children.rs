@@ -40,7 +40,7 @@ pub enum Lease {
     /// It is the launcher.
     Unlimited,
     Until(Instant),
-    /// The job is stopped.
+    /// The job has not started, or is stopped.
     Suspended,
 }
 

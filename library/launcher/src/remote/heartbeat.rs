@@ -44,16 +44,16 @@ pub fn lateness(timeout: Duration) -> Duration {
 pub struct Heartbeat {
     timeout: Duration,
     next: Instant,
-    /// When the lease runs out. It has no end while the job is stopped.
+    /// When the lease runs out. It has no end before the job starts, or while it is stopped.
     pub expiry: Option<Instant>,
 }
 
 impl Heartbeat {
     pub fn new(timeout: Duration, now: Instant) -> Self {
-        Self { timeout, next: now, expiry: Some(now + lease(timeout)) }
+        Self { timeout, next: now, expiry: None }
     }
 
-    /// Gives the lease of a stopped job an end, since no parent is left to do that.
+    /// Gives the lease an end if it has none, since no parent is left to do that.
     pub fn lose_parent(&mut self, now: Instant) {
         self.expiry.get_or_insert(now + lease(self.timeout));
     }
@@ -82,7 +82,8 @@ mod tests {
     fn a_host_survives_a_pause_of_the_peer_timeout_unless_the_host_timeout_is_set() {
         let settings = Settings::default().with(&settings::PEER_TIMEOUT, "300");
         let (timeout, start) = (host_timeout(&settings), Instant::now());
-        let heartbeat = Heartbeat::new(timeout, start);
+        let mut heartbeat = Heartbeat::new(timeout, start);
+        heartbeat.expiry = Some(start + lease(timeout));
         // The pause may begin just before the next heartbeat.
         assert!(!heartbeat.has_expired(start + interval(timeout) + Duration::from_secs(299)));
         assert_eq!(host_timeout(&settings.with(&settings::HOST_TIMEOUT, "3")).as_secs(), 3);

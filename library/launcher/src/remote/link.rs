@@ -50,7 +50,7 @@ pub enum ToChild {
     Adopt(String),
     /// Stops or resumes the reading of output, in the whole subtree.
     Throttle(bool),
-    /// How long the agent may run without another. `None` is for a job that is being stopped.
+    /// How long the agent may run without another. `None` is for a job that has not started, or is being stopped.
     Lease(Option<Duration>),
     /// The job is over.
     Exit,

@@ -32,6 +32,7 @@ use crate::{
     tree::{Contact, Endpoint},
 };
 
+const CLOSE_TIME_PER_NODE: Duration = Duration::from_millis(3);
 /// The prefixes of more variables that `srun` would take as options. These would confine an agent to
 /// the resources of one task.
 const TASK_VARIABLES: &[&str] = &[
@@ -44,8 +45,13 @@ const TASK_VARIABLES: &[&str] = &[
     "SLURM_HOSTFILE",
 ];
 /// What the step sets to its own shape. Ranks get the job's.
-const SHAPE_VARIABLES: &[&str] =
-    &["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_TASKS_PER_NODE"];
+const SHAPE_VARIABLES: &[&str] = &[
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_NNODES",
+    "SLURM_JOB_NUM_NODES",
+    "SLURM_TASKS_PER_NODE",
+];
 
 /// Whether the ranks need `name` from the launcher. `srun` passes on the rest, and gives some, such
 /// as those that name a node's GPUs, the right values for each node.
@@ -60,6 +66,7 @@ pub struct Step {
     lines: Lines,
     /// The nodes whose agents have not announced themselves.
     awaited: HashMap<String, HostId>,
+    nodes: u32,
     deadline: Instant,
 }
 
@@ -78,7 +85,7 @@ impl Step {
         command.arg(format!("--nodelist={list}")).args(["--ntasks-per-node=1", "--overlap"]);
         command.args(["--whole", "--mpi=none", "--cpu-bind=none", "--export=ALL", "--quiet"]);
         // The launcher decides what the end of one agent means for the others.
-        command.args(["--kill-on-bad-exit=0", "--wait=0", "--job-name=twill"]);
+        command.args(["--kill-on-bad-exit=0", "--wait=0"]);
         command.args(is_fault_tolerant.then_some("--no-kill")).args(srun.iter().skip(1));
         command.arg(program).arg(LISTENING_AGENT_FLAG).env("SLURM_EXTERNAL_LAUNCHER", "1");
         // srun would handle Ctrl-C itself.
@@ -88,7 +95,14 @@ impl Step {
         let output = srun.0.stdout.take();
         output.iter().try_for_each(|pipe| rustix::io::ioctl_fionbio(pipe, true))?;
         let (awaited, deadline) = (nodes.iter().cloned().collect(), Instant::now() + LOGIN_TIME);
-        Ok(Self { srun, output, lines: Lines::default(), awaited, deadline })
+        Ok(Self {
+            srun,
+            output,
+            lines: Lines::default(),
+            awaited,
+            nodes: nodes.len() as u32,
+            deadline,
+        })
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {
@@ -128,7 +142,7 @@ impl Step {
     /// Ends the agents that have no parent, and gives Slurm time to record the step as completed.
     pub fn close(mut self) {
         self.srun.0.stdin = None;
-        Shell::wait_for_all(vec![self.srun], CLOSE_TIME);
+        Shell::wait_for_all(vec![self.srun], CLOSE_TIME + self.nodes * CLOSE_TIME_PER_NODE);
     }
 }
 

@@ -34,6 +34,14 @@ pub enum News {
     Note(String),
 }
 
+/// Leases begin only once the first ranks are on their way, since placing a million takes seconds.
+#[derive(PartialEq)]
+enum Phase {
+    Connecting,
+    Starting,
+    Running,
+}
+
 pub struct Hosts {
     access: Access,
     output: Output,
@@ -44,6 +52,7 @@ pub struct Hosts {
     /// The nodes for the next Slurm step.
     nodes: Vec<(String, HostId)>,
     steps: Vec<Step>,
+    phase: Phase,
     is_throttled: bool,
     has_started_directly: bool,
     news: VecDeque<News>,
@@ -68,9 +77,10 @@ impl Hosts {
             is_fault_tolerant: timeout.is_some(),
             local: BTreeMap::new(),
             root: Root::new(fanout as usize, timeout),
-            children: Children::new(setup, Lease::Unlimited),
+            children: Children::new(setup, Lease::Suspended),
             nodes: Vec::new(),
             steps: Vec::new(),
+            phase: Phase::Connecting,
             is_throttled: false,
             has_started_directly: false,
             news: VecDeque::new(),
@@ -101,6 +111,9 @@ impl Hosts {
     }
 
     pub fn order(&mut self, id: HostId, order: Order) {
+        if self.phase == Phase::Connecting && matches!(order, Order::Start { .. }) {
+            self.phase = Phase::Starting;
+        }
         match self.local.get_mut(&id) {
             Some(host) => host.execute(order),
             None => self.root.order(id, order),
@@ -121,7 +134,14 @@ impl Hosts {
     /// Has the agents do without leases while the launcher is stopped.
     pub fn set_stopped(&mut self, is_stopped: bool, now: Instant) {
         self.children.reset_timeouts(now);
-        self.children.set_lease(if is_stopped { Lease::Suspended } else { Lease::Unlimited }, now);
+        self.children.set_lease(
+            if is_stopped || self.phase == Phase::Connecting {
+                Lease::Suspended
+            } else {
+                Lease::Unlimited
+            },
+            now,
+        );
     }
 
     /// The next thing that the launcher must handle. With none, all orders are on their way.
@@ -172,6 +192,10 @@ impl Hosts {
 
     /// Writes what it can, and returns whether that was all.
     pub fn flush(&mut self) -> bool {
+        if self.phase == Phase::Starting {
+            self.phase = Phase::Running;
+            self.set_stopped(false, Instant::now());
+        }
         self.children.flush()
     }
 

@@ -268,7 +268,10 @@ impl Simulation {
             (Purpose::Start { is_adoptable }, _) => {
                 let mut relay = Relay::new(agent, true, self.is_fault_tolerant);
                 relay.push(Event::Started(is_adoptable.then(String::new)));
-                relay.report(Report::Ready(Machine { kernel: host.to_string(), cpus: Vec::new() }));
+                relay.report(Report::Ready(Machine {
+                    kernel: host.to_string(),
+                    ..Machine::default()
+                }));
                 self.nodes.insert(host, Node { relay, link, is_adoptable, ranks: BTreeMap::new() });
             }
             (Purpose::Adopt(_), Some(node)) => {

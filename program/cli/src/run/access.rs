@@ -103,7 +103,10 @@ impl AccessOptions {
         }
         if starter == Starter::Shell || shell.is_chosen() {
             shell.add_arguments(self.shell_arguments);
-        } else if starter == Starter::Scheduler(Scheduler::Slurm) && self.starter.is_some() {
+        } else if starter == Starter::Scheduler(Scheduler::Slurm)
+            && self.starter.is_some()
+            && !self.shell_arguments.is_empty()
+        {
             shell = "srun".parse().map_err(|reason: String| anyhow!(reason))?;
             shell.add_arguments(self.shell_arguments);
         }

@@ -94,13 +94,7 @@ pub fn parse(words: &[OsString], variables: Variables) -> Result<Invocation> {
             options.take(&given, true).with_context(|| given.source.clone())?;
         }
     }
-    // Other launchers' variables count when `-genv` sets them, too.
-    let set =
-        options.variables.clone().into_iter().chain(options.defaults.launch.environment.clone());
-    let own = options.sections.iter().flat_map(|section| section.launch.environment.clone());
-    for given in
-        variables::options_in(&set.chain(own.take_while(|_| options.sections.len() == 1)).collect())
-    {
+    for given in options.options_in_variables()? {
         if !flags.iter().any(|&flag| variables::overrides(flag, given.flag)) {
             options.take(&given, false).with_context(|| given.source.clone())?;
         }
@@ -110,6 +104,23 @@ pub fn parse(words: &[OsString], variables: Variables) -> Result<Invocation> {
 }
 
 impl Options {
+    /// Other launchers' variables count when an option sets them, too.
+    fn options_in_variables(&self) -> Result<Vec<Given>> {
+        let of = |section: &Section| {
+            let set =
+                [&self.defaults, section].into_iter().flat_map(|it| it.launch.environment.clone());
+            variables::options_in(&self.variables.clone().into_iter().chain(set).collect())
+        };
+        let first = of(&self.sections[0]);
+        for other in self.sections.iter().skip(1).map(of) {
+            let is_missing = |it: &&Given| !first.contains(it) || !other.contains(it);
+            if let Some(Given { source, .. }) = first.iter().chain(&other).find(is_missing) {
+                bail!("{source}: it holds for the whole job, and the programs do not agree on it");
+            }
+        }
+        Ok(first)
+    }
+
     fn take(&mut self, given: &Given, is_on_command_line: bool) -> Result<()> {
         let (text, value) = (&*given.text(), &given.value);
         let hosts = || Slots::parse_list(text).map_err(|reason| anyhow!(reason));

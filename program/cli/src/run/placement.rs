@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use twill_launcher::{
-    Binding, CpuList, CpuRange, Cpus, Location, Mapping, Plan, Ranking, Resource, Slots, Unit,
+    Binding, CpuList, CpuRange, Cpus, Devices, Location, Mapping, Plan, Ranking, Resource, Slots,
+    Unit,
 };
 
 use super::{flags::Place, hostfile, rankfile};
 
 const RESOURCES: &str = "hwthread, l1cache, l2cache, l3cache, numa, socket";
-/// What Hydra can bind near, with a number or without.
-const DEVICES: [&str; 7] = ["pci", "gpu", "ib", "en", "eth", "hfi", "hsn"];
 
 /// What the options have said so far.
 #[derive(Default)]
@@ -70,6 +69,18 @@ fn resource(word: &str) -> Option<Resource> {
     Resource::named(level.unwrap_or(if word == "board" { "machine" } else { word }))
 }
 
+/// Reads a kind of device as Hydra has them, such as `gpu`, or one device, such as `gpu1`.
+fn devices(word: &str) -> Option<Devices> {
+    let kind = word.trim_end_matches(char::is_numeric);
+    Some(match (kind, &word[kind.len()..]) {
+        ("en" | "eth", "") => Devices::Kind(vec!["en".into(), "eth".into()]),
+        ("gpu" | "ib" | "hfi" | "hsn", "") => Devices::Kind(vec![kind.into()]),
+        ("hfi", index) => Devices::One(format!("hfi1_{index}")),
+        ("gpu" | "ib" | "hsn" | "en" | "eth", _) => Devices::One(word.into()),
+        _ => return None,
+    })
+}
+
 /// Whether `word` is `name`, or the start of it, as Open MPI allows.
 fn abbreviates(word: &str, name: &str) -> bool {
     word.len() >= 4 && name.starts_with(word)
@@ -84,7 +95,7 @@ pub fn binding(text: &str) -> Result<Binding> {
     };
     let words: Vec<_> = lower.split(':').filter(|word| !is_harmless(word)).collect();
     let unit = |word, count| Some(Binding::To(Unit { resource: resource(word)?, count }));
-    let is_device = |word: &str| DEVICES.contains(&word.trim_end_matches(char::is_numeric));
+    let near = |word, count| Some(Binding::Near(devices(word)?, count));
     let binding = match words[..] {
         [] => Some(Binding::Auto),
         ["none"] => Some(Binding::None),
@@ -94,11 +105,11 @@ pub fn binding(text: &str) -> Result<Binding> {
                 |it: &str| Ok(CpuList(vec![CpuRange::Numbers(numbers(&it.replace('+', ","))?)]));
             Some(Binding::ListsOnce(lists.split(',').map(list).collect::<Result<_>>()?))
         }
-        [word, ..] if is_device(word) => {
-            bail!("Twill cannot bind near a device; name its CPUs, as in user:0-7,8-15")
+        ["pci", .., _, _] => Some(Binding::Near(Devices::One(words[1..].join(":")), 1)),
+        [word] => unit(word, 1).or(near(word, 1)),
+        [word, number] if number.starts_with(char::is_numeric) => {
+            unit(word, count(number)?).or(near(word, count(number)?))
         }
-        [word] => unit(word, 1),
-        [word, number] if number.starts_with(char::is_numeric) => unit(word, count(number)?),
         _ => None,
     };
     binding.with_context(|| {
@@ -159,6 +170,11 @@ impl Placement {
                     Resource::Node => MapBy::PerNode(each),
                     resource => MapBy::Policy(Mapping::PerResource(each, resource)),
                 })
+            }
+            // Hydra takes it only beside the same binding, which has that order by itself.
+            word if word == "pci" || devices(word).is_some() => {
+                self.binding = Some(binding(text)?);
+                return Ok(());
             }
             word if list(word) => self.qualify(word).map(|()| None)?,
             word => {
@@ -224,16 +240,15 @@ impl Placement {
             ) => Binding::To(unit),
             _ => bail!("PE=N binds to cores, so --bind-to can only be core, hwthread or none"),
         };
-        plan.mapping = match (mapping, &plan.binding) {
+        plan.mapping = match (mapping, &plan.binding, plan.cpus_per_rank) {
             // Each rank's cores follow the last one's.
-            (Some(Mapping::Across(unit)), _)
-                if unit.resource >= Resource::L1 && plan.cpus_per_rank.is_some() =>
-            {
-                Mapping::Slot
+            (Some(Mapping::Across(unit)), _, Some(cpus)) if unit.resource >= Resource::L1 => {
+                if self.spans_hosts { Mapping::Across(cpus) } else { Mapping::Slot }
             }
-            (None, Binding::To(unit)) if unit.resource < Resource::L1 => Mapping::Across(*unit),
-            (mapping, _) => mapping.unwrap_or_default(),
+            (None, Binding::To(unit), _) if unit.resource < Resource::L1 => Mapping::Across(*unit),
+            (mapping, ..) => mapping.unwrap_or_default(),
         };
+        self.spans_hosts &= plan.mapping != Mapping::Node;
         let can_span = matches!(plan.mapping, Mapping::Across(_));
         ensure!(
             can_span || !self.spans_hosts,

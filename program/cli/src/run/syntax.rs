@@ -19,7 +19,7 @@ use super::{
 const NO_PROGRAM: &str = "no program to run; try twill run -n 2 PROGRAM, or --help";
 
 /// An option, from the command line, a file or a variable.
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub struct Given {
     pub flag: Flag,
     /// How and where the user wrote it, for messages.

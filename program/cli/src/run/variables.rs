@@ -80,6 +80,8 @@ pub fn translate(given: Given) -> Given {
         "rmaps_n_pernode" => (Flag::PerNode, value.to_string()),
         "hwloc_report_bindings" => switch(Flag::ShowBindings, ""),
         "hostfile" => (Flag::Hostfile, value.to_string()),
+        // Its `rsh` tries ssh first.
+        "plm" if value == "rsh" => (Flag::Launcher, "ssh".into()),
         "plm" if !value.starts_with('^') && value != "isolated" => {
             (Flag::Launcher, value.to_string())
         }

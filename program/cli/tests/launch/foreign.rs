@@ -67,6 +67,20 @@ fn open_mpi_ranks_end_when_mpirun_is_killed() {
 }
 
 #[test]
+fn a_rank_ends_when_pmix_3_has_lost_its_server() {
+    let folder = TempDir::new().unwrap();
+    let (source, library) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/launch/pmix3.c"),
+        folder.path().join("pmix.so"),
+    );
+    run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library)).succeeds();
+    let words = rank_command("hang");
+    let mut rank = Command::new(&words[0]);
+    rank.args(&words[1..]).envs([("PMIX_NAMESPACE", "job"), ("PMIX_RANK", "0")]);
+    run(rank.env("TWILL_PMIX_LIBRARY", library)).fails(101, "lost the launcher: PMIx reports -101");
+}
+
+#[test]
 #[ignore = "needs a running Slurm with two nodes"]
 fn slurm_launches_over_pmi2() {
     slurm_launches("pmi2");
@@ -110,21 +124,30 @@ fn batch(options: &str, script: &str) -> Outcome {
 #[ignore = "needs a running Slurm with four nodes"]
 fn slurm_gives_a_batch_script_its_hosts_and_starts_the_agents_in_one_step() {
     let script = r#"set -e; export TWILL_LAUNCH_FANOUT=2
-        show='echo $0 $PMI_RANK $(hostname) $SLURMD_NODENAME ${SLURM_STEP_ID-batch} $SLURM_NTASKS'
+        show='echo $0 $PMI_RANK $(hostname) $SLURMD_NODENAME $SLURM_STEP_ID $SLURM_NTASKS'
         $TWILL run sh -c "$show" all
         $TWILL run -n 2 --pernode --nolocal sh -c "$show" some
         $TWILL run $RANK
         $TWILL run --hosts n3 sh -c 'exit 7'"#;
     let outcome =
         batch("--nodes=4 --ntasks-per-node=2 --cpus-per-task=2", script).fails(7, "rank 0 on n3");
-    let place = |rank| {
-        format!("{rank} n{0} n{0} {1} 8", 1 + rank / 2, if rank < 2 { "batch" } else { "0" })
-    };
+    let place = |rank| format!("{rank} n{0} n{0} 0 8", 1 + rank / 2);
     assert_eq!(outcome.lines("all "), Vec::from_iter((0..8).map(place)));
     assert_eq!(outcome.lines("some "), ["0 n2 n2 1 8", "1 n3 n3 1 8"]);
     assert_eq!(outcome.lines("talked ").len(), 8);
     assert_eq!(outcome.lines("talked 0 by "), ["shm"]);
     assert_eq!(outcome.lines("talked 7 by "), ["tcp"]);
+}
+
+#[test]
+#[ignore = "needs a running Slurm"]
+fn slurm_signals_reach_the_ranks_on_every_node_and_one_node_needs_no_step() {
+    let script = r#"$TWILL run sh -c 'trap "echo signalled $PMI_RANK; exit 0" USR1; touch up$PMI_RANK; sleep 300 & wait' &
+        until [ -e up0 ] && [ -e up1 ]; do sleep 0.1; done
+        scancel --signal=USR1 $SLURM_JOB_ID; wait $!"#;
+    assert_eq!(batch("--nodes=2 --ntasks=2", script).succeeds().lines("signalled "), ["0", "1"]);
+    let alone = batch("--nodes=1 --ntasks=2", "$TWILL run sh -c 'echo step ${SLURM_STEP_ID-none}'");
+    assert_eq!(alone.succeeds().lines("step "), ["none"; 2]);
 }
 
 /// `twill run` in a shell from `salloc`, with a chain of four agents.
@@ -213,6 +236,16 @@ fn a_real_remote_shell_launches_spawns_and_leaves_nothing() {
     let pids = pids_with_children(&job, 2);
     job.signal(Signal::KILL);
     await_death(&pids);
+}
+
+#[test]
+#[ignore = "needs two hosts and a remote shell"]
+fn a_real_remote_shell_reaches_a_host_again_whose_parent_was_killed() {
+    let mut command =
+        twill(&format!("--fault-tolerant -x TWILL_LAUNCH_FANOUT=1 --hosts {}", given("HOSTS")));
+    let job = Running::start(command.args(["--rsh", &given("RSH")]).args(rank_command("survive")));
+    kill(&tree::agents(&job, 2)[0]);
+    assert_eq!(job.finish().succeeds().lines("survived "), ["1"]);
 }
 
 /// Starts a chain of four ranks on two nodes, and stops the third. Gives the job and its ranks.

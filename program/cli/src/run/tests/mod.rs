@@ -122,6 +122,7 @@ fn agents_are_started_by_the_scheduler_unless_the_user_chooses_a_way() {
     for (line, starter, words) in [
         ("p", Starter::Shell, ""),
         ("-launcher rsh p", Starter::Shell, "rsh"),
+        ("--mca plm rsh p", Starter::Shell, ""),
         ("-launcher fork p", Starter::Fork, ""),
         ("--mca plm_rsh_agent 'oarsh : ssh' --mca plm_rsh_args -q p", Starter::Shell, "oarsh -q"),
         ("HYDRA_LAUNCHER_EXTRA_ARGS=-q p", Starter::Shell, "ssh -q"),
@@ -163,7 +164,7 @@ fn mistakes_are_named() {
         ("--map-by slot:PE=2 --bind-to socket p", "PE=N binds to cores"),
         ("--map-by node p : --map-by socket q", "another mapping"),
         ("-bind-to core p : -bind-to numa q", "holds for the whole job"),
-        ("-bind-to gpu1 p", "near a device"),
+        ("p : -env I_MPI_PIN_DOMAIN 2 q", "I_MPI_PIN_DOMAIN: it holds for the whole job"),
         ("-membind interleave:0,1 p", "numactl"),
         ("-gpus-per-proc 1 p", "cannot honour -gpus-per-proc"),
         ("--mca rmaps_dist_device mlx5_0 p", "--mca rmaps_dist_device: Twill cannot honour it"),

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use twill_launcher::{Action, Coordinator, Cpu, Cpus, Input, Job, Machine, Order, Report};
+use twill_launcher::{Action, Coordinator, Cpu, Cpus, Device, Input, Job, Machine, Order, Report};
 use twill_transport::JobKey;
 
 use super::job;
@@ -69,7 +69,7 @@ const HYDRA: &[Row] = &[
     ("-f '@a:2 binding=user:3,5;b:1' -bind-to core", "a#3 a#5 b0"),
 ];
 
-/// As the manual of Open MPI 4 or of Intel MPI has them.
+/// As the manuals of Open MPI 4, Hydra and Intel MPI have them.
 const FROM_MANUALS: &[Row] = &[
     ("-H a:4 --map-by socket --bind-to core", "a0 a4 a1 a5"),
     ("-H a:4 --map-by ppr:2:socket:pe=2 --rank-by socket", "a0-1 a4-5 a2-3 a6-7"),
@@ -85,6 +85,12 @@ const FROM_MANUALS: &[Row] = &[
     ("--hostfile '@a slots=1 max_slots=1;b slots=1' -n 3 --bind-to none", "a b b"),
     ("OMPI_MCA_hwloc_base_binding_policy=none -H a:2", "a a"),
     ("-H a:2,b:2 --mca rmaps_base_mapping_policy node", "a0-3 b0-3 a4-7 b4-7"),
+    ("-H a:2,b:2 --map-by core:PE=4:span", "a0-3 a4-7 b0-3 b4-7"),
+    ("-hosts a:3 -bind-to gpu -map-by gpu", "a0-3 a4-7 a0-3"),
+    ("-hosts a:2 -bind-to gpu1", "a4-7 a4-7"),
+    ("-hosts a -bind-to gpu:2", "a0-7"),
+    ("-hosts a -bind-to ib", "a4-7"),
+    ("-hosts a -bind-to pci:1a:00.0", "a0-3"),
     ("I_MPI_PIN_DOMAIN=socket -hosts a:2", "a0-3 a4-7"),
     ("I_MPI_PIN_DOMAIN=core -hosts a:4", "a0 a1 a4 a5"),
     ("I_MPI_PIN_DOMAIN=auto -hosts a:4", "a0-1 a2-3 a4-5 a6-7"),
@@ -152,6 +158,8 @@ const REFUSALS: &[Row] = &[
     ("-H a -bind-to user:16", "host a: it has no CPU 16 to use; it has CPUs 0-15"),
     ("-rf '@rank 0=a slot=2:0'", "no Core 0 of Package 2"),
     ("-rf '@rank 0=a' -n 2", "2 ranks are asked for, and only 1 have a place"),
+    ("-H a -bind-to eth", "no such device to bind near; it has [gpu0, gpu1, ib0]"),
+    ("-H a --cpu-set 0 -bind-to ib0", "no CPU that is local to ib0"),
     ("-H a -n 16000000", "a host takes 4096"),
 ];
 
@@ -160,7 +168,18 @@ fn machine(kernel: String) -> Machine {
         let (core, thread_index) = (id % 8, id / 8);
         Cpu { thread_index, package: core / 4, numa: core / 4, cache: core / 2, l2: core, core, id }
     };
-    Machine { kernel, cpus: (0..16).map(cpu).collect() }
+    let device = |(address, name, cpus): (&str, &str, &str)| Device {
+        address: address.into(),
+        name: name.into(),
+        cpus: cpus.into(),
+    };
+    let (first, second) = ("0-3,8-11", "4-7,12-15");
+    let devices = [
+        ("0000:1a:00.0", "gpu0", first),
+        ("0000:af:00.0", "gpu1", second),
+        ("0000:b1:00.0", "ib0", second),
+    ];
+    Machine { kernel, cpus: (0..16).map(cpu).collect(), devices: devices.map(device).into() }
 }
 
 /// Each rank's place, as a [`Row`] has it.
