@@ -95,7 +95,7 @@ impl Descriptor {
     }
 
     #[inline(always)]
-    pub unsafe fn dimensions(self) -> impl Iterator<Item = Dimension> + Clone {
+    pub unsafe fn dimensions(self) -> impl ExactSizeIterator<Item = Dimension> {
         let (rank, first) = match self.compiler {
             Compiler::Gnu => (self.word(3) >> 32, 5),
             Compiler::Llvm => (self.word(2) >> 32, 3),
@@ -117,11 +117,29 @@ impl Descriptor {
     /// The address of the elements, if they have no gaps or there are none.
     #[inline(always)]
     pub unsafe fn contiguous(self) -> Option<*mut c_void> {
+        // Each arm is compiled for its own layout.
+        let is_vector = match self.compiler {
+            Compiler::Gnu => Self { compiler: Compiler::Gnu, ..self }.is_vector(),
+            Compiler::Llvm => Self { compiler: Compiler::Llvm, ..self }.is_vector(),
+            Compiler::Intel => false,
+        };
+        (is_vector || !self.has_gaps()).then(|| self.base())
+    }
+
+    /// Whether it is the usual buffer: a scalar, or one dimension with no gaps.
+    #[inline(always)]
+    unsafe fn is_vector(self) -> bool {
+        let mut dimensions = self.dimensions();
+        dimensions.len() < 2 && dimensions.next().is_none_or(|it| it.stride == self.element_size())
+    }
+
+    #[inline(never)]
+    unsafe fn has_gaps(self) -> bool {
         let (mut size, mut has_gaps) = (self.element_size(), false);
         for Dimension { extent, stride } in self.dimensions() {
             has_gaps |= extent != 1 && stride != size;
             size = size.wrapping_mul(extent.max(0));
         }
-        (!has_gaps || size == 0).then(|| self.base())
+        has_gaps && size != 0
     }
 }

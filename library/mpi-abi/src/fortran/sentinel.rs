@@ -5,6 +5,8 @@
 
 use std::{ffi::c_void, ptr};
 
+use twill::raw::cold_path;
+
 use crate::abi::ABI;
 
 /// The addresses of the variables with these symbols.
@@ -59,13 +61,14 @@ pub fn is_in_place(argument: *mut c_void) -> bool {
 
 #[inline(always)]
 pub fn buffer(argument: *mut c_void) -> *mut c_void {
-    if is_in_place(argument) {
-        constant(ABI.IN_PLACE)
-    } else if is(argument, 0, first_block()) || is(argument, 0, addresses!("MPIR_F08_MPI_BOTTOM")) {
-        constant(ABI.BOTTOM)
-    } else {
-        argument
+    // One comparison covers the first two integers of a block.
+    let is_constant = first_block().into_iter().any(|it| argument.addr().wrapping_sub(it) < 8)
+        || is(argument, 0, addresses!("MPIR_F08_MPI_IN_PLACE", "MPIR_F08_MPI_BOTTOM"));
+    if !is_constant {
+        return argument;
     }
+    cold_path();
+    constant(if is_in_place(argument) { ABI.IN_PLACE } else { ABI.BOTTOM })
 }
 
 /// One status or several. Programs confuse the two constants, so each stands for both.
