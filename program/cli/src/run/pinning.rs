@@ -104,11 +104,10 @@ impl Pinning {
             None => return,
             Some(Domain::Resource(resource)) => Binding::To(resource.into()),
             Some(Domain::Auto) => Binding::Auto,
-            // With no number of threads, OpenMP takes the whole node.
-            Some(Domain::Size(None, _)) if plan.threads == 0 => Binding::None,
+            Some(Domain::Size(None, _)) if plan.threads == 0 => Binding::Auto,
             Some(Domain::Size(size, layout)) => match (size.unwrap_or(plan.threads), layout) {
                 (count, Layout::Platform) => Binding::Consecutive(count),
-                (count, Layout::Compact) if self.order == Order::Bunch => {
+                (count, Layout::Compact) if self.order != Order::Compact => {
                     (plan.threads, plan.largest_share) = (count, Some(count));
                     Binding::Auto
                 }
@@ -126,7 +125,7 @@ impl Pinning {
             }
         };
         let goes_round_sockets = match &binding {
-            Binding::To(unit) => unit.resource >= Resource::L2 && self.order != Order::Compact,
+            Binding::To(unit) => unit.resource >= Resource::L3 && self.order != Order::Compact,
             Binding::Auto => self.order == Order::Scatter,
             _ => false,
         };

@@ -2,7 +2,8 @@
 //!
 //! Every host has two sockets, each a NUMA domain with two L3 caches of two cores. Core N has the
 //! CPUs N and N + 8. In hwloc's terms that is `package:2 [numa] l3:2 l2:2 core:1 pu:2`, on which the
-//! rows of [`OPEN_MPI`] and [`HYDRA`] are what Open MPI 5.0.11 and MPICH 5.0 print.
+//! rows of [`OPEN_MPI`], [`HYDRA`] and [`INTEL_MPI`] are what Open MPI 5.0.11, MPICH 5.0 and
+//! Intel MPI 2021.18 print.
 
 use std::time::Instant;
 
@@ -69,6 +70,21 @@ const HYDRA: &[Row] = &[
     ("-f '@a:2 binding=user:3,5;b:1' -bind-to core", "a#3 a#5 b0"),
 ];
 
+const INTEL_MPI: &[Row] = &[
+    ("I_MPI_PIN_DOMAIN=socket -hosts a:4", "a0-3 a4-7 a0-3 a4-7"),
+    ("I_MPI_PIN_DOMAIN=numa -hosts a:3", "a0-3 a4-7 a0-3"),
+    ("I_MPI_PIN_DOMAIN=cache3 -hosts a:2", "a0-1 a4-5"),
+    ("I_MPI_PIN_DOMAIN=core -hosts a:4", "a0 a1 a4 a5"),
+    ("I_MPI_PIN_DOMAIN=auto -hosts a:4", "a0-1 a2-3 a4-5 a6-7"),
+    ("I_MPI_PIN_DOMAIN=omp -hosts a:2", "a0-3 a4-7"),
+    ("I_MPI_PIN_DOMAIN=omp OMP_NUM_THREADS=4 -hosts a:2", "a0-1 a4-5"),
+    ("I_MPI_PIN_ORDER=compact -genv I_MPI_PIN_DOMAIN 4 -hosts a:2", "a0-1 a2-3"),
+    ("I_MPI_PIN_DOMAIN=2 I_MPI_PIN_ORDER=scatter -hosts a:3", "a0 a4 a2"),
+    ("I_MPI_PIN_DOMAIN=2 I_MPI_PIN_ORDER=spread -hosts a:4", "a0 a2 a4 a6"),
+    ("I_MPI_PIN_PROCESSOR_LIST=3,0-1 -hosts a:3", "a#3 a#0 a#1"),
+    ("I_MPI_PIN_PROCESSOR_EXCLUDE_LIST=0-1,8-9 -hosts a:3", "a2-3 a4-5 a6-7"),
+];
+
 /// As the manuals of Open MPI 4, Hydra and Intel MPI have them.
 const FROM_MANUALS: &[Row] = &[
     ("-H a:4 --map-by socket --bind-to core", "a0 a4 a1 a5"),
@@ -91,22 +107,14 @@ const FROM_MANUALS: &[Row] = &[
     ("-hosts a -bind-to gpu:2", "a0-7"),
     ("-hosts a -bind-to ib", "a4-7"),
     ("-hosts a -bind-to pci:1a:00.0", "a0-3"),
-    ("I_MPI_PIN_DOMAIN=socket -hosts a:2", "a0-3 a4-7"),
-    ("I_MPI_PIN_DOMAIN=core -hosts a:4", "a0 a1 a4 a5"),
-    ("I_MPI_PIN_DOMAIN=auto -hosts a:4", "a0-1 a2-3 a4-5 a6-7"),
-    ("I_MPI_PIN_DOMAIN=omp OMP_NUM_THREADS=4 -hosts a:2", "a0-1 a4-5"),
-    ("I_MPI_PIN_ORDER=compact -genv I_MPI_PIN_DOMAIN 4 -hosts a:2", "a0-1 a2-3"),
-    ("I_MPI_PIN_DOMAIN=2 I_MPI_PIN_ORDER=scatter -hosts a:3", "a0 a4 a1"),
     ("I_MPI_PIN_DOMAIN=4:platform -hosts a:2", "a#0-3 a#4-7"),
     ("I_MPI_PIN_DOMAIN=[55,aa] -hosts a:2", "a#0,2,4,6 a#1,3,5,7"),
-    ("I_MPI_PIN_PROCESSOR_LIST=3,0-1 -hosts a:3", "a#3 a#0 a#1"),
     ("I_MPI_PIN_PROCESSOR_LIST=allcores:map=scatter -hosts a:3", "a0 a4 a1"),
-    ("I_MPI_PIN_PROCESSOR_EXCLUDE_LIST=0-1,8-9 -hosts a:3", "a2-3 a4-5 a6-7"),
     ("I_MPI_PIN=off -hosts a:2", "a a"),
     ("I_MPI_PIN=off -hosts a:2 -bind-to core", "a0 a1"),
     (
         "I_MPI_PERHOST=2 -hosts-group n[1-2] -binding 'pin=1;domain=cache3'",
-        "n10-1 n12-3 n20-1 n22-3",
+        "n10-1 n14-5 n20-1 n24-5",
     ),
 ];
 
@@ -213,7 +221,7 @@ fn each_command_line_gives_its_placement() {
         let placed = place(job(&format!("{line} program"))).map(|ranks| ranks.join(" "));
         (placed.as_deref() != Ok(expected)).then(|| format!("{line}: {placed:?}, not {expected}"))
     };
-    let rows = [OPEN_MPI, HYDRA, FROM_MANUALS, DEFAULTS, ALLOCATIONS].concat();
+    let rows = [OPEN_MPI, HYDRA, INTEL_MPI, FROM_MANUALS, DEFAULTS, ALLOCATIONS].concat();
     let wrong: Vec<_> = rows.into_iter().filter_map(wrong).collect();
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
