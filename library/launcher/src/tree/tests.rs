@@ -378,7 +378,7 @@ fn on_ten_thousand_hosts_the_root_has_32_links_and_the_same_work_for_each_rank()
 }
 
 #[test]
-#[ignore = "takes minutes without optimization"]
+#[ignore = "takes minutes and gigabytes, even when optimized"]
 fn a_million_ranks_start_on_ten_thousand_hosts() {
     assert_eq!(counts_of(10_000, 100, 2).links, 32);
 }
