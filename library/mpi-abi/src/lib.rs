@@ -1,4 +1,4 @@
-//! Twill as an MPI library for C and Fortran: argument checks and handle conversion, on top of the engine.
+//! Twill as an MPI library for C and Fortran: argument checks and conversions, on top of the engine.
 //!
 //! One compiled body of code serves both ABIs. Every handle fits in 32 bits, so it arrives in the
 //! same register whether C calls it a pointer or an `int`. All else that differs is data, in
@@ -11,8 +11,8 @@
 //! # The terms of a call
 //!
 //! A C library cannot check these, so an entry point assumes them. Every
-//! `unsafe fn` in `argument`, `calls`, `fortran`, `mpich` and `objects` has them, beside
-//! any that it states itself:
+//! `unsafe fn` in `argument`, `calls`, `fortran`, `mpich` and `objects` has them, beside any
+//! that it states itself:
 //!
 //! - A pointer is null, one of MPI's constants, or valid for as many items, and for as long, as the
 //!   standard says. A callback has the standard's type.

@@ -57,10 +57,6 @@ impl Loaded {
     pub fn sonames(&self) -> impl Iterator<Item = &str> {
         self.libraries.iter().map(|(soname, _)| &**soname)
     }
-
-    pub fn missing_libraries(&self) -> impl Iterator<Item = &str> {
-        self.libraries.iter().filter(|(_, file)| file.is_none()).map(|(soname, _)| &**soname)
-    }
 }
 
 /// The loader that started this program.

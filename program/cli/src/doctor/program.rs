@@ -75,7 +75,6 @@ pub fn inspect(named: &Path) -> Result<ExitCode> {
 
     let abis: BTreeSet<_> =
         served.iter().filter_map(|it| twill.abi_of(&twill.folder.join(it))).collect();
-    let is_twills = |file: &Path| twill.abi_of(file).is_some();
     // MPICH's C++ library imports much that the program does not use.
     let is_program = |file: &Path| !file_name(file).starts_with("libmpi");
     let imports =
@@ -83,30 +82,9 @@ pub fn inspect(named: &Path) -> Result<ExitCode> {
     let imports: BTreeSet<_> = imports.map(|import| &*import.symbol).collect();
     let bindings: BTreeSet<_> = imports.iter().filter_map(|symbol| binding(symbol)).collect();
 
-    let mut problems = loaded.errors.clone();
-    problems
-        .extend(loaded.missing_libraries().map(|it| format!("{it} is not found on this machine")));
-    let others =
-        loaded.libraries.iter().filter_map(|(soname, file)| Some((soname, file.as_ref()?)));
-    for (soname, file) in others.filter(|(soname, file)| is_mpi_library(soname) && !is_twills(file))
-    {
-        if !file_name(file).starts_with("twill-") {
-            let what =
-                if soname.starts_with("libmpi.so.") { "Open MPI" } else { "a bundled MPI library" };
-            problems.push(format!(
-                "it loads {what}, {}; rebuild it with Twill's mpicc",
-                file.display()
-            ));
-        }
-    }
+    let mut problems = problems(&twill, &loaded, !abis.is_empty());
     if abis.len() > 1 {
         problems.push(format!("its parts are built for two ABIs: {}", served.join(" and ")));
-    }
-    let missing = loaded.imports.iter().filter(|it| it.is_missing && binding(&it.symbol).is_some());
-    let users: BTreeSet<_> = missing.clone().map(|import| &import.user).collect();
-    for user in users.into_iter().filter(|_| !abis.is_empty()) {
-        let symbols = missing.clone().filter(|it| it.user == *user).map(|it| &*it.symbol);
-        problems.push(format!("Twill lacks what {} imports: {}", file_name(user), list(symbols)));
     }
     if abis.is_empty() && problems.is_empty() {
         bail!("{path:?} {}", without_library(&path)?);
@@ -131,6 +109,34 @@ pub fn inspect(named: &Path) -> Result<ExitCode> {
     let text = format!("{text}\nIt {verdict} on Twill.");
     crate::print(io::stdout(), format!("{}\n", twill_diagnosis::visible_lines(&text)).as_bytes())?;
     Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// What the loader lacks, and any other MPI library that it finds.
+fn problems(twill: &Installation, loaded: &Loaded, gets_twill: bool) -> Vec<String> {
+    let mut problems = loaded.errors.clone();
+    for (soname, file) in &loaded.libraries {
+        let Some(file) = file else {
+            problems.push(format!("{soname} is not found on this machine"));
+            continue;
+        };
+        if is_mpi_library(soname) && twill.abi_of(file).is_none() {
+            let what =
+                if soname.starts_with("libmpi.so.") { "Open MPI" } else { "a bundled MPI library" };
+            problems.push(format!(
+                "it loads {what}, {}; rebuild it with Twill's mpicc",
+                file.display()
+            ));
+        }
+    }
+    let missing = loaded
+        .imports
+        .iter()
+        .filter(|it| gets_twill && it.is_missing && binding(&it.symbol).is_some());
+    for user in missing.clone().map(|import| &import.user).collect::<BTreeSet<_>>() {
+        let symbols = missing.clone().filter(|it| it.user == *user).map(|it| &*it.symbol);
+        problems.push(format!("Twill lacks what {} imports: {}", file_name(user), list(symbols)));
+    }
+    problems
 }
 
 /// The ELF file that `named` is, here or on `PATH`.
