@@ -101,7 +101,7 @@ fn damaged_orders_are_refused_or_read() {
             id,
             launch: launch.into(),
             position: Position::default(),
-            inherits: true,
+            inherits: crate::Inherits::AllBut(vec!["B".into()]),
             cpus: vec![0, 1],
             input: Input::Relayed,
         },

@@ -27,9 +27,12 @@ mod tree;
 pub use coordinator::{Action, Coordinator};
 pub use embedded::start_embedded;
 pub use host::Host;
-pub use message::{Exit, HostId, Input, Order, Output, Position, ProcessId, Report, Stream};
+pub use message::{
+    Exit, HostId, Inherits, Input, Order, Output, Position, ProcessId, Report, Stream,
+};
 pub use plan::{
-    Binding, CpuList, CpuRange, Devices, HostOptions, Location, Mapping, Plan, Ranking, Ranks, Unit,
+    Binding, CpuList, CpuRange, Devices, HostOptions, Location, Mapping, Plan, Ranking, Ranks,
+    Spread, Unit,
 };
 pub use poll::{Poller, Ready};
 pub use run::{Job, OnBrokenPipe, OutputOptions, Pattern, run};

@@ -31,6 +31,28 @@ pub enum Input {
     Relayed,
 }
 
+/// Which of the variables of [`Order::Prepare`] a process gets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Inherits {
+    /// Every one.
+    #[default]
+    All,
+    /// Those with other names than these.
+    AllBut(Vec<OsString>),
+    /// None.
+    Nothing,
+}
+
+impl Inherits {
+    pub(crate) fn includes(&self, name: &OsString) -> bool {
+        match self {
+            Self::All => true,
+            Self::AllBut(names) => !names.contains(name),
+            Self::Nothing => false,
+        }
+    }
+}
+
 /// Where processes' standard output and error go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
@@ -99,8 +121,8 @@ pub enum Order {
         launch: Box<Launch>,
         /// Where it is in its world.
         position: Position,
-        /// Whether it gets the variables of [`Order::Prepare`].
-        inherits: bool,
+        /// Which variables of [`Order::Prepare`] it gets.
+        inherits: Inherits,
         /// The CPUs that it is bound to. With none, it is not bound.
         cpus: Vec<u32>,
         /// Its standard input.

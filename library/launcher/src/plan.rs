@@ -4,12 +4,12 @@
 //! it CPUs there, and *ranking* numbers the processes.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     fmt,
     ops::RangeInclusive,
 };
 
-use crate::{Cpus, Resource, Slots};
+use crate::{Cpus, Inherits, Resource, Slots, scheduler::Allocation};
 
 /// What holds for all the worlds of a job.
 #[derive(Clone, Debug, Default)]
@@ -18,10 +18,16 @@ pub struct Plan {
     pub hosts: Vec<Slots>,
     /// What holds for single hosts, by their names in lower case.
     pub host_options: HashMap<String, HostOptions>,
+    /// The allocation whose scheduler starts the agents, and so has the one name for each host.
+    pub allocation: Option<Allocation>,
+    /// Whether the slots are a number of processes for each node, which too few CPUs do not reduce.
+    pub has_fixed_slots: bool,
     /// Where consecutive processes go.
     pub mapping: Mapping,
     /// Whether [`Mapping::Across`] goes round the units of all hosts, instead of one host's.
     pub spans_hosts: bool,
+    /// Where a host's processes go, if the mapping only chooses hosts.
+    pub spread: Option<Spread>,
     /// Whether more processes than slots are an error.
     pub refuses_oversubscription: bool,
     /// The CPUs that a process uses up, where that limits how many a host takes.
@@ -40,8 +46,8 @@ pub struct Plan {
     pub ranking: Ranking,
     /// The ranks of the first world that get standard input.
     pub readers: Ranks,
-    /// The programs of the first world that do not get the launcher's variables on other hosts.
-    pub without_environment: BTreeSet<usize>,
+    /// The programs of the first world that do not get all the launcher's variables on other hosts.
+    pub inherits: BTreeMap<usize, Inherits>,
     /// Whether each rank's CPUs are printed as it starts.
     pub show_bindings: bool,
     /// Whether the job ends once its ranks are placed.
@@ -53,9 +59,16 @@ pub struct Plan {
 impl Plan {
     /// Whether the number of processes that a host takes depends on its CPUs.
     pub fn needs_topology(&self) -> bool {
-        matches!(self.mapping, Mapping::PerResource(..))
-            || self.spans_hosts
-            || self.cpus_per_rank.is_some()
+        match self.mapping {
+            Mapping::Listed(_) => false,
+            Mapping::PerResource(..) => true,
+            _ => self.spans_hosts || self.cpus_per_rank.is_some(),
+        }
+    }
+
+    /// The scheduler's name for `host`, if it has one.
+    pub fn name_of<'a>(&'a self, host: &'a str) -> &'a str {
+        self.allocation.as_ref().and_then(|allocation| allocation.name_of(host)).unwrap_or(host)
     }
 }
 
@@ -97,6 +110,15 @@ pub enum Mapping {
     PerResource(u32, Resource),
     /// Each to its own entry.
     Listed(Vec<Location>),
+}
+
+/// Processes spread evenly over the units of a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spread {
+    /// The unit.
+    pub unit: Unit,
+    /// Whether a unit gets consecutive processes, instead of one in each turn.
+    pub is_bunched: bool,
 }
 
 /// The place of one rank.

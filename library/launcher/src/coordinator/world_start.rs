@@ -103,11 +103,12 @@ impl Coordinator {
             let (local_rank, local_size) = (started[node as usize], totals[node as usize]);
             started[node as usize] += 1;
             let reads = !is_spawned && cluster.plan.readers.contains(index);
+            let inherits = cluster.plan.inherits.get(&rank.program).filter(|_| !is_spawned);
             let start = Order::Start {
                 id: ProcessId { world: number, rank: index },
                 launch: Box::new(world.programs[rank.program].launch.clone()),
                 position: Position { size: nodes.len() as u32, local_rank, local_size, is_spawned },
-                inherits: is_spawned || !cluster.plan.without_environment.contains(&rank.program),
+                inherits: inherits.cloned().unwrap_or_default(),
                 cpus: rank.cpus.clone(),
                 input: if reads { input(cluster.name(rank.host)) } else { Input::Nothing },
             };

@@ -24,7 +24,8 @@ use twill_bootstrap::pmi::{
 };
 
 use crate::{
-    Exit, Input, Launch, Order, Output, Poller, Position, ProcessId, Ready, Report, Stream,
+    Exit, Inherits, Input, Launch, Order, Output, Poller, Position, ProcessId, Ready, Report,
+    Stream,
     pipe::{WriteQueue, read_some},
     remote::raise_descriptor_limit,
 };
@@ -110,7 +111,7 @@ impl Host {
             }
             Order::Start { id, mut launch, position, inherits, cpus, input } => {
                 launch.environment.extend(rank_variables(id.rank, position));
-                if let Err((status, reason)) = self.start(id, &launch, &cpus, input, inherits) {
+                if let Err((status, reason)) = self.start(id, &launch, &cpus, input, &inherits) {
                     self.reports.push(Report::NotStarted { id, status, reason });
                 }
             }
@@ -177,7 +178,7 @@ impl Host {
         launch: &Launch,
         cpus: &[u32],
         input: Input,
-        inherits: bool,
+        inherits: &Inherits,
     ) -> Result<(), (u8, String)> {
         let failed = |error: io::Error| (1, format!("cannot serve {:?}: {error}", launch.program));
         let tokens = Tokens::random().map_err(failed)?;

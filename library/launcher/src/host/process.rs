@@ -23,7 +23,7 @@ use rustix::{
 use twill_bootstrap::{RANK_MARKER, marker, pmi::listener::JOIN_VARIABLE};
 
 use crate::{
-    Exit, Input, Launch, Output, Stream,
+    Exit, Inherits, Input, Launch, Output, Stream,
     signals::{die_with_parent, reset_signals},
 };
 
@@ -63,17 +63,17 @@ impl Process {
         launch: &Launch,
         cpus: &[u32],
         input: Input,
-        inherits: bool,
+        inherits: &Inherits,
         join_address: Option<String>,
         defaults: &Defaults,
     ) -> Result<(Self, Descriptors), (u8, String)> {
-        let forwarded = if inherits { &defaults.environment[..] } else { &[] };
-        let variables = || forwarded.iter().chain(&launch.environment).cloned();
+        let forwarded = || defaults.environment.iter().filter(|(name, _)| inherits.includes(name));
+        let variables = || forwarded().chain(&launch.environment).cloned();
         let path = variables().rfind(|(name, _)| name == "PATH").map(|(_, path)| path);
         let file = launch.locate(path.or_else(|| env::var_os("PATH")).as_deref())?;
         let mut command = Command::new(&file);
         // Remove the variables of an enclosing launcher.
-        let inherited = env::vars_os().chain(forwarded.iter().cloned());
+        let inherited = env::vars_os().chain(forwarded().cloned());
         let inherited = inherited.filter(|(name, _)| !is_launcher_variable(name));
         command.env_clear().envs(inherited).env("PWD", &launch.directory);
         command.envs(launch.environment.iter().cloned());

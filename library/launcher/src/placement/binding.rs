@@ -73,7 +73,11 @@ impl Cluster {
         }
         let domains = self.domains(cpus, binding, load.new.len());
         let mut members = vec![Vec::new(); domains.len()];
-        for (local, domain) in self.assign(&domains, binding).take(load.new.len()).enumerate() {
+        let mut assigned: Vec<_> = self.assign(&domains, binding).take(load.new.len()).collect();
+        if self.plan.spread.is_some_and(|spread| spread.is_bunched) {
+            assigned.sort_unstable();
+        }
+        for (local, domain) in assigned.into_iter().enumerate() {
             members[domain].push(local);
         }
         for (domain, (within, members)) in (0..).zip(domains.iter().zip(members)) {
@@ -137,6 +141,7 @@ impl Cluster {
             (_, Binding::To(unit)) if unit.resource < Resource::L1 => Resource::Core.into(),
             _ => Resource::Node.into(),
         };
+        let unit = self.plan.spread.map_or(unit, |spread| spread.unit);
         let domains = units(cpus, unit);
         // A core would throttle the threads that a process is set to run, or those who share it.
         let is_too_small = *binding == Binding::Auto

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, BinaryHeap},
+    collections::{BTreeSet, BinaryHeap, HashMap},
 };
 
 use super::{Cluster, Origin, Process, sum, topology::parts};
@@ -62,7 +62,7 @@ impl Cluster {
                             listed.len()
                         )
                     })?;
-                    hosts.iter().for_each(|&host| loads[host] += 1);
+                    self.take_listed(hosts, &slots, !own.is_empty(), &mut loads)?;
                     hosts.to_vec()
                 }
                 None => self.fill(&slots, count as u32, &mut loads)?,
@@ -76,6 +76,41 @@ impl Cluster {
         }
     }
 
+    /// Counts a program's processes on the `hosts` that are listed for them. `slots` limit the
+    /// hosts that they name, and if they `are_own` there may be no other.
+    fn take_listed(
+        &self,
+        hosts: &[HostId],
+        slots: &[(HostId, u32)],
+        are_own: bool,
+        loads: &mut [u32],
+    ) -> Result<(), String> {
+        let slots: HashMap<_, _> = slots.iter().copied().collect();
+        for &host in hosts {
+            let count = slots.get(&host).copied();
+            if are_own && count.is_none() {
+                let reason = "the mapping lists it for a program whose -host does not; drop -host";
+                return Err(self.on_host(host, reason.into()));
+            }
+            let limit = self.limit(host, count);
+            if loads[host] >= limit {
+                let reason = format!(
+                    "it has room for {limit} of the ranks that are listed for it; \
+                     add slots, or allow oversubscription"
+                );
+                return Err(self.on_host(host, reason));
+            }
+            loads[host] += 1;
+        }
+        Ok(())
+    }
+
+    /// The most processes that a host with so many `slots` takes.
+    fn limit(&self, host: HostId, slots: Option<u32>) -> u32 {
+        let slots = slots.filter(|_| self.plan.refuses_oversubscription);
+        slots.into_iter().chain(self.hosts[host].options.max_slots).min().unwrap_or(u32::MAX)
+    }
+
     fn overloaded(&self, host: HostId, load: u32) -> String {
         format!("that puts {load} ranks on {}; a host takes {MAX_PER_HOST}", self.name(host))
     }
@@ -85,7 +120,8 @@ impl Cluster {
         for (host, count) in slots {
             let cpus = self.usable_cpus(*host)?;
             let number_of = |resource| parts(&cpus, resource).count() as u32;
-            let is_fixed = matches!(self.plan.mapping, Mapping::PerResource(..));
+            let is_fixed =
+                self.plan.has_fixed_slots || matches!(self.plan.mapping, Mapping::PerResource(..));
             if let Mapping::PerResource(each, resource) = self.plan.mapping {
                 *count = each.saturating_mul(number_of(resource).max(1));
             }
@@ -109,10 +145,7 @@ impl Cluster {
         count: u32,
         loads: &mut [u32],
     ) -> Result<Vec<HostId>, String> {
-        let limit = |(host, slots): (HostId, u32)| {
-            let limits = self.plan.refuses_oversubscription.then_some(slots);
-            limits.into_iter().chain(self.hosts[host].options.max_slots).min().unwrap_or(u32::MAX)
-        };
+        let limit = |(host, slots): (HostId, u32)| self.limit(host, Some(slots));
         // How many processes a host takes in one turn.
         let turn_size = |host| match self.plan.mapping {
             Mapping::Node => 1,

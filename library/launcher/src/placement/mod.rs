@@ -60,6 +60,9 @@ struct HostState {
 impl Cluster {
     pub fn new(mut plan: Plan) -> Self {
         let listed = std::mem::take(&mut plan.hosts);
+        let options = std::mem::take(&mut plan.host_options).into_iter();
+        plan.host_options =
+            options.map(|(host, options)| (plan.name_of(&host).to_lowercase(), options)).collect();
         let (hosts, ids, slots, total_slots, topologies) = Default::default();
         let mut cluster = Self { plan, hosts, ids, slots, total_slots, topologies };
         cluster.slots = cluster.register_all(&listed);
@@ -140,6 +143,7 @@ impl Cluster {
     }
 
     fn register(&mut self, name: &str) -> HostId {
+        let name = self.plan.name_of(name);
         let lower = name.to_lowercase();
         let known_as = if Slots::is_local(name) { String::new() } else { lower.clone() };
         *self.ids.entry(known_as).or_insert_with(|| {

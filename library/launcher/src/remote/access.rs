@@ -133,7 +133,9 @@ impl Access {
                 Ok(Route::Command(Contact::Callback(words.collect()), false))
             }
             (Starter::Scheduler(_), _) if self.shell.is_chosen() => {
-                by(&RemoteShell::default(), host, &agent, false)
+                let mut ssh = RemoteShell::default();
+                ssh.logins.clone_from(&self.shell.logins);
+                by(&ssh, host, &agent, false)
             }
             _ => by(&self.shell, host, &agent, false),
         }
@@ -174,4 +176,28 @@ fn in_folder(variable: &str, path: &str) -> String {
     let file = env::var(variable).map(|folder| format!("{folder}/{path}"));
     let file = file.ok().filter(|file| PathBuf::from(file).is_file());
     file.unwrap_or_else(|| path.rsplit('/').next().unwrap_or(path).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::remote::Login;
+
+    #[test]
+    fn a_host_outside_the_allocation_keeps_its_login() {
+        let variable = |name: &str| (name == "LSB_MCPU_HOSTS").then(|| "a 1".to_owned());
+        let mut shell = RemoteShell::new(vec!["blaunch".into()]);
+        shell.logins.insert("b".into(), Login { user: Some("ada".into()), port: Some(2222) });
+        let allocation = Allocation::of(Scheduler::Lsf, &variable).unwrap();
+        let access = Access {
+            starter: Starter::Scheduler(Scheduler::Lsf),
+            shell,
+            allocation,
+            program: None,
+        };
+        let Ok(Route::Command(Contact::Command(words), _)) = access.route("b", false) else {
+            panic!("it is not reached by a command");
+        };
+        assert_eq!(words[..4], ["ssh", "-p", "2222", "ada@b"]);
+    }
 }

@@ -1,6 +1,7 @@
 //! The agent: a [`Host`] that takes its orders from a parent, and relays for its children.
 
 use std::{
+    collections::VecDeque,
     fs::File,
     io::{self, Read, Write},
     net::Shutdown,
@@ -17,7 +18,7 @@ use super::{
     callback,
     children::{Arrival, Children, Lease},
     frame::{self, Channel, Greeting},
-    heartbeat::Heartbeat,
+    heartbeat::{Heartbeat, TIME_SLICE},
     link::{Setup, ToChild, ToParent},
     listener::Listener,
     step,
@@ -47,6 +48,8 @@ pub fn agent() -> Result<()> {
 
 /// Runs an agent that connects to the parent that `file` names.
 pub fn calling_agent(file: &Path) -> Result<()> {
+    // Before the setup, since a process that only passes on a link gets none.
+    let _signals = Signals::install()?;
     let socket = callback::connect(file)?;
     serve_parent(socket.try_clone()?.into(), socket.into())
 }
@@ -83,6 +86,7 @@ fn serve_parent(source: OwnedFd, sink: OwnedFd) -> Result<()> {
         None => Ok(()),
         Some(ToChild::Adopt(address)) => pass_on(&address, source.into(), sink),
         Some(ToChild::Setup { agent, is_adoptable, setup }) => {
+            let _signals = setup.is_scheduled.then(Signals::install).transpose()?;
             let listener = is_adoptable.then(Listener::local).transpose()?;
             let parent = Channel::new(source, sink.into(), Greeting::None)?;
             Agent::new(agent, setup, parent, listener).run()
@@ -123,6 +127,8 @@ struct Agent {
     parent_is_full: bool,
     relay: Relay,
     host: Host,
+    /// Those that the host has had no time for yet.
+    orders: VecDeque<Order>,
     children: Children,
 }
 
@@ -159,6 +165,7 @@ impl Agent {
             parent_is_full: false,
             relay,
             host,
+            orders: VecDeque::new(),
             children,
         }
     }
@@ -222,7 +229,6 @@ impl Agent {
             self.relay.acknowledge();
             self.parent.iter_mut().for_each(|parent| parent.enqueue(&ToParent::Heartbeat));
         }
-        let mut orders = Vec::new();
         while let Some(action) = self.relay.next_action() {
             match (action, &mut self.parent) {
                 (RelayAction::SendUp(message), Some(parent)) => {
@@ -231,7 +237,7 @@ impl Agent {
                 // The next parent asks for it again.
                 (RelayAction::SendUp(_), None) => {}
                 (RelayAction::Link(action), _) => self.children.perform(action, now),
-                (RelayAction::Execute(order), _) => orders.push(order),
+                (RelayAction::Execute(order), _) => self.orders.push_back(order),
             }
         }
         self.parent.iter_mut().for_each(|parent| parent.queue.flush());
@@ -240,11 +246,18 @@ impl Agent {
         self.host.execute(Order::Throttle(is_full || self.parent_is_full));
         // The children get their orders before this host takes the time to start its ranks.
         self.children.flush();
-        orders.into_iter().for_each(|order| self.host.execute(order));
+        let end = Instant::now() + TIME_SLICE;
+        while let Some(order) = self.orders.pop_front() {
+            self.host.execute(order);
+            if end <= Instant::now() {
+                break;
+            }
+        }
     }
 
     fn wait(&self) -> io::Result<Ready> {
         let mut poller = Poller::default();
+        poller.wake_at((!self.orders.is_empty()).then(Instant::now));
         self.parent.iter().for_each(|parent| parent.watch(&mut poller));
         self.listener.iter().for_each(|listener| listener.watch(&mut poller));
         self.heartbeat.iter().for_each(|heartbeat| heartbeat.watch(&mut poller));

@@ -18,6 +18,9 @@ const MAX_UNACKNOWLEDGED: u32 = 7;
 /// leases run out to connect to it.
 const LATE_BEATS: u32 = 3;
 
+/// How long an event loop works before it sees to heartbeats and leases again.
+pub const TIME_SLICE: Duration = Duration::from_millis(50);
+
 /// How long a host may be silent. One that pauses for the peer timeout stays within it.
 pub fn host_timeout(settings: &Settings) -> Duration {
     let for_pause = |pause: Duration| pause * BEATS_PER_TIMEOUT / (MAX_UNACKNOWLEDGED - 1);

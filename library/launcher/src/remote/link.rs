@@ -30,6 +30,9 @@ pub struct Setup {
     /// How long an agent of a fault-tolerant job may be silent.
     pub timeout: Option<Duration>,
     pub caches_lookups: bool,
+    /// Whether a scheduler starts the agents. It sends them the job's signals, which they outlive
+    /// so that the ranks can handle those.
+    pub is_scheduled: bool,
 }
 
 impl Setup {

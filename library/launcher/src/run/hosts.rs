@@ -13,7 +13,7 @@ use twill_transport::settings::LAUNCH_FANOUT;
 use crate::{
     Coordinator, Host, HostId, Job, Order, Output, Poller, Ready, Report,
     remote::{
-        Access, Route,
+        Access, Route, Starter,
         children::{Arrival, Children, Lease},
         heartbeat,
         link::Setup,
@@ -69,6 +69,7 @@ impl Hosts {
             is_terminal,
             timeout,
             caches_lookups: true,
+            is_scheduled: matches!(job.access.starter, Starter::Scheduler(_)),
         };
         let fanout = job.settings.get(&LAUNCH_FANOUT).unwrap_or(DEFAULT_FANOUT);
         Self {
@@ -190,13 +191,14 @@ impl Hosts {
         )
     }
 
-    /// Writes what it can, and returns whether that was all.
-    pub fn flush(&mut self) -> bool {
-        if self.phase == Phase::Starting {
+    /// Writes what it can, and returns whether that was all. More is to come if the caller
+    /// `is_behind`.
+    pub fn flush(&mut self, is_behind: bool) -> bool {
+        if self.phase == Phase::Starting && !is_behind {
             self.phase = Phase::Running;
             self.set_stopped(false, Instant::now());
         }
-        self.children.flush()
+        self.children.flush() && !is_behind
     }
 
     pub fn watch<'a>(&'a self, poller: &mut Poller<'a>) {

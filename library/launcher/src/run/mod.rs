@@ -8,6 +8,7 @@ mod pattern;
 mod watchdog;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     io::{self, IsTerminal},
     time::{Duration, Instant},
 };
@@ -24,8 +25,10 @@ use twill_transport::{JobKey, settings::Settings};
 use watchdog::Watchdog;
 
 use crate::{
-    Action, Coordinator, HostId, Input, Order, Plan, Poller, Program, Ready, Report, Signals,
-    remote::Access, signals::restore_sigchld,
+    Action, Coordinator, HostId, Input, Order, Plan, Poller, ProcessId, Program, Ready, Report,
+    Signals,
+    remote::{Access, heartbeat::TIME_SLICE},
+    signals::restore_sigchld,
 };
 
 /// How long an interrupted job's last output waits for its reader.
@@ -63,6 +66,10 @@ struct Launcher {
     hosts: Hosts,
     console: Console,
     outputs: Outputs,
+    /// The processes of each host that may have unfinished lines.
+    writers: BTreeMap<HostId, BTreeSet<ProcessId>>,
+    /// Whether [`Self::act`] has run out of time.
+    is_behind: bool,
     input: InputRelay,
     watchdog: Watchdog,
     signals: Signals,
@@ -92,6 +99,8 @@ pub fn run(job: Job, on_broken_pipe: OnBrokenPipe) -> Result<u8> {
         hosts,
         console: Console::new(one_rank),
         outputs: Outputs::new(job.output),
+        writers: BTreeMap::new(),
+        is_behind: false,
         input: InputRelay::default(),
         watchdog,
         signals: Signals::install().context("cannot install signal handlers")?,
@@ -110,14 +119,17 @@ impl Launcher {
         loop {
             self.act();
             self.write();
-            let (is_flushed, now) = (self.hosts.flush(), Instant::now());
+            let (is_flushed, now) = (self.hosts.flush(self.is_behind), Instant::now());
             if self.stop_by.take_if(|due| is_flushed || *due <= now).is_some() {
                 // A process may always signal itself.
                 let _ = kill_process(getpid(), Signal::STOP);
                 self.hosts.set_stopped(false, Instant::now());
                 continue;
             }
-            if let Some(status) = self.coordinator.outcome() {
+            if let Some(status) = self.coordinator.outcome().filter(|_| !self.is_behind) {
+                while let Some((_, writers)) = self.writers.pop_first() {
+                    writers.into_iter().for_each(|id| self.release(id));
+                }
                 give_up = give_up.or(self.interrupted.then_some(now + LAST_OUTPUT));
                 if self.console.is_empty() || give_up.is_some_and(|time| time <= now) {
                     return Ok(status);
@@ -135,6 +147,7 @@ impl Launcher {
         self.signals.watch(poller);
         poller.wake_at(self.coordinator.deadline());
         poller.wake_at(self.stop_by);
+        poller.wake_at(self.is_behind.then(Instant::now));
         self.console.watch(poller);
         self.input.watch(poller);
         self.watchdog.watch(poller);
@@ -144,7 +157,10 @@ impl Launcher {
     fn advance(&mut self, ready: &Ready, now: Instant) {
         self.hosts.advance(ready, now);
         self.act();
-        if let Some((hosts, bytes)) = self.input.advance(ready) {
+        // A rank that is yet to start would miss the input.
+        if !self.is_behind
+            && let Some((hosts, bytes)) = self.input.advance(ready)
+        {
             hosts.into_iter().for_each(|id| self.hosts.order(id, Order::Input(bytes.clone())));
         }
         for signal in self.signals.pending() {
@@ -157,16 +173,25 @@ impl Launcher {
         self.coordinator.tick(now);
     }
 
-    /// Passes messages between the coordinator and the hosts, until neither has any.
+    /// Passes messages between the coordinator and the hosts, until neither has any or the time
+    /// slice is over. Files and processes are slow to make, and agents need their leases meanwhile.
     fn act(&mut self) {
+        let end = Instant::now() + TIME_SLICE;
         loop {
-            while let Some(action) = self.coordinator.next_action() {
-                self.perform(action);
-            }
             let now = Instant::now();
+            self.is_behind = end <= now;
+            if self.is_behind {
+                return;
+            }
+            if let Some(action) = self.coordinator.next_action() {
+                self.perform(action);
+                continue;
+            }
             match self.hosts.next(&self.coordinator, now) {
                 Some(News::Report(host, report)) => self.handle(host, report, now),
                 Some(News::Lost(host, reason)) => {
+                    let writers = self.writers.remove(&host);
+                    writers.into_iter().flatten().for_each(|id| self.release(id));
                     self.input.remove(host);
                     self.watchdog.forget(host);
                     self.coordinator.host_lost(host, &reason, now);
@@ -199,6 +224,7 @@ impl Launcher {
     fn handle(&mut self, host: HostId, report: Report, now: Instant) {
         match report {
             Report::Output(id, stream, bytes) => {
+                self.writers.entry(host).or_default().insert(id);
                 let host = (host, self.coordinator.host_name(host));
                 let printed = self.outputs.write(id, host, stream, bytes);
                 if let Some(Some((stream, bytes))) = self.check_output(printed) {
@@ -210,13 +236,19 @@ impl Launcher {
             Report::InputTaken => return self.input.wanted_by(host),
             Report::InputClosed => return self.input.remove(host),
             Report::Exited(id, _) | Report::Closed(id) => {
-                self.console.release(id);
-                let released = self.outputs.release(id);
-                self.check_output(released);
+                self.writers.entry(host).or_default().remove(&id);
+                self.release(id);
             }
             _ => {}
         }
         self.coordinator.report(host, report, now);
+    }
+
+    /// Writes a process's unfinished lines.
+    fn release(&mut self, id: ProcessId) {
+        self.console.release(id);
+        let released = self.outputs.release(id);
+        self.check_output(released);
     }
 
     /// Ends the job if a file has not taken its output.
@@ -241,7 +273,7 @@ impl Launcher {
         }
     }
 
-    /// Writes the job's output, and throttles the ranks while the reader lags.
+    /// Writes the job's output, and throttles the ranks while the reader or the launcher lags.
     fn write(&mut self) {
         let now = Instant::now();
         if let Err(error) = self.console.advance(now) {
@@ -259,6 +291,6 @@ impl Launcher {
             }
             self.act();
         }
-        self.hosts.throttle(self.console.is_full());
+        self.hosts.throttle(self.console.is_full() || self.is_behind);
     }
 }

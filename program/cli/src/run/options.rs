@@ -12,16 +12,18 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use twill_launcher::{
-    Job, Launch, MAX_PROCESSES, Mapping, Plan, Program, Slots, remote::Access, scheduler::hostlist,
+    Inherits, Job, Launch, MAX_PROCESSES, Mapping, Plan, Program, Slots,
+    remote::{Access, Starter},
+    scheduler::hostlist,
 };
 use twill_transport::settings::{FAULT_TOLERANT, Settings};
 
 use super::{
     access::AccessOptions,
-    flags::{self, Flag, Forward, Place},
+    flags::{self, Flag, Forward, Pin, Place},
     hostfile::{self, HostFile},
     pinning::Pinning,
-    placement::{MapBy, Placement, count},
+    placement::{DISAGREEMENT, MapBy, Placement, Source, count},
     streams::Streams,
     syntax::{self, Given, Syntax, assignment},
     text, usage,
@@ -74,33 +76,63 @@ pub fn parse(words: &[OsString], variables: Variables) -> Result<Invocation> {
     let (mut options, mut flags) = (Options { variables, ..Options::default() }, Vec::new());
     // The first value of each of these that a program has.
     let mut policies: Vec<(Flag, usize, OsString)> = Vec::new();
+    let mut host_lists = Vec::new();
     for (index, syntax::Section { options: given, program, arguments }) in
         sections.into_iter().enumerate()
     {
         let launch = Launch { program, arguments, ..Launch::default() };
         options.sections.push(Section { launch, ..Section::default() });
-        for given in given.into_iter().map(variables::translate) {
+        options.placement.source = Source::Program(index);
+        let mut given: Vec<_> = given.into_iter().map(variables::translate).collect();
+        drop_repeated_hosts(&mut given, &mut host_lists)?;
+        for given in given {
             if matches!(given.flag, Flag::PerNode | Flag::Place(Place::BindTo | Place::CpuSet)) {
                 policies.retain(|it| it.0 != given.flag || it.1 != index && it.2 != given.value);
                 let differs = policies.iter().any(|it| it.0 == given.flag);
-                ensure!(
-                    !differs,
-                    "{}: it holds for the whole job, and another program has another",
-                    given.source
-                );
+                ensure!(!differs, "{}: {DISAGREEMENT}", given.source);
                 policies.push((given.flag, index, given.value.clone()));
             }
             flags.extend((!flags.contains(&given.flag)).then_some(given.flag));
             options.take(&given, true).with_context(|| given.source.clone())?;
         }
     }
+    options.placement.source = Source::Variable;
+    let has_cpus = options.placement.binds()
+        || flags.contains(&Flag::Place(Place::MapBy)) && options.placement.maps_within_hosts();
     for given in options.options_in_variables()? {
+        let is_pinning = matches!(given.flag, Flag::Pin(pin) if pin != Pin::Exclude);
+        if is_pinning && has_cpus {
+            continue;
+        }
         if !flags.iter().any(|&flag| variables::overrides(flag, given.flag)) {
             options.take(&given, false).with_context(|| given.source.clone())?;
         }
     }
     let ignored = mem::take(&mut options.ignored);
     options.into_job().map(|job| Invocation::Run(Box::new(job), ignored))
+}
+
+/// Only one program's options list the job's hosts: `first`. Another's may repeat them.
+fn drop_repeated_hosts(options: &mut Vec<Given>, first: &mut Vec<(Flag, OsString)>) -> Result<()> {
+    let lists_hosts =
+        |it: &Given| matches!(it.flag, Flag::Hosts | Flag::HostRanges | Flag::Hostfile);
+    let own = options.iter().filter(|it| lists_hosts(it)).map(|it| (it.flag, it.value.clone()));
+    if first.is_empty() {
+        first.extend(own);
+    } else if let Some(Given { source, .. }) = options.iter().find(|it| lists_hosts(it)) {
+        ensure!(
+            own.eq(first.iter().cloned()),
+            "{source}: {DISAGREEMENT}; give a program its own hosts with -host"
+        );
+        options.retain(|it| !lists_hosts(it));
+    }
+    Ok(())
+}
+
+/// The entries of a list of hosts. They are not merged, for `--map-by seq`.
+fn host_entries(text: &str) -> Result<impl Iterator<Item = Slots>> {
+    Slots::parse_list(text).map_err(|reason| anyhow!(reason))?;
+    Ok(text.split(',').filter_map(|entry| Slots::parse(entry.trim()).ok()))
 }
 
 impl Options {
@@ -123,7 +155,6 @@ impl Options {
 
     fn take(&mut self, given: &Given, is_on_command_line: bool) -> Result<()> {
         let (text, value) = (&*given.text(), &given.value);
-        let hosts = || Slots::parse_list(text).map_err(|reason| anyhow!(reason));
         let variable = || (given.name.clone(), value.clone());
         let (own, all) =
             (self.sections.last_mut().expect("there is a program"), &mut self.defaults);
@@ -132,7 +163,7 @@ impl Options {
             Flag::Env => own.launch.environment.push(variable()),
             Flag::Directory => own.launch.directory = value.clone(),
             Flag::Path => own.launch.search = Some(value.clone()),
-            Flag::Host => own.hosts.extend(hosts()?),
+            Flag::Host => own.hosts.extend(host_entries(text)?),
             Flag::Forward(forward) => own.forward = Some((forward, value.clone())),
             Flag::GlobalEnv => all.launch.environment.push(variable()),
             Flag::GlobalDirectory => all.launch.directory = value.clone(),
@@ -140,7 +171,12 @@ impl Options {
             Flag::GlobalForward(forward) => all.forward = Some((forward, value.clone())),
             Flag::Export => self.export(value)?,
             Flag::ExportList => {
-                text.split_terminator(';').try_for_each(|it| self.export(it.as_ref()))?
+                let earlier = all.launch.environment.len();
+                text.split_terminator(';').try_for_each(|it| self.export(it.as_ref()))?;
+                if !is_on_command_line {
+                    // The last value of a name counts, and that must be an option's.
+                    self.defaults.launch.environment.rotate_left(earlier);
+                }
             }
             flags::FAULT_TOLERANT if matches!(text, "ulfm" | "mpi") => {
                 all.launch.environment.push(("TWILL_FAULT_TOLERANT".into(), "1".into()))
@@ -152,12 +188,7 @@ impl Options {
                 all.launch.environment.insert(0, (name.into(), value.clone()))
             }
             Flag::Setting(name) => all.launch.environment.push((name.into(), value.clone())),
-            Flag::Hosts => {
-                hosts()?;
-                // Not merged, for `--map-by seq`.
-                let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-                self.hosts.entries.extend(entries.filter_map(|entry| Slots::parse(entry).ok()));
-            }
+            Flag::Hosts => self.hosts.entries.extend(host_entries(text)?),
             Flag::HostRanges => {
                 let names = hostlist::expand(text).map_err(|reason| anyhow!(reason))?;
                 let entries =
@@ -256,6 +287,12 @@ impl Options {
         is_listed |= self.per_node.is_some();
         let mut programs = self.take_programs()?;
         let Self { mut plan, mut placement, per_node, variables, .. } = self;
+        plan.has_fixed_slots = per_node.is_some();
+        plan.allocation =
+            access.allocation.clone().filter(|_| matches!(access.starter, Starter::Scheduler(_)));
+        for slots in programs.iter_mut().flat_map(|it| &mut it.hosts).chain(&mut entries) {
+            slots.host = plan.name_of(&slots.host).into();
+        }
         let resize = |hosts: Vec<Slots>| -> Vec<Slots> {
             let resize = |slots: Slots| Slots { count: per_node.unwrap_or(slots.count), ..slots };
             Slots::merged(hosts).into_iter().map(resize).collect()
@@ -265,7 +302,14 @@ impl Options {
         plan.largest_share =
             access.allocation.as_ref().and_then(|allocation| allocation.cpus_per_task);
         self.pinning.apply(&mut placement, &mut plan);
+        let avoids_this_host = placement.avoids_this_host;
         placement.apply(&mut plan, &entries)?;
+        if avoids_this_host
+            && let Mapping::Listed(locations) = &plan.mapping
+            && let Some(rank) = locations.iter().position(|it| access.is_this_machine(&it.host))
+        {
+            bail!("--nolocal: the mapping lists this host for rank {rank}; drop one of the two");
+        }
         (plan.hosts, plan.host_options) = (resize(entries), self.hosts.options);
         for program in &mut programs {
             program.hosts = resize(mem::take(&mut program.hosts));
@@ -328,14 +372,22 @@ impl Options {
                 let names: BTreeSet<_> =
                     list.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii).collect();
                 // The job's ranks must agree on its settings.
-                let is_kept = |name: &[u8]| {
-                    names.contains(name) == (*forward == Forward::Only)
-                        || name.starts_with(b"TWILL_") && name != b"TWILL_SINGLETON"
+                let is_setting =
+                    |name: &[u8]| name.starts_with(b"TWILL_") && name != b"TWILL_SINGLETON";
+                let inherits = if *forward == Forward::Only {
+                    let is_kept = |name: &[u8]| names.contains(name) || is_setting(name);
+                    let kept = self
+                        .variables
+                        .clone()
+                        .into_iter()
+                        .filter(|(name, _)| is_kept(name.as_bytes()));
+                    launch.environment.splice(..0, kept);
+                    Inherits::Nothing
+                } else {
+                    let excluded = names.into_iter().filter(|name| !is_setting(name));
+                    Inherits::AllBut(excluded.map(|name| OsStr::from_bytes(name).into()).collect())
                 };
-                let kept =
-                    self.variables.clone().into_iter().filter(|(name, _)| is_kept(name.as_bytes()));
-                launch.environment.splice(..0, kept);
-                self.plan.without_environment.insert(index);
+                self.plan.inherits.insert(index, inherits);
             }
             let variables = self.variables.iter();
             let variables =

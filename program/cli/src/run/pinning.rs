@@ -1,7 +1,9 @@
 //! Intel MPI's pinning, from its `I_MPI_PIN` variables or its `-binding`.
 
 use anyhow::{Context, Result, bail};
-use twill_launcher::{Binding, CpuList, CpuRange, Cpus, Mapping, Plan, Ranking, Resource, Unit};
+use twill_launcher::{
+    Binding, CpuList, CpuRange, Cpus, Mapping, Plan, Ranking, Resource, Spread, Unit,
+};
 
 use super::{
     flags::Pin,
@@ -132,8 +134,20 @@ impl Pinning {
         if goes_round_sockets && placement.mapping.is_none() {
             placement.mapping = Some(MapBy::Policy(Mapping::Across(Resource::Package.into())));
             if self.order == Order::Bunch {
-                placement.ranking = Ranking::Fill;
+                placement.ranking.value.get_or_insert(Ranking::Fill);
             }
+        } else if placement.mapping.is_some() && !placement.maps_within_hosts() {
+            plan.spread = match binding {
+                _ if placement.binding.is_some() => None,
+                _ if goes_round_sockets => Some(Spread {
+                    unit: Resource::Package.into(),
+                    is_bunched: self.order == Order::Bunch,
+                }),
+                Binding::To(unit) if unit.resource < Resource::L1 => {
+                    Some(Spread { unit, is_bunched: false })
+                }
+                _ => None,
+            };
         }
         placement.binding.get_or_insert(binding);
     }

@@ -10,6 +10,7 @@ use twill_launcher::{
 
 use super::{flags::Place, hostfile, rankfile};
 
+pub const DISAGREEMENT: &str = "it holds for the whole job, and another program has another";
 const RESOURCES: &str = "hwthread, l1cache, l2cache, l3cache, numa, socket";
 
 /// What the options have said so far.
@@ -17,16 +18,45 @@ const RESOURCES: &str = "hwthread, l1cache, l2cache, l3cache, numa, socket";
 pub struct Placement {
     pub mapping: Option<MapBy>,
     pub binding: Option<Binding>,
-    pub ranking: Ranking,
+    pub ranking: Choice<Ranking>,
+    /// Where the options that it takes next come from.
+    pub source: Source,
     pub avoids_this_host: bool,
     spans_hosts: bool,
-    oversubscribes: Option<bool>,
-    cpus_per_rank: Option<u32>,
-    counts_threads: bool,
-    cpu_set: Option<Vec<Cpus>>,
+    oversubscribes: Choice<bool>,
+    cpus_per_rank: Choice<u32>,
+    counts_threads: Choice<bool>,
+    cpu_set: Choice<Vec<Cpus>>,
     /// Whether each rank gets the next CPU of the set.
     is_ordered: bool,
-    file: Option<PathBuf>,
+    file: Choice<PathBuf>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Source {
+    /// An option before the program with this index.
+    Program(usize),
+    #[default]
+    Variable,
+}
+
+/// A value that holds for the whole job.
+#[derive(Default)]
+pub struct Choice<T> {
+    pub value: Option<T>,
+    source: Source,
+}
+
+impl<T: PartialEq> Choice<T> {
+    /// A program may change its own choice. A variable, which comes last, changes no program's.
+    fn set(&mut self, value: T, source: Source) -> Result<()> {
+        match &self.value {
+            Some(earlier) if *earlier == value => {}
+            Some(_) if source != self.source => ensure!(source == Source::Variable, DISAGREEMENT),
+            _ => *self = Self { value: Some(value), source },
+        }
+        Ok(())
+    }
 }
 
 #[derive(PartialEq)]
@@ -127,13 +157,13 @@ impl Placement {
                 "cpu-list:ordered" => self.is_ordered = true,
                 _ => self.binding = Some(binding(text)?),
             },
-            Place::RankBy => self.ranking = ranking(text)?,
-            Place::CpuSet => self.cpu_set = Some(ordered_numbers(text)?),
+            Place::RankBy => self.ranking.set(ranking(text)?, self.source)?,
+            Place::CpuSet => self.cpu_set.set(ordered_numbers(text)?, self.source)?,
             Place::RankMap => {
                 let indices = text.split(',').map(|index| index.trim().parse().ok());
                 let indices = indices.collect::<Option<_>>();
                 let wrong = || format!("{text:?} is not a host's index for each rank, as in 0,1,0");
-                self.mapping = Some(MapBy::Indices(indices.with_context(wrong)?));
+                self.set_mapping(MapBy::Indices(indices.with_context(wrong)?))?;
             }
             Place::Membind => ensure!(
                 ["none", "firsttouch"].contains(&text),
@@ -143,11 +173,31 @@ impl Placement {
         Ok(())
     }
 
+    /// Whether the mapping chooses parts of hosts.
+    pub fn maps_within_hosts(&self) -> bool {
+        matches!(
+            self.mapping,
+            Some(MapBy::Rankfile | MapBy::Policy(Mapping::Across(_) | Mapping::PerResource(..)))
+        )
+    }
+
+    /// Whether the ranks' CPUs are chosen, by a binding or by a qualifier.
+    pub fn binds(&self) -> bool {
+        self.binding.is_some() || self.cpus_per_rank.value.is_some() || self.is_ordered
+    }
+
+    fn set_mapping(&mut self, mapping: MapBy) -> Result<()> {
+        let agrees = self.mapping.as_ref().is_none_or(|earlier| *earlier == mapping);
+        ensure!(agrees, "the job has another mapping already, and takes only one");
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+
     fn map_by(&mut self, text: &str) -> Result<()> {
         // A file's name comes last, and may have a colon.
         let split = text.to_ascii_lowercase().find(":file=").unwrap_or(text.len());
         let (policy, file) = (text[..split].to_lowercase(), text.get(split + ":file=".len()..));
-        self.file = file.map(Into::into).or(self.file.take());
+        file.map_or(Ok(()), |file| self.file.set(file.into(), self.source))?;
         // Open MPI 4 has commas between qualifiers.
         let list = |word: &'_ str| word.starts_with("pe-list=");
         let words =
@@ -184,24 +234,21 @@ impl Placement {
                 Some(MapBy::Policy(Mapping::Across(Unit { resource, count })))
             }
         };
-        if let (Some(earlier), Some(later)) = (&self.mapping, &mapping) {
-            ensure!(earlier == later, "the job has another mapping already, and takes only one");
-        }
-        self.mapping = mapping.or(self.mapping.take());
+        mapping.map_or(Ok(()), |mapping| self.set_mapping(mapping))?;
         words.try_for_each(|word| self.qualify(word))
     }
 
     fn qualify(&mut self, word: &str) -> Result<()> {
         let is = |name| abbreviates(word, name);
         match word.split_once('=') {
-            Some(("pe", number)) => self.cpus_per_rank = Some(count(number)?),
-            Some(("pe-list", list)) => self.cpu_set = Some(ordered_numbers(list)?),
+            Some(("pe", number)) => self.cpus_per_rank.set(count(number)?, self.source)?,
+            Some(("pe-list", list)) => self.cpu_set.set(ordered_numbers(list)?, self.source)?,
             _ if is("span") => self.spans_hosts = true,
-            _ if is("oversubscribe") => self.oversubscribes = Some(true),
-            _ if is("nooversubscribe") => self.oversubscribes = Some(false),
+            _ if is("oversubscribe") => self.oversubscribes.set(true, self.source)?,
+            _ if is("nooversubscribe") => self.oversubscribes.set(false, self.source)?,
             _ if is("nolocal") => self.avoids_this_host = true,
-            _ if is("hwtcpus") => self.counts_threads = true,
-            _ if is("corecpus") => self.counts_threads = false,
+            _ if is("hwtcpus") => self.counts_threads.set(true, self.source)?,
+            _ if is("corecpus") => self.counts_threads.set(false, self.source)?,
             _ if is("ordered") => self.is_ordered = true,
             _ if is("inherit") => {}
             _ => bail!(
@@ -214,23 +261,26 @@ impl Placement {
 
     /// Sets the policies of `plan`. `entries` are its hosts as they were listed.
     pub fn apply(mut self, plan: &mut Plan, entries: &[Slots]) -> Result<()> {
-        let counts_threads =
-            self.counts_threads || self.binding == Some(Binding::To(Resource::Thread.into()));
+        let counts_threads = self.counts_threads.value == Some(true)
+            || self.binding == Some(Binding::To(Resource::Thread.into()));
         let cpu = if counts_threads { Resource::Thread } else { Resource::Core };
         let is_fixed = matches!(
             self.mapping,
             Some(MapBy::PerNode(_) | MapBy::Policy(Mapping::PerResource(..)))
         );
-        plan.refuses_oversubscription = self.oversubscribes.map_or(is_fixed, |allows| !allows);
+        plan.refuses_oversubscription =
+            self.oversubscribes.value.map_or(is_fixed, |allows| !allows);
         let mapping = self.mapping.take().map(|it| self.resolve(it, entries, cpu)).transpose()?;
         let list = |indices: &Cpus| CpuRange::Indices(cpu, indices.clone());
-        plan.cpu_set = self.cpu_set.as_ref().map(|set| CpuList(set.iter().map(list).collect()));
+        plan.cpu_set =
+            self.cpu_set.value.as_ref().map(|set| CpuList(set.iter().map(list).collect()));
         if self.is_ordered {
-            let set = self.cpu_set.context("ranks cannot be bound in order without a --cpu-set")?;
+            let set =
+                self.cpu_set.value.context("ranks cannot be bound in order without a --cpu-set")?;
             self.binding =
                 Some(Binding::Lists(set.iter().map(|it| CpuList(vec![list(it)])).collect()));
         }
-        plan.cpus_per_rank = self.cpus_per_rank.map(|count| Unit { resource: cpu, count });
+        plan.cpus_per_rank = self.cpus_per_rank.value.map(|count| Unit { resource: cpu, count });
         plan.binding = match (self.binding, plan.cpus_per_rank) {
             (binding, None) | (binding @ Some(Binding::None), _) => binding.unwrap_or_default(),
             (None | Some(Binding::Auto), Some(unit)) => Binding::To(unit),
@@ -254,14 +304,15 @@ impl Placement {
             can_span || !self.spans_hosts,
             "SPAN needs a mapping by a resource, such as socket"
         );
-        (plan.spans_hosts, plan.ranking) = (self.spans_hosts, self.ranking);
+        (plan.spans_hosts, plan.ranking) =
+            (self.spans_hosts, self.ranking.value.unwrap_or_default());
         Ok(())
     }
 
     fn resolve(&self, mapping: MapBy, entries: &[Slots], cpu: Resource) -> Result<Mapping> {
         let at = |slots: &Slots| Location { host: slots.host.clone(), cpus: None };
         let hosts = || Slots::merged(entries.to_vec());
-        Ok(match (mapping, &self.file) {
+        Ok(match (mapping, &self.file.value) {
             (MapBy::Rankfile, file) => {
                 let file =
                     file.as_ref().context("a rank file is missing; write rankfile:FILE=PATH")?;

@@ -108,12 +108,13 @@ fn places_ranks(parameter: &str) -> bool {
     (parameter.starts_with("rmaps") || is_of_binding) && !is_harmless
 }
 
-/// Whether the option `given` on the command line leaves `variable` without effect.
+/// Whether the option `given` on the command line leaves `variable` without effect. One that sets
+/// several things is taken, and yields in each.
 pub fn overrides(given: Flag, variable: Flag) -> bool {
-    let places = |flag| matches!(flag, Flag::Place(Place::MapBy | Place::BindTo));
     match (given, variable) {
         (_, Flag::Place(Place::Qualifier) | Flag::ExportList) => false,
-        (_, Flag::Pin(pin)) => places(given) && pin != Pin::Exclude,
+        (_, Flag::Pin(pin)) => given == Flag::Place(Place::BindTo) && pin != Pin::Exclude,
+        (Flag::Place(Place::RankMap), Flag::Place(Place::MapBy)) => true,
         (Flag::Host | Flag::Hosts | Flag::HostRanges, Flag::Hostfile) => true,
         // Slurm sets these for its own `srun`.
         (Flag::Rsh | Flag::Launcher, Flag::Launcher | Flag::RshArguments) => true,

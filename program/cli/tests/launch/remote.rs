@@ -107,6 +107,25 @@ fn only_the_variables_that_are_listed_reach_other_hosts() {
 }
 
 #[test]
+fn excluding_a_variable_sends_none_of_the_logins() {
+    let hosts = Hosts::new();
+    let mut command = hosts.script("--hosts a -genvexcl B", "echo $A-$B-$DISPLAY");
+    let outcome = run(command.envs([("A", "1"), ("B", "2"), ("DISPLAY", ":0")])).succeeds();
+    assert_eq!(outcome.stdout, "1--\n");
+}
+
+#[test]
+fn the_unfinished_line_of_a_lost_host_is_written() {
+    let hosts = Hosts::new();
+    let body = r#"[ $PMI_RANK = 0 ] || printf 'agent %s\nlast' $PPID; exec sleep 300"#;
+    let job = Running::start(&mut hosts.script("--hosts localhost,a --output file=out", body));
+    kill(&job.expect("agent "));
+    assert_eq!(job.finish().fails(1, "host a").stdout, "last\n");
+    let text = fs::read_to_string(hosts.0.path().join("out.1.1.stdout")).unwrap();
+    assert!(text.ends_with("\nlast"), "{text:?}");
+}
+
+#[test]
 fn a_prefix_says_where_twill_is_on_other_hosts() {
     let hosts = Hosts::new();
     let bin = hosts.0.path().join("opt/bin");

@@ -63,6 +63,18 @@ fn a_job_fills_its_allocation_through_the_schedulers_command() {
 }
 
 #[test]
+fn an_agent_outlives_the_signals_that_a_scheduler_sends_to_a_job() {
+    for (variable, hosts) in
+        [("PBS_NODEFILE", "a\n"), ("LSB_DJOB_HOSTFILE", "a\n"), ("PE_HOSTFILE", "a 1\n")]
+    {
+        let site = Site::new();
+        let mut command = site.twill("sh -c", variable, hosts);
+        let outcome = run(command.arg("kill -USR1 $PPID && kill -TERM $PPID && echo alive"));
+        assert_eq!(outcome.succeeds().stdout, "alive\n", "{variable}");
+    }
+}
+
+#[test]
 fn a_task_that_pbs_does_not_start_is_named() {
     let site = Site::new();
     write_script(&site.0.path().join("pbsdsh"), "exit 1");

@@ -7,7 +7,7 @@ use std::{ffi::OsString, fs, time::Duration};
 use anyhow::{Result, bail};
 use tempfile::TempDir;
 use twill_fuzz::{cases, mutate_text};
-use twill_launcher::{Job, remote::Starter, scheduler::Scheduler};
+use twill_launcher::{Inherits, Job, remote::Starter, scheduler::Scheduler};
 
 use super::options::{Invocation, parse};
 
@@ -72,15 +72,17 @@ fn env_is_for_one_program_and_genv_for_all() {
 
 #[test]
 fn a_list_of_variables_keeps_the_others_from_other_hosts() {
-    let line = "A=1 B=2 C=3 TWILL_CHECK=1 -genvlist A,B one : -envnone two : -envall three : -envexcl A,B four";
-    let expected = [
-        "1|one|A=1|B=2|TWILL_CHECK=1",
-        "1|two|TWILL_CHECK=1",
-        "1|three",
-        "1|four|C=3|TWILL_CHECK=1",
-    ];
+    let line = "A=1 B=2 C=3 TWILL_CHECK=1 -genvlist A,B one : -envnone two : -envall three : -envexcl A,B,TWILL_CHECK four";
+    let expected = ["1|one|A=1|B=2|TWILL_CHECK=1", "1|two|TWILL_CHECK=1", "1|three", "1|four"];
     assert_eq!(programs(line), expected);
-    assert_eq!(job(line).plan.without_environment, [0, 1, 3].into());
+    let all_but = Inherits::AllBut(vec!["A".into(), "B".into()]);
+    let inherits = [(0, Inherits::Nothing), (1, Inherits::Nothing), (3, all_but)];
+    assert_eq!(job(line).plan.inherits, inherits.into());
+}
+
+#[test]
+fn an_option_sets_a_variable_after_a_list_in_the_environment() {
+    assert_eq!(programs("OMPI_MCA_mca_base_env_list='A=1;B=2' -x A=3 p"), ["1|p|A=1|B=2|A=3"]);
 }
 
 #[test]
@@ -123,6 +125,7 @@ fn agents_are_started_by_the_scheduler_unless_the_user_chooses_a_way() {
         ("p", Starter::Shell, ""),
         ("-launcher rsh p", Starter::Shell, "rsh"),
         ("--mca plm rsh p", Starter::Shell, ""),
+        ("OMPI_MCA_plm=rsh p", Starter::Shell, ""),
         ("-launcher fork p", Starter::Fork, ""),
         ("--mca plm_rsh_agent 'oarsh : ssh' --mca plm_rsh_args -q p", Starter::Shell, "oarsh -q"),
         ("HYDRA_LAUNCHER_EXTRA_ARGS=-q p", Starter::Shell, "ssh -q"),
@@ -165,6 +168,14 @@ fn mistakes_are_named() {
         ("--map-by node p : --map-by socket q", "another mapping"),
         ("-bind-to core p : -bind-to numa q", "holds for the whole job"),
         ("p : -env I_MPI_PIN_DOMAIN 2 q", "I_MPI_PIN_DOMAIN: it holds for the whole job"),
+        ("-env I_MPI_PIN_DOMAIN 2 p : q", "I_MPI_PIN_DOMAIN: it holds for the whole job"),
+        ("--map-by slot:PE=8 p : --map-by slot:PE=1 q", "--map-by: it holds for the whole job"),
+        ("--cpus-per-proc 2 p : --cpus-per-proc 1 q", "holds for the whole job"),
+        ("--rank-by node p : --rank-by slot q", "--rank-by: it holds for the whole job"),
+        ("-rf '@rank 0=a' p : -rf '@rank 0=b' q", "holds for the whole job"),
+        ("-hosts a,b -rankmap 0,1 p : -rankmap 1,0 q", "another mapping"),
+        ("--hostfile @a p : --hostfile @b q", "its own hosts with -host"),
+        ("-H a,localhost --nolocal -rf '@rank 0=localhost' p", "lists this host for rank 0"),
         ("-membind interleave:0,1 p", "numactl"),
         ("-gpus-per-proc 1 p", "cannot honour -gpus-per-proc"),
         ("--mca rmaps_dist_device mlx5_0 p", "--mca rmaps_dist_device: Twill cannot honour it"),

@@ -136,7 +136,32 @@ const DEFAULTS: &[Row] = &[
     ("-H a:4 -n 1 p : -n 3 -H b:2,a:2", "a0-3 b0-3 b4-7 a4-7"),
 ];
 
+/// Options and variables together.
+const COMBINATIONS: &[Row] = &[
+    ("-H a --map-by 'seq:PE=2:FILE=@b;a;b'", "b0-1 a0-1 b2-3"),
+    ("-rf '@rank 0=b;rank 1=b' --cpus-per-proc 2", "b0-1 b2-3"),
+    ("-H a,b,a --map-by seq --bind-to core", "a0 b0 a1"),
+    ("--hosts a,b --cpus-per-proc 2 p : --hosts a,b --cpus-per-proc 2", "a0-1 b0-1"),
+    ("-H a -env I_MPI_PIN_DOMAIN core p : -H b -env I_MPI_PIN_DOMAIN core", "a0 b0"),
+    ("OMPI_MCA_rmaps_base_cpus_per_proc=1 -H a:2 --cpus-per-proc 2", "a0-1 a2-3"),
+    ("OMPI_MCA_rmaps_base_mapping_policy=node:PE=1 -H a:2,b --cpus-per-proc 2", "a0-1 b0-1 a2-3"),
+    ("I_MPI_PIN_DOMAIN=socket -H a:2 --cpus-per-proc 2", "a0-1 a2-3"),
+    ("I_MPI_PIN_DOMAIN=core -hosts a:2,b:2 --rank-by node", "a0 b0 a4 b4"),
+    ("I_MPI_PIN=off -hosts a:2,b:2 -rr", "a b a b"),
+    ("I_MPI_PIN_DOMAIN=socket -hosts a:2,b:2 -rr", "a0-3 b0-3 a4-7 b4-7"),
+    ("I_MPI_PIN_DOMAIN=core -hosts a:4,b -rr", "a0 b0 a1 a4 a5"),
+    ("I_MPI_PIN_DOMAIN=core I_MPI_PIN_ORDER=scatter -hosts a:3,b -rr", "a0 b0 a4 a1"),
+    ("I_MPI_PIN_PROCESSOR_LIST=3,1 -hosts a:2,b -rr", "a#3 b#3 a#1"),
+    ("I_MPI_PIN=off -hosts a:2 --map-by socket", "a0-3 a4-7"),
+];
+
 const ALLOCATIONS: &[Row] = &[
+    ("SLURM_JOB_NODELIST=a,b SLURM_TASKS_PER_NODE=2(x2) -H b,b.cluster", "b0-3 b4-7"),
+    ("SLURM_JOB_NODELIST=a,b SLURM_TASKS_PER_NODE=2(x2) -H b.cluster,b -ppn 1", "b0-7"),
+    (
+        "SLURM_JOB_NODELIST=a,b SLURM_TASKS_PER_NODE=2(x2) -rf '@rank 0=b;rank 1=b.cluster'",
+        "b0-3 b4-7",
+    ),
     ("SLURM_JOB_NODELIST=[a-c] SLURM_STEP_ID=0 -H a", "a0-7"),
     ("SLURM_JOB_NODELIST=a,b,c SLURM_TASKS_PER_NODE=2(x2),1", "a0-3 a4-7 b0-3 b4-7 c0-7"),
     (
@@ -163,6 +188,11 @@ const REFUSALS: &[Row] = &[
     ("-H a:2 -n 3 --nooversubscribe", "the hosts have room for 2"),
     ("--hostfile '@a max_slots=2' -n 3", "the hosts have room for 2"),
     ("-H a --map-by ppr:2:socket:PE=3", "host a: it has 8 of Core to use, not 4 times 3"),
+    ("-H a --map-by ppr:4:node:PE=3", "host a: it has 8 of Core to use, not 4 times 3"),
+    ("OMPI_MCA_rmaps_base_oversubscribe=1 -H a:2 -n 3 --nooversubscribe", "have room for 2"),
+    ("-f '@a max_slots=1' -rf '@rank 0=a;rank 1=a'", "host a: it has room for 1 of"),
+    ("-H a,b -rankmap 1,1 --nooversubscribe", "host b: it has room for 1 of"),
+    ("-rf '@rank 0=a;rank 1=a' -H a p : -H b", "host a: the mapping lists it for a program whose"),
     ("-H a -bind-to user:16", "host a: it has no CPU 16 to use; it has CPUs 0-15"),
     ("-rf '@rank 0=a slot=2:0'", "no Core 0 of Package 2"),
     ("-rf '@rank 0=a' -n 2", "2 ranks are asked for, and only 1 have a place"),
@@ -221,7 +251,8 @@ fn each_command_line_gives_its_placement() {
         let placed = place(job(&format!("{line} program"))).map(|ranks| ranks.join(" "));
         (placed.as_deref() != Ok(expected)).then(|| format!("{line}: {placed:?}, not {expected}"))
     };
-    let rows = [OPEN_MPI, HYDRA, INTEL_MPI, FROM_MANUALS, DEFAULTS, ALLOCATIONS].concat();
+    let rows =
+        [OPEN_MPI, HYDRA, INTEL_MPI, FROM_MANUALS, DEFAULTS, COMBINATIONS, ALLOCATIONS].concat();
     let wrong: Vec<_> = rows.into_iter().filter_map(wrong).collect();
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
