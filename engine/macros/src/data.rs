@@ -26,16 +26,16 @@ pub fn derive(mut input: DeriveInput) -> Result<TokenStream> {
         // SAFETY: it is not plain, and its methods only call those of its fields.
         #[automatically_derived]
         unsafe impl #generics ::twill::Data for #name #arguments #bounds {
-            const SIZE: usize = #size;
+            const SIZE: ::core::primitive::usize = #size;
 
             #[inline]
-            fn pack(&self, out: &mut [u8]) {
+            fn pack(&self, out: &mut [::core::primitive::u8]) {
                 let (value, mut out) = (*self, ::twill::data::Packer(out));
                 #pack
             }
 
             #[inline]
-            fn unpack(bytes: &[u8]) -> ::core::option::Option<Self> {
+            fn unpack(bytes: &[::core::primitive::u8]) -> ::core::option::Option<Self> {
                 let mut bytes = ::twill::data::Unpacker(bytes);
                 ::core::option::Option::Some(#unpack)
             }
@@ -72,6 +72,8 @@ fn of_struct(fields: &Fields) -> Parts {
 /// An array or a tuple is taken apart here, since it cannot be `Data` unless it is `Pod`.
 fn of_field(field: &Type) -> Parts {
     match field {
+        Type::Group(inner) => of_field(&inner.elem),
+        Type::Paren(inner) => of_field(&inner.elem),
         Type::Array(array) => {
             let (len, Parts { size, pack, unpack }) = (&array.len, of_field(&array.elem));
             Parts {
@@ -108,12 +110,13 @@ fn of_enum(it: &DataEnum) -> Parts {
     let variants: Vec<_> = it.variants.iter().map(|it| &it.ident).collect();
     Parts {
         size: quote!({
-            #(assert!(Self::#variants as i32 as i128 == Self::#variants as i128, "it must fit an i32");)*
+            use ::core::primitive::{i32, i128};
+            #(::core::assert!(Self::#variants as i32 as i128 == Self::#variants as i128, "it must fit an i32");)*
             4
         }),
-        pack: quote!(out.put(&(value as i32));),
-        unpack: quote!(match bytes.take::<i32>()? {
-            #(number if number == Self::#variants as i32 => Self::#variants,)*
+        pack: quote!(out.put(&(value as ::core::primitive::i32));),
+        unpack: quote!(match bytes.take::<::core::primitive::i32>()? {
+            #(number if number == Self::#variants as ::core::primitive::i32 => Self::#variants,)*
             _ => return ::core::option::Option::None,
         }),
     }

@@ -6,12 +6,12 @@ use super::{
     AsBuffer, AsBufferMut, Communicator, Counts, Data, Futures, Operation, Pending, Request, Scope,
     Threading,
     buffers::{Check, Lent},
-    counts::{blocks, even, places},
+    counts::{among, blocks, even, places},
     future::Owned,
     lend, lend_mut,
 };
 use crate::{
-    Result,
+    Buffer, Result,
     collective::{self as raw, Choice, Collective, Kind, Layout, Root, Types},
     op::Op,
     raw::Comm,
@@ -120,7 +120,7 @@ impl<'s> Collectives<'_, 's, '_> {
     unsafe fn request<E: 'static>(
         self,
         collective: impl Collective,
-        data: (NonNull<[E]>, Check),
+        data: (Option<NonNull<[E]>>, Check),
     ) -> Result<Request<'s, E>> {
         let operations = &self.scope.operations;
         operations.check_engine(self.comm)?;
@@ -191,8 +191,21 @@ macro_rules! collectives {
     };
 }
 
+/// The buffer that has a block for each rank is looked at only by the root.
+macro_rules! rooted {
+    ($name:ident, $own:ident, $many:ident: $at_root:expr, $elsewhere:expr, $root:ident, $comm:ident) => {{
+        let root = $root.into();
+        let $many = if is_root(root, $comm) { $at_root } else { $elsewhere };
+        raw::$name { $own: Some($own), $many, root }
+    }};
+}
+
+fn is_root(root: Root, comm: &Comm) -> bool {
+    root == if comm.remote_group().is_some() { Root::Here } else { Root::Rank(comm.rank()) }
+}
+
 macro_rules! reducing {
-    ($name:ident, $send:expr, $receive:ident, $op:ident $(, $field:ident: $value:expr)?) => {
+    ($name:ident, $send:expr, $receive:expr, $op:ident $(, $field:ident: $value:expr)?) => {
         raw::$name { send: $send, receive: $receive, reduction: $op.reduction()? $(, $field: $value)? }
     };
 }
@@ -203,16 +216,16 @@ collectives! {
     "MPI_Bcast" fn bcast(; buffer, root: impl Into<Root>) raw::Bcast { buffer, root: root.into() };
     /// Collects each rank's `send` at the root.
     "MPI_Gather" fn gather(send; receive, root: impl Into<Root>)
-        raw::Gather { send: Some(send), receive: even::<E>(receive, comm)?, root: root.into() };
+        rooted!(Gather, send, receive: even::<E>(receive, comm)?, Buffer::EMPTY, root, comm);
     /// Collects each rank's `send` at the root, which alone needs the `counts`.
     "MPI_Gatherv" fn gatherv(send; receive, counts: &(impl Counts + ?Sized), root: impl Into<Root>)
-        raw::Gatherv { send: Some(send), receive: places::<E>(&receive, counts)?, root: root.into() };
+        rooted!(Gatherv, send, receive: places::<E>(&receive, counts)?, Vec::new(), root, comm);
     /// Distributes the root's `send`.
     "MPI_Scatter" fn scatter(send; receive, root: impl Into<Root>)
-        raw::Scatter { send: even::<E>(send, comm)?, receive: Some(receive), root: root.into() };
+        rooted!(Scatter, receive, send: even::<E>(send, comm)?, Buffer::EMPTY, root, comm);
     /// Distributes the root's `send`. The root alone needs the `counts`.
     "MPI_Scatterv" fn scatterv(send; receive, counts: &(impl Counts + ?Sized), root: impl Into<Root>)
-        raw::Scatterv { send: blocks::<E>(&send, counts)?, receive: Some(receive), root: root.into() };
+        rooted!(Scatterv, receive, send: blocks::<E>(&send, counts)?, Vec::new(), root, comm);
     /// Collects each rank's `send` at every rank.
     "MPI_Allgather" fn allgather(send; receive)
         raw::Allgather { send: Some(send), receive: even::<E>(receive, comm)? };
@@ -222,6 +235,9 @@ collectives! {
     /// Collects each rank's `send`, of `counts[rank]` elements, at every rank.
     "MPI_Allgatherv" fn allgatherv(send; receive, counts: &(impl Counts + ?Sized))
         raw::Allgatherv { send: Some(send), receive: places::<E>(&receive, counts)? };
+    /// Fills in the other ranks' blocks of `counts` around this rank's own.
+    "MPI_Allgatherv" fn allgatherv_in_place(; receive, counts: &(impl Counts + ?Sized))
+        raw::Allgatherv { send: None, receive: places::<E>(&receive, counts)? };
     /// Sends a block to each rank, and receives one from each.
     "MPI_Alltoall" fn alltoall(send; receive)
         raw::Alltoall { send: Some(even::<E>(send, comm)?), receive: even::<E>(receive, comm)? };
@@ -234,6 +250,11 @@ collectives! {
     /// Combines all ranks' `send`, element by element, at the root.
     "MPI_Reduce" fn reduce(send; receive, op: &impl Operation<E>, root: impl Into<Root>)
         reducing!(Reduce, Some(send), receive, op, root: root.into());
+    /// Replaces the root's `data` with the combination of all ranks' `data`.
+    "MPI_Reduce" fn reduce_in_place(; data, op: &impl Operation<E>, root: u32) match root == comm.rank() {
+        true => reducing!(Reduce, None, data, op, root: root.into()),
+        false => reducing!(Reduce, Some(data), Buffer::EMPTY, op, root: root.into()),
+    };
     /// Combines all ranks' `send`, element by element. Every rank gets the same bits.
     "MPI_Allreduce" fn allreduce(send; receive, op: &impl Operation<E>) reducing!(Allreduce, Some(send), receive, op);
     /// Replaces `data` with the combination of all ranks' `data`.
@@ -253,12 +274,15 @@ collectives! {
     /// Replaces `data` with the combination of the `data` of the ranks before this one, but at rank 0.
     "MPI_Exscan" fn exscan_in_place(; data, op: &impl Operation<E>) reducing!(Exscan, None, data, op);
     /// Sends `send` to each destination, and receives an equal block from each source.
-    "MPI_Neighbor_allgather" fn neighbour_allgather(send; receive) comm.neighbour_exchange(Same(send), Even(receive))?;
+    "MPI_Neighbor_allgather" fn neighbour_allgather(send; receive) comm.neighbour_exchange(Same(send), Even(among::<E>(receive, comm.neighbours()?.0.len())?))?;
     /// Sends `send` to each destination, and receives blocks of `counts` from the sources.
     "MPI_Neighbor_allgatherv" fn neighbour_allgatherv(send; receive, counts: &(impl Counts + ?Sized))
         comm.neighbour_exchange(Same(send), Listed(places::<E>(&receive, counts)?))?;
     /// Sends an equal block to each destination, and receives one from each source.
-    "MPI_Neighbor_alltoall" fn neighbour_alltoall(send; receive) comm.neighbour_exchange(Even(send), Even(receive))?;
+    "MPI_Neighbor_alltoall" fn neighbour_alltoall(send; receive) {
+        let (sources, destinations) = comm.neighbours()?;
+        comm.neighbour_exchange(Even(among::<E>(send, destinations.len())?), Even(among::<E>(receive, sources.len())?))?
+    };
     /// Sends a block to each destination, and receives one from each source, of the given counts.
     "MPI_Neighbor_alltoallv" fn neighbour_alltoallv(send; receive, send_counts: &(impl Counts + ?Sized), receive_counts: &(impl Counts + ?Sized))
         comm.neighbour_exchange(Listed(blocks::<E>(&send, send_counts)?), Listed(places::<E>(&receive, receive_counts)?))?;

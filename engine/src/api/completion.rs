@@ -66,9 +66,6 @@ pub fn test_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status
 
 /// Gives the error of the first request that has failed, if any has.
 fn report_failure<R: AnyRequest>(requests: &mut [R]) -> Result<()> {
-    if !FailureWatch::default().has_new_failure() {
-        return Ok(());
-    }
     requests.iter_mut().find(|it| it.has_failed()).map_or(Ok(()), |it| it.finish().map(drop))
 }
 

@@ -62,8 +62,14 @@ forward! {
 /// `whole`, if it has the same whole number of elements for each peer in `comm`.
 #[inline]
 pub(super) fn even<E: Data>(whole: Buffer, comm: &Comm) -> Result<Buffer> {
-    let (elements, ranks) = (whole.len() / E::SIZE.max(1), comm.targets().size());
-    if !elements.is_multiple_of(ranks as usize) {
+    among::<E>(whole, comm.targets().size() as usize)
+}
+
+/// `whole`, if it has the same whole number of elements for so many `ranks`.
+#[inline]
+pub(super) fn among<E: Data>(whole: Buffer, ranks: usize) -> Result<Buffer> {
+    let elements = whole.len() / E::SIZE.max(1);
+    if !elements.is_multiple_of(ranks) {
         fail!(Count, "{elements} elements do not divide into {ranks} equal blocks");
     }
     Ok(whole)

@@ -1,18 +1,18 @@
 //! Typed access to files (MPI 4.1, chapter 14).
 
-use std::{io::SeekFrom, marker::PhantomData, path::Path};
+use std::{io::SeekFrom, marker::PhantomData, path::Path, ptr::NonNull};
 
 use super::{
-    AsBuffer, AsBufferMut, Communicator, Funneled, Request, Scope, Threading, Universe,
-    buffers::{Check, Places},
+    AsBuffer, AsBufferMut, Communicator, Data, Funneled, Request, Scope, Threading, Universe,
+    buffers::{Check, Lent, Places},
 };
 use crate::{
     Group, Info, Result, Status,
-    datatype::{Datatype, Element},
+    datatype::Primitive,
     io::{At, Items, Mode, View},
     raw::{
         self,
-        Direction::{self, Read, Write},
+        Direction::{Read, Write},
         Transfer,
     },
 };
@@ -21,7 +21,8 @@ use crate::{
 ///
 /// Each member sees it through a [`View`], at first as plain bytes. Methods that end in `_all`, and
 /// those that say so, are collective: all members call them, in the same order. End it with
-/// [`Self::close`], which reports the failures that dropping it would not.
+/// [`Self::close`], which reports the failures that dropping it would not. Elements other than numbers
+/// are stored packed, and only in the native representation.
 ///
 /// ```
 /// # fn main() -> twill::Result<()> {
@@ -68,27 +69,27 @@ impl<'u, T: Threading> Communicator<'u, T> {
 macro_rules! accesses {
     ($($(#[$doc:meta])* $name:ident, $start:ident $mpi:literal: $direction:ident, $is_collective:literal, $buffer:ident::$select:ident $(, $mut:tt)?;)*) => {$(
         $(#[$doc])*
-        pub fn $name<E: Element>(&self, at: impl Into<At>, data: &$($mut)? (impl $buffer<E> + ?Sized)) -> Result<Status> {
+        pub fn $name<E: Data>(&self, at: impl Into<At>, data: &$($mut)? (impl $buffer<E> + ?Sized)) -> Result<Status> {
             // SAFETY: the access ends before the borrow, which is mutable for a read.
-            let (transfer, items) = unsafe { describe($direction, at.into(), $is_collective, &data.$select().0) }?;
-            self.raw.transfer(transfer, items).to_result()
+            let (items, (_, check)) = unsafe { describe(data.$select().0) }?;
+            let transfer = Transfer { direction: $direction, at: at.into(), is_collective: $is_collective };
+            check.after(self.raw.transfer(transfer, items).to_result())
         }
 
         #[doc = concat!("Starts a [`Self::", stringify!($name), "`], which goes on while the program computes.")]
         #[doc(alias = $mpi)]
-        pub fn $start<'s, E: Element>(
+        pub fn $start<'s, E: Data>(
             &self,
             scope: &'s Scope<'s, '_>,
             at: impl Into<At>,
             data: &'s $($mut)? (impl $buffer<E> + ?Sized),
         ) -> Result<Request<'s, E>> {
             scope.operations.check_engine(self.raw.comm())?;
-            let places = data.$select().0;
-            let slice = places.slice().filter(|_| $direction == Read);
-            let lent = slice.map_or(Request::NO_DATA, |it| (it, Check::NONE));
+            let transfer = Transfer { direction: $direction, at: at.into(), is_collective: $is_collective };
             // SAFETY: the borrow outlasts the scope, which waits for the access. It is mutable for a read.
             unsafe {
-                let (transfer, items) = describe($direction, at.into(), $is_collective, &places)?;
+                let (items, lent) = describe(data.$select().0)?;
+                let lent = if $direction == Read { lent } else { Request::NO_DATA };
                 Ok(Request::started(&scope.operations, self.raw.start(transfer, items), lent))
             }
         }
@@ -189,14 +190,15 @@ untyped! {
 
 /// # Safety
 /// As for [`Items::new`].
-unsafe fn describe<E: Element>(
-    direction: Direction,
-    at: At,
-    is_collective: bool,
-    places: &Places<E>,
-) -> Result<(Transfer, Items)> {
-    let (datatype, count) = places.datatype(Datatype::of::<E>())?;
-    // SAFETY: the caller's promise, and any bytes make a valid element.
+#[expect(clippy::type_complexity, reason = "the pair is what a request takes")]
+unsafe fn describe<E: Data>(places: Places<E>) -> Result<(Items, (Option<NonNull<[E]>>, Check))> {
+    let Some(primitive) = Primitive::of::<E>() else {
+        // SAFETY: the caller's promise.
+        let Lent { buffer, check, slice } = unsafe { places.lend() }?;
+        return Ok((Items::untyped(buffer), (slice, check)));
+    };
+    let (datatype, count) = places.datatype(primitive.into())?;
+    // SAFETY: the caller's promise, and any bytes make a number.
     let items = unsafe { Items::new(places.first.as_ptr().cast(), count, datatype) }?;
-    Ok((Transfer { direction, at, is_collective }, items))
+    Ok((items, (places.slice(), Check::NONE)))
 }

@@ -5,7 +5,7 @@ use std::{
     pin::Pin,
     ptr::NonNull,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -23,6 +23,11 @@ use crate::{
 
 /// A future is polled again at once for this long, since waking the progress thread takes as much.
 const POLLING: Duration = Duration::from_micros(200);
+
+/// Only a thread of the program runs its reductions, and frees credit for a peer that has none. So a
+/// future that has slept is polled after as long again, within these bounds.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(5);
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
 /// A communicator's operations as futures. See [`Communicator::futures`].
 pub struct Futures<'c, 'u, T: Threading = Funneled> {
@@ -100,7 +105,8 @@ impl<B> Drop for Owned<B> {
 /// An operation in flight, which gives an `R`.
 ///
 /// Dropping it cancels a send or receive that has not been matched, and never blocks. Anything else runs
-/// to its end, so the message of a receive that is dropped may be lost.
+/// to its end, so the message of a receive that is dropped may be lost. Its buffers are then dropped inside
+/// Twill, on any thread, and must neither panic nor communicate as that happens.
 #[must_use = "dropping it cancels the operation"]
 pub struct Pending<'u, R: 'static, T: Threading = Funneled> {
     engine: Arc<Engine>,
@@ -108,6 +114,8 @@ pub struct Pending<'u, R: 'static, T: Threading = Funneled> {
     active: Option<Active<R>>,
     /// When it was first found unfinished.
     since: Option<Duration>,
+    /// When a timer will call which waker.
+    alarm: Option<(Duration, Waker)>,
     /// Whether only a thread of the program can advance it.
     needs_polling: bool,
     universe: PhantomData<&'u Universe<T>>,
@@ -171,6 +179,7 @@ impl<'u, T: Threading> Futures<'_, 'u, T> {
             engine,
             active: Some(Active { request, check, finish: Box::new(finish) }),
             since: None,
+            alarm: None,
             universe: PhantomData,
         }
     }
@@ -182,17 +191,34 @@ impl<R: 'static, T: Threading> Future for Pending<'_, R, T> {
     type Output = Result<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        let Self { engine, active, since, needs_polling, .. } = &mut *self;
+        let Self { engine, active, since, alarm, needs_polling, .. } = &mut *self;
         let request = &active.as_ref().expect("a future is not polled after its end").request;
         if !request.is_complete() {
+            // Progress calls other futures' wakers, and cannot be unwound.
+            let _on_panic = scopeguard::guard_on_unwind((), |()| std::process::abort());
             engine.progress();
         }
         if !request.is_complete() {
             let now = engine.now();
-            if *needs_polling || now < *since.get_or_insert(now) + POLLING {
+            let waited = now - *since.get_or_insert(now);
+            if *needs_polling || waited < POLLING {
                 context.waker().wake_by_ref();
             } else {
                 request.register(context.waker());
+                if alarm
+                    .as_ref()
+                    .is_none_or(|(at, it)| *at <= now || !it.will_wake(context.waker()))
+                {
+                    let delay = waited.clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+                    let (waker, owner) = (
+                        alarm.insert((now + delay, context.waker().clone())).1.clone(),
+                        Arc::clone(engine),
+                    );
+                    engine.spawn_detached(async move {
+                        owner.timer(delay).await;
+                        waker.wake();
+                    });
+                }
                 engine.prompt_progress_thread();
             }
         }

@@ -50,7 +50,7 @@ pub use memory::Memory;
 pub use num_complex::Complex;
 pub use partitioned::{Partition, PartitionedReceive, PartitionedSend};
 pub use point_to_point::{Message, Tags};
-pub use reduction::{Located, Operation, Reducible, reduce_local};
+pub use reduction::{Commutative, Located, Operation, Reducible, reduce_local};
 pub use request::{AnyRequest, Request};
 pub use scope::Scope;
 pub use session::Session;

@@ -20,8 +20,10 @@ fn or_nothing(encoded: &Result<Vec<u8>>) -> &[u8] {
 }
 
 fn decode<V: DeserializeOwned>(bytes: &[u8], rank: u32) -> Result<V> {
-    let cause = match ciborium::from_reader(bytes) {
-        Ok(value) => return Ok(value),
+    let mut rest = bytes;
+    let cause = match ciborium::from_reader(&mut rest) {
+        Ok(value) if rest.is_empty() => return Ok(value),
+        Ok(_) => format!("{} bytes follow it", rest.len()),
         Err(cause) => cause.to_string(),
     };
     let cause =

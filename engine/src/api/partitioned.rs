@@ -24,7 +24,8 @@ struct Common<'s, E> {
 impl<E> Common<'_, E> {
     /// The elements of a partition that exists.
     fn part(&self, index: usize) -> NonNull<[E]> {
-        let (data, len) = (self.request.data, self.request.data.len() / self.raw.partitions());
+        let data = self.request.data.expect("it was lent as a slice");
+        let len = data.len() / self.raw.partitions();
         // SAFETY: the partitions divide the buffer.
         NonNull::slice_from_raw_parts(unsafe { data.cast::<E>().add(index * len) }, len)
     }

@@ -86,6 +86,16 @@ impl<E: Data, F: Fn(E, E) -> E + Clone + Send + Sync + 'static> Operation<E> for
     }
 }
 
+/// A closure whose operands may come in any order, which allows faster algorithms.
+#[derive(Clone, Copy, Debug)]
+pub struct Commutative<F>(pub F);
+
+impl<E: Data, F: Fn(E, E) -> E + Clone + Send + Sync + 'static> Operation<E> for Commutative<F> {
+    fn reduction(&self) -> Result<Reduction> {
+        combining(true, self.0.clone())
+    }
+}
+
 fn combining<E: Data>(
     commutes: bool,
     combine: impl Fn(E, E) -> E + Send + Sync + 'static,
@@ -184,14 +194,4 @@ pub fn reduce_local<E: Data>(
     input.read(0, &mut packed);
     op.reduction()?.accumulate(&packed, &inout.buffer, 0);
     inout.check.after(Ok(()))
-}
-
-// SAFETY: it is two numbers, with no padding.
-unsafe impl Element for crate::Complex<f32> {
-    const PRIMITIVE: Primitive = Primitive::ComplexF32;
-}
-
-// SAFETY: as for `f32`.
-unsafe impl Element for crate::Complex<f64> {
-    const PRIMITIVE: Primitive = Primitive::ComplexF64;
 }

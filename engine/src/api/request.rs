@@ -23,14 +23,14 @@ pub struct Request<'scope, E> {
     key: usize,
     active: bool,
     /// The buffer, if it was lent mutably.
-    pub(super) data: NonNull<[E]>,
+    pub(super) data: Option<NonNull<[E]>>,
     borrows: PhantomData<&'scope mut [E]>,
 }
 
 impl<'scope, E> Request<'scope, E> {
     /// For an operation that was lent nothing mutably.
-    pub(super) const NO_DATA: (NonNull<[E]>, Check) =
-        (NonNull::slice_from_raw_parts(NonNull::dangling(), 0), Check::NONE);
+    pub(super) const NO_DATA: (Option<NonNull<[E]>>, Check) =
+        (Some(NonNull::slice_from_raw_parts(NonNull::dangling(), 0)), Check::NONE);
 
     /// # Safety
     /// `data` is borrowed mutably for `'scope`, and only `operation` uses it.
@@ -38,7 +38,7 @@ impl<'scope, E> Request<'scope, E> {
     pub(super) unsafe fn started(
         operations: &'scope Operations<'scope>,
         operation: raw::Request,
-        (data, check): (NonNull<[E]>, Check),
+        (data, check): (Option<NonNull<[E]>>, Check),
     ) -> Self {
         Self::new(operations, Entry { active: Some(operation), persistent: None, check }, data)
     }
@@ -48,13 +48,17 @@ impl<'scope, E> Request<'scope, E> {
     pub(super) unsafe fn persistent(
         operations: &'scope Operations<'scope>,
         operation: Persistent,
-        (data, check): (NonNull<[E]>, Check),
+        (data, check): (Option<NonNull<[E]>>, Check),
     ) -> Self {
         Self::new(operations, Entry { active: None, persistent: Some(operation), check }, data)
     }
 
     #[inline(always)]
-    fn new(operations: &'scope Operations<'scope>, entry: Entry, data: NonNull<[E]>) -> Self {
+    fn new(
+        operations: &'scope Operations<'scope>,
+        entry: Entry,
+        data: Option<NonNull<[E]>>,
+    ) -> Self {
         let (active, key) = (entry.active.is_some(), operations.entries.borrow_mut().insert(entry));
         Self { operations, key, active, data, borrows: PhantomData }
     }
@@ -118,14 +122,13 @@ impl<'scope, E> Request<'scope, E> {
         self.active
     }
 
-    /// The buffer that was lent mutably, while the request is inactive. It is empty if its elements are
-    /// not contiguous.
+    /// The buffer that was lent mutably, while the request is inactive, if its elements are contiguous.
     pub fn data(&mut self) -> Option<&mut [E]> {
         if self.active {
             return None;
         }
         // SAFETY: the request holds the borrow, and no operation is using the buffer.
-        Some(unsafe { self.data.as_mut() })
+        Some(unsafe { self.data?.as_mut() })
     }
 
     /// The request without its element type, so that [`wait_all`](super::wait_all) and its kin can take
@@ -191,7 +194,8 @@ impl<E> State for Request<'_, E> {
 
     fn has_failed(&self) -> bool {
         let entries = self.operations.entries.borrow();
-        entries[self.key].active.as_ref().is_some_and(raw::Request::has_failed)
+        let Entry { active, check, .. } = &entries[self.key];
+        active.as_ref().is_some_and(|it| it.has_failed() || check.fails() && it.is_complete())
     }
 
     fn finish(&mut self) -> Result<Status> {

@@ -55,8 +55,13 @@ pub fn run<T: Threading, R: Termination>(
         let [stdout, stderr] = [&job.stdout, &job.stderr].map(|it| String::from_utf8_lossy(it));
         // The test harness shows this if the test fails, or with --nocapture.
         let is_own = |line: &&str| !line.is_empty() && ![PASSED, "running 1 test"].contains(line);
-        stdout.lines().chain(stderr.lines()).filter(is_own).for_each(|line| println!("{line}"));
-        assert!(job.status.success(), "the job of {count} ranks ended with {}", job.status);
+        let errors = stderr.lines().filter(|_| job.status.success());
+        stdout.lines().chain(errors).filter(is_own).for_each(|line| println!("{line}"));
+        assert!(
+            job.status.success(),
+            "the job of {count} ranks ended with {}:\n{stderr}",
+            job.status
+        );
         assert_eq!(
             stdout.matches(PASSED).count(),
             count as usize,

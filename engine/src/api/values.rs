@@ -18,6 +18,12 @@ impl<T: Threading> Communicator<'_, T> {
     pub fn recv_value<E: Data>(&self, source: u32, tag: i32) -> Result<(E, Status)> {
         let mut bytes = smallvec::SmallVec::<[u8; 64]>::from_elem(0, E::SIZE);
         let status = self.recv(&mut bytes[..], source, tag)?;
+        if source == crate::NO_PROCESS {
+            fail!(
+                Rank,
+                "no value comes from NO_PROCESS; use `recv`, which leaves its buffer alone"
+            );
+        }
         match E::unpack(&bytes).filter(|_| status.bytes == E::SIZE) {
             Some(value) => Ok((value, status)),
             None => {
@@ -83,8 +89,8 @@ impl<T: Threading> Communicator<'_, T> {
         Ok(self.gather_with_counts(send, None)?.0)
     }
 
-    /// Gathers at `root`, or with `None` at every rank.
-    pub(super) fn gather_with_counts<E: Data>(
+    /// Gathers at `root`, or with `None` at every rank, and also gives how many came from each.
+    pub fn gather_with_counts<E: Data>(
         &self,
         send: &(impl AsBuffer<E> + ?Sized),
         root: Option<u32>,
@@ -120,7 +126,8 @@ impl<T: Threading> Communicator<'_, T> {
     ) -> Result<Vec<E>> {
         let (is_root, mut count) = (self.is_root(root)?, 0);
         // SAFETY: the collective ends before this function does.
-        let send = if is_root { blocks::<E>(&unsafe { lend(send) }?, counts)? } else { Vec::new() };
+        let send = is_root.then(|| self.divide::<E>(unsafe { lend(send) }, counts));
+        let send = send.transpose()?.unwrap_or_default();
         self.scatter(if is_root { counts } else { &[] }, &mut count, root)?;
         self.collect(count, |receive| {
             Ok(Scatterv { send, receive: Some(receive), root: root.into() })
@@ -135,13 +142,24 @@ impl<T: Threading> Communicator<'_, T> {
         counts: &[usize],
     ) -> Result<(Vec<E>, Vec<usize>)> {
         // SAFETY: the collective ends before this function does.
-        let send = Some(blocks::<E>(&unsafe { lend(send) }?, counts)?);
+        let send = Some(self.divide::<E>(unsafe { lend(send) }, counts)?);
         let mut theirs = vec![0; self.raw.targets().size() as usize];
         self.alltoall(counts, &mut theirs)?;
         let all = self.collect(total(&theirs), |all| {
             Ok(Alltoallv { send, receive: places::<E>(&all, &theirs)? })
         })?;
         Ok((all, theirs))
+    }
+
+    /// A block of `send` for each peer. Without those this rank cannot take part, and the others must not
+    /// wait for it.
+    fn divide<E: Data>(&self, send: Result<Buffer>, counts: &[usize]) -> Result<Vec<Buffer>> {
+        let (given, ranks) = (counts.len(), self.raw.targets().size());
+        let blocks = send.and_then(|send| match given == ranks as usize {
+            true => blocks::<E>(&send, counts),
+            false => fail!(Count, "{given} counts were given for {ranks} ranks"),
+        });
+        blocks.inspect_err(|error| self.raw.halt_collectives(error))
     }
 
     /// The `len` elements that a collective receives.

@@ -2,8 +2,6 @@
 //!
 //! If any pair disagrees, the collective does not run, and every member gets an error that says why.
 
-use std::any::TypeId;
-
 use bytemuck::{Pod, Zeroable};
 
 use super::{
@@ -13,7 +11,7 @@ use super::{
 use crate::{
     Error, ErrorClass, Result,
     buffer::lend_mut,
-    datatype::{Datatype, Element, Primitive},
+    datatype::{Datatype, Primitive},
     op::Op,
 };
 
@@ -30,12 +28,9 @@ pub struct Types {
 impl Types {
     /// Those of a collective on elements of type `E`, if that is a number.
     pub(crate) fn of<E: 'static>() -> Self {
-        macro_rules! among {
-            ($($type:ty),*) => { [$((TypeId::of::<$type>(), <$type>::PRIMITIVE)),*] };
-        }
-        let numbers = among!(i8, i16, i32, i64, i128, isize, u16, u32, u64, u128, usize, f32, f64);
-        let found = numbers.into_iter().find(|(id, _)| *id == TypeId::of::<E>());
-        let types = vec![found.map(|(_, primitive)| primitive.into())];
+        // Bytes may stand for anything.
+        let types =
+            vec![Primitive::of::<E>().filter(|&it| it != Primitive::U8).map(Datatype::from)];
         Self { send: types.clone(), receive: types }
     }
 }

@@ -9,6 +9,7 @@ mod bounds;
 mod constructor;
 mod contents;
 mod derived;
+mod element;
 mod external32;
 mod filetype;
 mod layout;

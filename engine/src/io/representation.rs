@@ -85,6 +85,11 @@ impl Items {
         Self { buffer: Buffer::EMPTY, base: 0, count: 0, datatype: Datatype::BYTE, binding: None }
     }
 
+    /// Bytes whose meaning is not known, so that they cannot be converted.
+    pub(crate) fn untyped(buffer: Buffer) -> Self {
+        Self { buffer, ..Self::none() }
+    }
+
     /// The address that the type's displacements count from.
     pub fn base(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.base)
@@ -189,6 +194,13 @@ impl Representation {
     pub(super) fn stage(&self, direction: Direction, items: &Items) -> Result<Option<Staged>> {
         if matches!(self.0, Form::Native | Form::Internal) || items.bytes() == 0 {
             return Ok(None);
+        }
+        if items.count == 0 {
+            fail!(
+                Conversion,
+                "only numbers can be converted to {}; use the native form",
+                self.name()
+            );
         }
         let datatype = self.stored(&items.datatype)?;
         let mut bytes = fallible::zeroed(datatype.packed_size(items.count)?)?;

@@ -12,7 +12,9 @@ use std::{
 use ndarray::{Array3, s};
 use twill::{
     Communicator, Data, Displaced, ErrorClass, Located, Multiple, Result, Selection, SelectionMut,
-    datatype::Datatype, op::Op,
+    datatype::Datatype,
+    io::{At, Mode, Representation, View},
+    op::Op,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Data)]
@@ -131,6 +133,54 @@ fn values_and_vectors_come_back(world: &Communicator) -> Result<()> {
     twill::reduce_local(&[3, 5], &mut own, &Op::MAX)?;
     assert_eq!(own, [3, 5]);
     Ok(())
+}
+
+#[twill::test(ranks = 2)]
+fn only_the_root_judges_its_buffer_and_no_element_is_split(world: &Communicator) -> Result<()> {
+    let mut all = vec![0; if world.rank() == 0 { 3 } else { 0 }];
+    world.gatherv(&vec![7; 1 + world.rank() as usize], &mut all, &[1, 2], 0)?;
+    world.reduce_in_place(&mut [1], &twill::Commutative(|a: i32, b: i32| a + b), 0)?;
+    let line = world.cart_create([0], [true])?;
+    assert_eq!(class(line.neighbour_alltoall(&[0.0; 3], &mut [0.0; 3])), Some(ErrorClass::Count));
+    assert!(line.scatter_vec(&all, &[1, 1], 0).is_err());
+    Ok(())
+}
+
+#[twill::test(ranks = 1)]
+fn an_invalid_element_hides_no_other_request_that_has_ended(world: &Communicator) -> Result<()> {
+    let mut flags = [[false], [false]];
+    world.scope(|scope| {
+        let mut requests = flags.each_mut().map(|it| world.irecv(scope, it, 0, 0).unwrap());
+        [1u8, 2].iter().try_for_each(|it| world.ssend(it, 0, 0))?;
+        assert_eq!(class(twill::wait_some(&mut requests)), Some(ErrorClass::Type));
+        assert_eq!(twill::wait_some(&mut requests)?[0].0, 0);
+        Ok(())
+    })
+}
+
+/// The barrier queues behind a reduction that the progress thread may not run.
+#[twill::test]
+fn a_future_ends_though_it_needs_the_programs_thread(world: &Communicator) -> Result<()> {
+    if world.rank() == 1 {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    let sum = world.futures().allreduce_in_place(1, &|a: u32, b: u32| a + b);
+    pollster::block_on(world.futures().barrier())?;
+    assert_eq!(pollster::block_on(sum)?, 2);
+    Ok(())
+}
+
+#[twill::test]
+fn structs_are_stored_in_files(world: &Communicator) -> Result<()> {
+    let (id, mut both) = (world.allreduce_value(std::process::id(), &Op::MAX)?, [cell(9); 2]);
+    let mode = Mode::READ_WRITE | Mode::CREATE | Mode::DELETE_ON_CLOSE;
+    let file = world.open(std::env::temp_dir().join(format!("twill-cells-{id}")), mode)?;
+    file.write_all(At::Shared, &cell(world.rank() as usize))?;
+    file.read_all(0, &mut both)?;
+    assert_eq!((both, file.size()?), ([cell(0), cell(1)], 38));
+    file.set_view(View { representation: Representation::EXTERNAL32, ..View::default() })?;
+    assert_eq!(class(file.write(0, &both)), Some(ErrorClass::Conversion));
+    file.close()
 }
 
 /// As programs for the released API pass them.

@@ -20,7 +20,7 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 /// ```
 ///
 /// Bytes that are no value of the type, such as 2 for a `bool`, are never stored. The receive gives
-/// [`ErrorClass::Type`](crate::ErrorClass::Type) instead. A reference cannot be received,
+/// [`ErrorClass::Type`](crate::ErrorClass::Type) instead, and that element has some valid value. A reference cannot be received,
 ///
 /// ```compile_fail,E0277
 /// #[derive(Clone, Copy, twill::Data)]
@@ -36,7 +36,8 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 /// ```
 ///
 /// # Safety
-/// `pack` and `unpack` may be called on any thread, and do not panic.
+/// `pack` and `unpack` may be called on any thread, and do not panic. Packing what was unpacked gives the
+/// same bytes.
 #[doc(alias("Equivalence", "MPI_Type_create_struct"))]
 pub unsafe trait Data: Copy + 'static {
     /// The bytes of a value in a message.

@@ -32,20 +32,19 @@ pub(super) struct Lent<E> {
     pub buffer: Buffer,
     /// To be run when the operation has ended.
     pub check: Check,
-    /// The elements if they are contiguous, and otherwise none.
-    pub slice: NonNull<[E]>,
+    /// The elements if they are contiguous.
+    pub slice: Option<NonNull<[E]>>,
 }
 
 impl<E: Data> Places<E> {
     /// # Safety
     /// As for [`lend_mut`], or for [`lend`] if the operation only sends.
     #[inline(always)]
-    unsafe fn lend(self) -> Result<Lent<E>> {
-        let slice = self.slice().unwrap_or(NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
-        if E::is_plain() && self.slice().is_some() {
+    pub(super) unsafe fn lend(self) -> Result<Lent<E>> {
+        let slice = self.slice();
+        if let Some(all) = slice.filter(|_| E::is_plain()) {
             // SAFETY: the caller's promise, and any bytes make a plain value.
-            let buffer =
-                unsafe { Buffer::contiguous(slice.as_ptr().cast(), slice.len() * E::SIZE) };
+            let buffer = unsafe { Buffer::contiguous(all.as_ptr().cast(), all.len() * E::SIZE) };
             return Ok(Lent { buffer, check: Check::NONE, slice });
         }
         // SAFETY: the caller's promise.

@@ -102,16 +102,23 @@ pub(super) fn invalid<E>(index: usize) -> Error {
 }
 
 /// Reports the bytes that an operation could not store.
-pub(in crate::api) struct Check(Option<Box<dyn Fn() -> Result<()> + Send>>);
+pub(in crate::api) struct Check(Option<Box<dyn Fn(bool) -> Result<()> + Send>>);
 
 impl Check {
     pub const NONE: Self = Self(None);
 
     pub(super) fn of<E: Data>(packed: Arc<Packed<E>>) -> Self {
-        Self(Some(Box::new(move || {
-            let first = std::mem::take(&mut *lock(&packed.invalid)).into_keys().next();
+        Self(Some(Box::new(move |forgets| {
+            let mut bytes = lock(&packed.invalid);
+            let first = bytes.keys().next().copied();
+            bytes.retain(|_, _| !forgets);
             first.map_or(Ok(()), |index| Err(invalid::<E>(index)))
         })))
+    }
+
+    /// Whether [`Self::after`] would fail a success.
+    pub fn fails(&self) -> bool {
+        self.0.as_ref().is_some_and(|check| check(false).is_err())
     }
 
     /// The `result` of an operation that has ended, unless that has received an invalid element.
@@ -120,7 +127,7 @@ impl Check {
         match &self.0 {
             None => result,
             Some(check) => {
-                let checked = check();
+                let checked = check(true);
                 result.and_then(|value| checked.map(|()| value))
             }
         }
