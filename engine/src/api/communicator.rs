@@ -27,6 +27,19 @@ impl<T: Threading> Communicator<'_, T> {
         Self { raw, universe: PhantomData }
     }
 
+    /// The untyped communicator, for a binding.
+    #[doc(hidden)]
+    pub fn as_raw(&self) -> &Comm {
+        &self.raw
+    }
+
+    /// # Safety
+    /// `raw` is of a universe with this thread level and lifetime.
+    #[doc(hidden)]
+    pub unsafe fn from_raw(raw: Comm) -> Self {
+        Self::new(raw)
+    }
+
     #[inline(always)]
     pub(super) fn block_on<F: Future>(&self, future: F) -> F::Output {
         self.raw.engine().block_on(future)

@@ -16,7 +16,10 @@ use crate::{
 };
 
 /// A thread level: [`Funneled`] or [`Multiple`].
-pub trait Threading: sealed::Level {}
+pub trait Threading: sealed::Level {
+    /// Whether several threads may communicate.
+    const ALLOWS_THREADS: bool = matches!(Self::THREADS, Threads::Concurrent);
+}
 
 /// Only the thread that called [`init`] communicates, which the compiler checks. No message costs
 /// an atomic operation. It stands for MPI's single and funneled levels.

@@ -109,6 +109,5 @@ fn raise(name: &str, owner: Handle, error: Error) -> i32 {
     target
         .or_else(|| ErrorTarget::of(owner))
         .unwrap_or_else(ErrorTarget::fallback)
-        .invoke(code, &message);
-    code
+        .invoke(code, &message)
 }

@@ -35,6 +35,7 @@ mod error;
 mod fortran;
 mod handle;
 mod hints;
+mod host;
 #[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
 mod mpich;
 #[allow(unsafe_op_in_unsafe_fn, reason = "the terms of a call apply to their whole bodies")]
@@ -44,6 +45,8 @@ mod process;
 mod thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use host::CLibraries;
 
 /// Locks `mutex`, also after a panic that was turned into an error.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

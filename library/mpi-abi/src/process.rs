@@ -122,15 +122,10 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
         let threads = if needs_threads { Threads::Concurrent } else { Threads::OneAtATime };
         // SAFETY: the program keeps to its thread level.
         let engine = unsafe { Engine::from_environment(threads) }?;
-        std::sync::LazyLock::force(&crate::calls::environment::TIME_ORIGIN);
-        engine.name_calls_with(crate::caller::find);
-        CHECKS.store(engine.is_checked(), Relaxed);
-        HAS_THREADS.store(needs_threads, Relaxed);
         if engine.job().identity.name.rank() == 0 {
             other_library::describe().inspect(|it| eprintln!("twill: {}", visible_lines(it)));
         }
-        let starter = thread::current().id();
-        PROCESS.get_or_init(|| Process { engine, level: level.into(), starter });
+        install(engine, level, needs_threads);
     }
     let process = running()?;
     if needs_threads && !has_threads() {
@@ -144,6 +139,30 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
     }
     users.open += 1;
     Ok(process)
+}
+
+fn install(engine: Arc<Engine>, level: i32, has_threads: bool) {
+    std::sync::LazyLock::force(&crate::calls::environment::TIME_ORIGIN);
+    engine.name_calls_with(crate::caller::find);
+    CHECKS.store(engine.is_checked(), Relaxed);
+    HAS_THREADS.store(has_threads, Relaxed);
+    PROCESS.get_or_init(|| Process {
+        engine,
+        level: level.into(),
+        starter: thread::current().id(),
+    });
+}
+
+/// Takes a Rust program's `engine`, which runs at `level`, in place of one of its own.
+pub fn adopt(engine: &Arc<Engine>, level: i32) -> Result {
+    let mut users = lock(&USERS);
+    if PROCESS.get().is_some() {
+        fail!(ERR_OTHER, "a C library has started MPI already; start it from Rust first");
+    }
+    // The program finalizes it, so no process may do that here.
+    users.lasts_until_exit = Some(0);
+    install(Arc::clone(engine), level, level == ABI.THREAD_MULTIPLE);
+    Ok(())
 }
 
 /// Removes a user.

@@ -55,7 +55,7 @@ pub fn build(options: &Options) -> Result<Built> {
     // Features are unified over what is selected, and selecting a test adds its dependencies' too.
     let selection: &[&str] = match options.as_tested {
         true => &["--workspace", "--lib", "--bin", "twill", "--test", "c"],
-        false => &["--package", "twill-cli", "--package", "twill-mpi-abi"],
+        false => &["--package", "twill-cli", "--package", "twill-mpi-archive"],
     };
     let output = crate::output(
         cargo("build")
@@ -84,7 +84,7 @@ pub fn build(options: &Options) -> Result<Built> {
         messages.iter().filter(is_third_party).filter_map(|m| m["manifest_path"].as_str());
     Ok(Built {
         program: product("twill")?,
-        archive: product("libtwill_mpi_abi.a")?,
+        archive: product("libtwill_mpi_archive.a")?,
         link_flags: folders.chain(libraries).collect(),
         third_party_crates: manifests
             .filter_map(|it| Some(Path::new(it).parent()?.into()))

@@ -42,11 +42,9 @@ impl Arguments {
     }
 
     unsafe fn transfer(self, file: &MpiFile, status: StatusOut) -> Result {
-        file.call(|raw| {
-            let (transfer, items) =
-                self.check(file).inspect_err(|_| status.set(&twill::Status::EMPTY))?;
-            status.report(&raw.transfer(transfer, items))
-        })
+        let (transfer, items) =
+            self.check(file).inspect_err(|_| status.set(&twill::Status::EMPTY))?;
+        status.report(&file.raw.transfer(transfer, items))
     }
 
     unsafe fn started(self, file: &MpiFile) -> Result<Request> {
@@ -54,21 +52,17 @@ impl Arguments {
     }
 
     unsafe fn start(self, file: &MpiFile, request: HandleCell) -> Result {
-        file.call(|_| {
-            MpiRequest::reserve()?;
-            request.set(MpiRequest::plain(file.handle, self.started(file)?)?)
-        })
+        MpiRequest::reserve()?;
+        request.set(MpiRequest::plain(file.handle, self.started(file)?)?)
     }
 
     unsafe fn begin(self, file: &MpiFile) -> Result {
-        file.call(|_| {
-            if lock(&file.split).is_some() {
-                fail!(ERR_OTHER, "a split collective access is active on the file; end it first");
-            }
-            let split = (self.call, self.started(file)?);
-            *lock(&file.split) = Some(split);
-            Ok(())
-        })
+        if lock(&file.split).is_some() {
+            fail!(ERR_OTHER, "a split collective access is active on the file; end it first");
+        }
+        let split = (self.call, self.started(file)?);
+        *lock(&file.split) = Some(split);
+        Ok(())
     }
 }
 
@@ -107,10 +101,8 @@ forms! {
 }
 
 pub fn end(call: FileCall, file: &MpiFile, _: Address, status: StatusOut) -> Result {
-    file.call(|raw| {
-        let Some((_, request)) = lock(&file.split).take_if(|(begun, _)| *begun == call) else {
-            fail!(ERR_OTHER, "no split collective access of this kind has begun on the file");
-        };
-        status.report(raw.engine().wait(&request))
-    })
+    let Some((_, request)) = lock(&file.split).take_if(|(begun, _)| *begun == call) else {
+        fail!(ERR_OTHER, "no split collective access of this kind has begun on the file");
+    };
+    status.report(file.raw.engine().wait(&request))
 }

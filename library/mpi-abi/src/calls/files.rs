@@ -63,23 +63,23 @@ pub fn get_amode(file: &MpiFile, amode: Out) -> Result {
 }
 
 pub fn get_group(file: &MpiFile, group: HandleCell) -> Result {
-    file.call(|raw| group.set(MpiGroup::create(raw.group().clone(), file.session)?))
+    group.set(MpiGroup::create(file.raw.group().clone(), file.session)?)
 }
 
 pub fn get_size(file: &MpiFile, size: Out) -> Result {
-    file.call(|raw| size.set(raw.size()?))
+    size.set(file.raw.size()?)
 }
 
 pub fn set_size(file: &MpiFile, size: i64) -> Result {
-    file.call(|raw| Ok(raw.set_size(size as u64)?))
+    Ok(file.raw.set_size(size as u64)?)
 }
 
 pub fn preallocate(file: &MpiFile, size: i64) -> Result {
-    file.call(|raw| Ok(raw.preallocate(size as u64)?))
+    Ok(file.raw.preallocate(size as u64)?)
 }
 
 pub fn sync(file: &MpiFile) -> Result {
-    file.call(|raw| Ok(raw.sync()?))
+    Ok(file.raw.sync()?)
 }
 
 pub fn get_atomicity(file: &MpiFile, flag: Out) -> Result {
@@ -87,23 +87,19 @@ pub fn get_atomicity(file: &MpiFile, flag: Out) -> Result {
 }
 
 pub fn set_atomicity(file: &MpiFile, flag: bool) -> Result {
-    file.call(|raw| Ok(raw.set_atomic(flag)?))
+    Ok(file.raw.set_atomic(flag)?)
 }
 
 pub fn get_info(file: &MpiFile, info: HandleCell) -> Result {
-    file.call(|raw| {
-        let mut hints = raw.hints()?;
-        hints.set("mpi_memory_alloc_kinds", "mpi,system")?;
-        info.set(MpiInfo::create(hints)?)
-    })
+    let mut hints = file.raw.hints()?;
+    hints.set("mpi_memory_alloc_kinds", "mpi,system")?;
+    info.set(MpiInfo::create(hints)?)
 }
 
 pub unsafe fn set_info(file: &MpiFile, info: Handle) -> Result {
     let hints = MpiInfo::copy(info, "info");
-    file.call(|raw| {
-        raw.set_hints(hints.as_ref().unwrap_or(&Info::new()))?;
-        hints.map(drop)
-    })
+    file.raw.set_hints(hints.as_ref().unwrap_or(&Info::new()))?;
+    hints.map(drop)
 }
 
 /// A member whose arguments are invalid still takes part, so that the others do not wait for it.
@@ -115,12 +111,12 @@ pub unsafe fn set_view(
     datarep: String,
     info: Handle,
 ) -> Result {
-    let set = file.call(|raw| {
+    let set: Result = (|| {
         let checked = (|| {
             let displacement = match disp {
                 0.. => disp as u64,
                 _ if disp == ABI.DISPLACEMENT_CURRENT as i64
-                    && raw.mode().contains(Mode::SEQUENTIAL) =>
+                    && file.raw.mode().contains(Mode::SEQUENTIAL) =>
                 {
                     View::CURRENT
                 }
@@ -141,13 +137,14 @@ pub unsafe fn set_view(
             Ok((view, types, MpiInfo::copy(info, "info")?))
         })();
         let (view, types, hints) = checked.inspect_err(|error: &Error| {
-            let _ = raw
+            let _ = file
+                .raw
                 .set_view(Err(twill::Error::new(ErrorClass::Arg, &error.0.message)), &Info::new());
         })?;
-        raw.set_view(Ok(view), &hints)?;
+        file.raw.set_view(Ok(view), &hints)?;
         *lock(&file.types) = types.map(Type::keep);
         Ok(())
-    });
+    })();
     *lock(&file.refused_view) = set.as_ref().err().map(|it| it.0.message.clone());
     set
 }
@@ -159,20 +156,16 @@ pub unsafe fn get_view(
     filetype: HandleCell,
     datarep: TextOut,
 ) -> Result {
-    file.call(|raw| {
-        let (view, types) = (raw.view(), lock(&file.types));
-        datarep.set(view.representation.name(), ABI.MAX_DATAREP_STRING as usize)?;
-        etype.write(Type::export(types[0].handle));
-        filetype.write(Type::export(types[1].handle));
-        disp.set(view.displacement)
-    })
+    let (view, types) = (file.raw.view(), lock(&file.types));
+    datarep.set(view.representation.name(), ABI.MAX_DATAREP_STRING as usize)?;
+    etype.write(Type::export(types[0].handle));
+    filetype.write(Type::export(types[1].handle));
+    disp.set(view.displacement)
 }
 
 pub unsafe fn get_type_extent(file: &MpiFile, datatype: Handle, extent: Out) -> Result {
-    file.call(|raw| {
-        let datatype = &Type::get(datatype, "datatype")?.raw;
-        extent.set(raw.view().representation.stored(datatype)?.extent())
-    })
+    let datatype = &Type::get(datatype, "datatype")?.raw;
+    extent.set(file.raw.view().representation.stored(datatype)?.extent())
 }
 
 pub(super) fn unsigned(offset: i64) -> Result<u64> {
@@ -183,7 +176,7 @@ pub(super) fn unsigned(offset: i64) -> Result<u64> {
 }
 
 pub fn get_byte_offset(file: &MpiFile, offset: i64, disp: Out) -> Result {
-    file.call(|raw| disp.set(raw.byte_offset(unsigned(offset)?)?))
+    disp.set(file.raw.byte_offset(unsigned(offset)?)?)
 }
 
 fn target(offset: i64, whence: i32) -> Result<SeekFrom> {
@@ -196,22 +189,20 @@ fn target(offset: i64, whence: i32) -> Result<SeekFrom> {
 }
 
 pub fn seek(file: &MpiFile, offset: i64, whence: i32) -> Result {
-    file.call(|raw| Ok(raw.seek(target(offset, whence)?)?))
+    Ok(file.raw.seek(target(offset, whence)?)?)
 }
 
 pub fn seek_shared(file: &MpiFile, offset: i64, whence: i32) -> Result {
-    file.call(|raw| {
-        // No view has this offset, so a member with invalid arguments fails the call at all.
-        let to = target(offset, whence);
-        let sought = raw.seek_shared(*to.as_ref().unwrap_or(&SeekFrom::Start(u64::MAX)));
-        to.and(sought.map_err(Error::from))
-    })
+    // No view has this offset, so a member with invalid arguments fails the call at all.
+    let to = target(offset, whence);
+    let sought = file.raw.seek_shared(*to.as_ref().unwrap_or(&SeekFrom::Start(u64::MAX)));
+    to.and(sought.map_err(Error::from))
 }
 
 pub fn get_position(file: &MpiFile, offset: Out) -> Result {
-    file.call(|raw| offset.set(raw.position()?))
+    offset.set(file.raw.position()?)
 }
 
 pub fn get_position_shared(file: &MpiFile, offset: Out) -> Result {
-    file.call(|raw| offset.set(raw.shared_position()?))
+    offset.set(file.raw.shared_position()?)
 }

@@ -8,6 +8,8 @@ use std::{
     thread::{self, ThreadId},
 };
 
+use twill::raw::Comm;
+
 use super::{buffered, dynamic};
 use crate::{
     abi::ABI,
@@ -31,11 +33,26 @@ pub fn started() -> Result<(ThreadId, i32)> {
     }
 }
 
-unsafe fn start(level: i32) -> Result {
+fn check_not_started() -> Result {
     if STARTED.get().is_some() {
         fail!(ERR_OTHER, "MPI has been initialized before, and can be only once");
     }
-    Communicator::create_predefined(&process::open(level, false)?.engine)?;
+    Ok(())
+}
+
+/// Starts on the engine of a Rust program, which keeps it.
+pub unsafe fn start_on(world: &Comm, level: i32) -> Result {
+    check_not_started()?;
+    process::adopt(world.engine(), level)?;
+    process::open(level, false)?;
+    Communicator::create_predefined(world.clone())?;
+    STARTED.get_or_init(|| (thread::current().id(), level));
+    Ok(())
+}
+
+unsafe fn start(level: i32) -> Result {
+    check_not_started()?;
+    Communicator::create_predefined(Comm::world(&process::open(level, false)?.engine)?)?;
     STARTED.get_or_init(|| (thread::current().id(), level));
     match dynamic::parent() {
         // A parent or a sibling has died, and that must not end the job.

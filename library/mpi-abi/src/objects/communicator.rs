@@ -10,7 +10,7 @@ use std::{
 
 use twill::{
     Info,
-    raw::{Attributes, Comm, Engine, MAX_TAG, Metadata},
+    raw::{Attributes, Comm, MAX_TAG, Metadata},
 };
 
 use super::{Attachment, Handler, HasHandler, HasMetadata, Object, bad_handle};
@@ -124,9 +124,9 @@ impl Communicator {
         }
     }
 
-    pub unsafe fn create_predefined(engine: &Arc<Engine>) -> Result {
-        WORLD.set(ABI.COMM_WORLD, Comm::world(engine)?)?;
-        SELF.set(ABI.COMM_SELF, Comm::alone(engine))
+    pub unsafe fn create_predefined(world: Comm) -> Result {
+        SELF.set(ABI.COMM_SELF, Comm::alone(world.engine()))?;
+        WORLD.set(ABI.COMM_WORLD, world)
     }
 
     pub unsafe fn free_predefined() -> Result {

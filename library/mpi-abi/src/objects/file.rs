@@ -64,9 +64,9 @@ impl MpiFile {
         })
     }
 
-    /// Runs `call`, whose error goes to this file's handler.
-    pub fn call(&self, call: impl FnOnce(&File) -> Result) -> Result {
-        call(&self.raw).map_err(|error| error.on(self.handle))
+    /// Whose handler gets the errors of a call that is given `handle`, which may be anything.
+    pub fn owner(handle: Handle) -> Handle {
+        if handle.is_of(Kind::File) { handle } else { Self::null() }
     }
 
     /// Precedes a write, which goes to the wrong place if the program has missed that its view was refused.

@@ -16,7 +16,7 @@ pub use fortran::{
 };
 pub use functions::{Function, Parameter, functions};
 pub use header::header;
-pub use linker::{Abi, linker_script, unsupported_extensions};
+pub use linker::{Abi, export, linker_script, unsupported_extensions};
 pub use rust::{abi_source, entry_source};
 
 /// The kinds of object that a C program holds by handle.

@@ -1,6 +1,6 @@
 //! Makes the scripts that link one compiled library once for each ABI.
 
-use std::fmt::Write;
+use std::{env, fmt::Write, fs, io, path::Path};
 
 use crate::{fortran_aliases, fortran_variables, functions, rows};
 
@@ -55,4 +55,19 @@ pub fn linker_script(abi: Abi) -> String {
         }
     }
     format!("{script}VERSION {{ {{ global:\n{};\nlocal: *; }}; }}\n", exported.join(";\n"))
+}
+
+/// For the build script of a Rust program that depends on `twill-mpi-abi`. The program then exports all of
+/// MPI in `abi`, so that the libraries which it loads use its own engine.
+pub fn export(abi: Abi) -> io::Result<()> {
+    let folder =
+        env::var_os("OUT_DIR").ok_or_else(|| io::Error::other("this is no build script"))?;
+    for (name, text) in [("mpi.ld", linker_script(abi)), ("mpi.s", fortran_variables(abi).assembly)]
+    {
+        let path = Path::new(&folder).join(name);
+        fs::write(&path, text)?;
+        println!("cargo::rustc-link-arg={}", path.display());
+    }
+    println!("cargo::rustc-link-arg=-Wl,--export-dynamic");
+    Ok(())
 }

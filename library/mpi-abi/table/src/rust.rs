@@ -113,8 +113,10 @@ fn call(function: &Function, target: &str) -> String {
 
 /// The handle of the object whose error handler is called.
 pub(crate) fn owner(function: &Function) -> String {
-    let owns = |p: &&Parameter| p.depth() == 0 && ["Win", "Comm", "Session"].contains(&p.base);
+    let owns =
+        |p: &&Parameter| p.depth() == 0 && ["File", "Win", "Comm", "Session"].contains(&p.base);
     match function.parameters.iter().find(owns) {
+        Some(file) if file.base == "File" => format!("MpiFile::owner(r#{})", file.name()),
         _ if function.name.starts_with("File_") => "ABI.FILE_NULL".to_owned(),
         Some(parameter) => format!("r#{}", parameter.name()),
         None => "Handle::NONE".to_owned(),

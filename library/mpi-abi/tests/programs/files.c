@@ -216,6 +216,8 @@ static void misuse(void) {
     MPI_Type_create_indexed_block(2, 1, places, MPI_INT, &backwards), MPI_Type_commit(&backwards);
     FAILS(MPI_ERR_IO, MPI_File_set_view(file, 0, MPI_INT, rank ? MPI_INT : backwards, "native", MPI_INFO_NULL));
     MPI_Type_free(&backwards);
+    MPI_File_get_size(file, NULL);
+    CHECK(failed_class == MPI_ERR_ARG);
     FAILS(MPI_ERR_OTHER, MPI_File_read_all_end(file, &value, &status));
     if (size > 1) {
         FAILS(MPI_ERR_NOT_SAME, MPI_File_set_atomicity(file, rank));
