@@ -130,7 +130,7 @@ impl Datatype {
     }
 
     /// Visits the signature of `count` items as runs of one primitive.
-    pub(super) fn for_each_primitive(&self, count: usize, visit: &mut dyn FnMut(Primitive, usize)) {
+    pub fn for_each_primitive(&self, count: usize, visit: &mut dyn FnMut(Primitive, usize)) {
         if let Some(primitive) = self.uniform_primitive() {
             visit(primitive, count * (self.size() / primitive.size()));
         } else if let Some(constructor) = self.constructor().filter(|_| self.size() != 0) {

@@ -15,8 +15,12 @@ use crate::abi::ABI;
 pub fn describe() -> Option<String> {
     let objects = loaded();
     let own = file_of(describe as *const c_void)?;
-    let is_mpi =
-        |path: &Path| path.file_name().is_some_and(|it| it.as_bytes().starts_with(b"libmpi"));
+    // Whole names, since a profiler's may begin like them, as mpiP's `libmpiP.so` does.
+    let is_mpi = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let stem = name.split('.').next().and_then(|stem| stem.strip_prefix("libmpi"));
+        matches!(stem, Some("" | "_abi" | "ch" | "fort" | "chfort" | "cxx" | "chcxx"))
+    };
     if !objects.iter().any(|path| is_mpi(path) && *path != own) {
         return None;
     }

@@ -16,6 +16,7 @@ default_compiler() {
 # A build system that asks the wrapper for flags compiles with $FC, unless that is itself a wrapper.
 usual_compiler() {
     name=${FC:-}
+    name=${name%% -*}
     case ${name##*/} in
         mpi* | *scorep*) ;;
         *gfortran* | *flang* | ifx | ifort | nvfortran) echo "$FC" && return ;;
@@ -33,39 +34,47 @@ compile_modules() {
         GNU\ Fortran* | *flang*\ version* | ifx\ * | ifort\ *) set -- mpi mpi_f08 ;;
     esac
     for module; do
-        $compiler -w -O1 -fPIC -c "$sources/$module.f90" || return
+        "$origin"$compiler -w -O1 -fPIC -c "$sources/$module.f90" || return
     done
     ar rcs libtwill_modules.a ./*.o && rm ./*.o && chmod -R a+rX .
     [ $# = 2 ] || echo "${0##*/}: mpi_f08 is not available with $compiler; mpi and mpif.h are" >&2
 }
 
+# Prints $place/$key, and links it for pkg-config if the compiler is the default.
+found() {
+    if [ "$compiler" = "$(default_compiler)" ] && [ "$(readlink "$place/default")" != "$key" ]; then
+        ln -sfn "$key" "$place/default" 2>/dev/null || :
+    fi
+    echo "$place/$key"
+}
+
 # Prints the folder of the modules for $compiler.
 find_modules() {
     sources=$prefix/share/twill/fortran
-    key=$({ echo "$version" && cat "$sources"/*.f90; } | cksum)
+    # Flags may change the modules, and machines of several kinds may share a home.
+    flags=${compiler#"${compiler%% -*}"}
+    key=$({ echo "$version$flags" && uname -m && cat "$sources"/*.f90; } | cksum)
     key=${key%% *}
     private=${TMPDIR:-/tmp}/twill-fortran-$(id -u)
     set -- "$prefix/lib/twill/fortran" "${XDG_CACHE_HOME:-${HOME:-/dev/null}/.cache}/twill/fortran"
     for place; do
-        if [ -d "$place/$key" ]; then echo "$place/$key" && return; fi
+        if [ -d "$place/$key" ]; then found && return; fi
     done
     for place in "$@" "$private"; do
         if [ "$place" = "$private" ]; then
             # Another user could have put other code there.
-            mkdir -m 700 "$place" 2>/dev/null || [ "$(stat -c %u:%a "$place" 2>/dev/null)" = "$(id -u):700" ] || break
-            if [ -d "$place/$key" ]; then echo "$place/$key" && return; fi
+            mkdir -m 700 "$place" 2>/dev/null || [ "$(stat -c %u:%A "$place" 2>/dev/null | tr S -)" = "$(id -u):drwx------" ] || break
+            if [ -d "$place/$key" ]; then found && return; fi
         fi
         { mkdir -p "$place" && scratch=$(mktemp -d "$place/new.XXXXXX"); } 2>/dev/null || continue
         # The compiler may be named by a relative path, and writes its modules where it runs.
-        case ${compiler%% *} in [!/]*/*) compiler=$PWD/$compiler ;; esac
+        case ${compiler%% *} in [!/]*/*) origin=$PWD/ ;; *) origin= ;; esac
         (cd "$scratch" && compile_modules) >&2 && compiled=yes || compiled=
         # Of several that compile at once, the first to finish wins.
         [ -z "$compiled" ] || mv -T "$scratch" "$place/$key" 2>/dev/null || :
         rm -rf "$scratch"
         [ -d "$place/$key" ] || refuse "$compiler cannot compile the modules in $sources"
-        # For pkg-config.
-        [ "$compiler" != "$(default_compiler)" ] || ln -sfn "$key" "$place/default"
-        echo "$place/$key" && return
+        found && return
     done
     refuse "cannot write the Fortran modules in $1, $2 or $private"
 }

@@ -135,6 +135,10 @@ impl Descriptor {
 
     #[inline(never)]
     unsafe fn has_gaps(self) -> bool {
+        // An array that is not allocated has no valid dimensions.
+        if self.base().is_null() {
+            return false;
+        }
         let (mut size, mut has_gaps) = (self.element_size(), false);
         for Dimension { extent, stride } in self.dimensions() {
             has_gaps |= extent != 1 && stride != size;

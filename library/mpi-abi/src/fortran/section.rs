@@ -7,7 +7,7 @@
 use std::{ffi::c_void, iter};
 
 use twill::{
-    datatype::{Constructor, Datatype},
+    datatype::{Constructor, Datatype, Primitive},
     raw::fallible,
 };
 
@@ -19,7 +19,7 @@ use crate::{
     abi::ABI,
     argument::Width,
     entry::guard,
-    error::{Result, error, fail},
+    error::{Error, Result, error, fail},
     handle::Handle,
     objects::{Object, Origin, Type},
 };
@@ -60,7 +60,13 @@ impl Section {
     }
 
     /// The type of the bytes that `count` items of `datatype` would cover without the gaps.
-    fn datatype(&self, name: &str, count: usize, datatype: &Datatype) -> Result<Datatype> {
+    fn datatype(
+        &self,
+        name: &str,
+        count: usize,
+        datatype: &Datatype,
+        is_for_file: bool,
+    ) -> Result<Datatype> {
         let mut runs = Ok(Vec::new());
         datatype.for_each_run(count, |start, len| {
             if let Err(error) = runs.as_mut().map_or(Ok(()), |it| fallible::push(it, (start, len)))
@@ -88,12 +94,56 @@ impl Section {
             .filter(|it| it.size() == it.extent() && is_whole(it.size()));
         let item = match item {
             Some(_) if datatype.primitive().is_some() => datatype.clone(),
+            None if is_for_file => return self.elements(name, &runs, count, datatype),
             item => item.map_or(Datatype::BYTE, Datatype::predefined),
         };
         match runs[..] {
             [(0, len)] => self.first_bytes(len, item),
             _ => self.scattered(&runs, item),
         }
+    }
+
+    /// The `runs` of `count` items, with each element's type kept for a file's representation.
+    fn elements(
+        &self,
+        name: &str,
+        runs: &[(isize, usize)],
+        count: usize,
+        datatype: &Datatype,
+    ) -> Result<Datatype> {
+        let (mut lengths, mut displacements, mut items) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut runs, mut position, mut end) = (runs.iter(), 0, 0);
+        let mut add = |primitive: Primitive, mut left: usize| {
+            while left > 0 {
+                if position == end {
+                    let &(start, len) = runs.next().expect("the runs hold every element");
+                    (position, end) = (start as usize, start as usize + len);
+                }
+                let room = (self.run - position % self.run).min(end - position);
+                let most = if primitive.size() == primitive.extent() { left } else { 1 };
+                let length = most.min(room / primitive.size());
+                if length == 0 {
+                    fail!(
+                        ERR_BUFFER,
+                        "a gap in the section {name} splits an element of {datatype}"
+                    );
+                }
+                fallible::push(&mut lengths, length)?;
+                fallible::push(&mut displacements, self.offset(position))?;
+                fallible::push(&mut items, Datatype::predefined(primitive))?;
+                position += length * primitive.size();
+                left -= length;
+            }
+            Ok(())
+        };
+        let mut added: Result = Ok(());
+        datatype.for_each_primitive(count, &mut |primitive, length| {
+            if added.is_ok() {
+                added = add(primitive, length);
+            }
+        });
+        added?;
+        Ok(Datatype::new(Constructor::Struct { lengths, displacements, items })?)
     }
 
     /// The first `len` bytes, as one nest of vectors for each dimension.
@@ -152,6 +202,9 @@ pub struct Sections {
     described: usize,
     staged: Vec<Staged>,
     has_request: bool,
+    is_for_file: bool,
+    /// Why a file access got no data. It still takes place, as other ranks may wait for it.
+    refusal: Option<Error>,
 }
 
 impl Sections {
@@ -164,11 +217,16 @@ impl Sections {
     ) -> i32 {
         let mut code = ABI.SUCCESS;
         let own_code = guard(name, owner, &mut || {
-            let mut sections = Self { has_request: !request.is_null(), ..Self::default() };
+            let mut sections = Self {
+                has_request: !request.is_null(),
+                is_for_file: name.starts_with("MPI_File_"),
+                ..Self::default()
+            };
             let called = call(&mut sections);
             // An operation keeps its own reference.
             sections.types.into_iter().flatten().try_for_each(|it| Type::free(it, "datatype"))?;
             code = called?;
+            sections.refusal.map_or(Ok(()), Err)?;
             if !sections.has_request {
                 sections.staged.iter_mut().for_each(|it| it.copy_out());
             } else if code == ABI.SUCCESS && !sections.staged.is_empty() {
@@ -193,11 +251,20 @@ impl Sections {
         // The C function refuses the arguments that are left as they are, or moves no data.
         let valid = Type::find(datatype).filter(|it| it.is_committed() && it.raw.size() > 0);
         if let (None, Some(datatype), 1..) = (descriptor.contiguous(), valid, count) {
-            let picked = Section::new(descriptor).datatype(name, count as usize, &datatype.raw)?;
-            let origin = Origin::Derived { width: Width::Count, items: Vec::new() };
-            let handle = *self.types[index].insert(Type::create(picked, origin)?);
-            Type::get(handle, "datatype")?.commit();
-            self.arguments[index] = [1, handle.0.into()];
+            let section = Section::new(descriptor);
+            match section.datatype(name, count as usize, &datatype.raw, self.is_for_file) {
+                Ok(picked) => {
+                    let origin = Origin::Derived { width: Width::Count, items: Vec::new() };
+                    let handle = *self.types[index].insert(Type::create(picked, origin)?);
+                    Type::get(handle, "datatype")?.commit();
+                    self.arguments[index] = [1, handle.0.into()];
+                }
+                Err(error) if self.is_for_file => {
+                    self.refusal = Some(error);
+                    self.arguments[index][0] = 0;
+                }
+                Err(error) => return Err(error),
+            }
         }
         // A narrower integer is the low half of each.
         let arguments = (&raw mut self.arguments[index]).cast::<i64>();

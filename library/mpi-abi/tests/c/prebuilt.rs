@@ -75,12 +75,12 @@ fn a_profiler_for_the_other_abi_is_named_with_both_libraries() {
     let mpich = PREFIX.join("lib/mpich/libmpi.so.12");
     let text = "int PMPI_Barrier(int), PMPI_Finalize(void);
         int MPI_Finalize(void) { return PMPI_Barrier(0x44000000) || PMPI_Finalize(); }";
-    let tool = library(folder.path(), "libtool.so", text, &["-Wl,--no-as-needed".as_ref(), &mpich]);
+    let tool = library(folder.path(), "libmpiP.so", text, &["-Wl,--no-as-needed".as_ref(), &mpich]);
     let preload = format!("LD_PRELOAD={}", tool.display());
     let output = launcher("2").args(["env", &preload]).arg(&program.path).output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     let line = message.lines().find(|line| line.contains("MPI_Barrier")).expect(&message);
-    for name in ["two MPI libraries", "libmpi_abi.so.1", "libmpi.so.12", "libtool.so"] {
+    for name in ["two MPI libraries", "libmpi_abi.so.1", "libmpi.so.12", "libmpiP.so"] {
         assert!(line.contains(name), "{message}");
     }
     // Behind a script the launcher's stubs may load both libraries, of which the program uses one.

@@ -33,7 +33,12 @@ program files
   type(MPI_File) :: file
   type(MPI_Datatype) :: etype, filetype
   integer, asynchronous :: table(2, 3)
-  integer :: rank
+  type, bind(c) :: record
+    integer :: id
+    real :: mass
+  end type
+  type(record) :: records(3)
+  integer :: rank, code, class
   integer(MPI_OFFSET_KIND) :: start
   character(4096) :: path
   character(MPI_MAX_DATAREP_STRING) :: name
@@ -54,6 +59,20 @@ program files
   call MPI_File_read_at_all_begin(file, 0_MPI_OFFSET_KIND, table(2, :), 3, MPI_INTEGER)
   call MPI_File_read_at_all_end(file, table(2, :), MPI_STATUS_IGNORE)
   call check(all(table(2, :) == [101, 102, 100 + rank]) .and. all(table(1, :) == 0), 'a split read into a section')
+
+  call MPI_File_set_view(file, 16_MPI_OFFSET_KIND * rank, MPI_BYTE, MPI_BYTE, 'external32', MPI_INFO_NULL)
+  call MPI_Type_create_struct(2, [1, 1], [0_MPI_ADDRESS_KIND, 4_MPI_ADDRESS_KIND], [MPI_INTEGER, MPI_REAL], filetype)
+  call MPI_Type_commit(filetype)
+  records = [record(7, 1.5), record(0, 0), record(rank, 2.5)]
+  call MPI_File_write_at_all(file, 0_MPI_OFFSET_KIND, records(1:3:2), 2, filetype, MPI_STATUS_IGNORE)
+  records = record(-1, -1)
+  call MPI_File_read_at_all(file, 0_MPI_OFFSET_KIND, records, 2, filetype, MPI_STATUS_IGNORE)
+  call check(all(records%id == [7, rank, -1]) .and. all(records%mass == [1.5, 2.5, -1.0]), 'a converted section of records')
+
+  call MPI_File_set_errhandler(file, MPI_ERRORS_RETURN)
+  call MPI_File_write_all(file, table(2, :), merge(4, 3, rank == 0), MPI_INTEGER, MPI_STATUS_IGNORE, code)
+  call MPI_Error_class(code, class)
+  call check(class == merge(MPI_ERR_BUFFER, MPI_SUCCESS, rank == 0), 'a section that is too short at one rank')
   call MPI_File_close(file)
   call check(file == MPI_FILE_NULL, 'a closed file')
   call MPI_Finalize()
