@@ -96,14 +96,14 @@ class Library:
 
 
 def twill(prefix: Path | None, scratch: Path) -> Library:
-    """Twill with its default settings. Without a prefix, this checkout is built and installed."""
+    """Twill, bound like its peers. Without a prefix, this checkout is built and installed."""
     if prefix is None:
         prefix = scratch / TWILL
         install = ["cargo", "xtask", "install", "--prefix", str(prefix)]
         subprocess.run(install, cwd=HERE, check=True)
     if not (prefix / "lib/libmpi_abi.so").exists():
         raise Failure(f"Twill is not installed in {prefix}; without --twill it is built for you")
-    return Library(TWILL, prefix.resolve(), scratch, "mpi_abi")
+    return Library(TWILL, prefix.resolve(), scratch, "mpi_abi", bound=Tuning(["--map-by", "core"]))
 
 
 def peers_folder() -> Path:
