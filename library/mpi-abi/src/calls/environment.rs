@@ -14,7 +14,7 @@ use crate::{
     argument::{Address, HandleCell, Out, TextOut},
     error::{Result, fail},
     lock,
-    objects::MpiInfo,
+    objects::{MpiInfo, Object},
     process,
 };
 
@@ -110,6 +110,10 @@ pub fn abi_get_info(info: HandleCell) -> Result {
 
 /// The default kinds that the Fortran bindings are made for.
 pub fn abi_get_fortran_info(info: HandleCell) -> Result {
+    // Each build of MPICH has its own optional types, so the program's header may lack any of them.
+    if ABI.is_mpich() {
+        return info.set(MpiInfo::null());
+    }
     let mut known = Info::new();
     for (name, size) in
         [("logical", "4"), ("integer", "4"), ("real", "4"), ("double_precision", "8")]
