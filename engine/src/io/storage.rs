@@ -152,9 +152,9 @@ impl Storage {
     /// Reads or writes all of `bytes` at `offset`, unless the file ends or fails first.
     pub fn transfer(&self, offset: usize, mut bytes: Bytes<'_>) -> Moved {
         let (len, mut moved) = (bytes.len(), 0);
-        let action = if matches!(bytes, Bytes::Read(_)) { "read" } else { "write" };
+        let is_write = matches!(bytes, Bytes::Write(_));
         let ended = self.with(|file| {
-            if action == "write" && self.is_ext4 && len >= LONG_WRITE {
+            if is_write && self.is_ext4 && len >= LONG_WRITE {
                 // If it fails, the write finds out how much fits.
                 let _ = fallocate(file, FallocateFlags::KEEP_SIZE, offset as u64, len as u64);
             }
@@ -165,7 +165,7 @@ impl Storage {
                     Bytes::Write(data) => file.write_at(data, at),
                 };
                 match step {
-                    Ok(0) if action == "read" => break,
+                    Ok(0) if !is_write => break,
                     Ok(0) => return Err(io::Error::other("the system accepts no more data")),
                     Ok(step) => moved += step,
                     Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -174,10 +174,11 @@ impl Storage {
             }
             Ok(())
         });
-        if action == "write" {
+        if is_write {
             self.is_dirty.store(true, Relaxed);
         }
         let error = ended.err().map(|cause| {
+            let action = if is_write { "write" } else { "read" };
             let (rest, at) = (len - moved, offset + moved);
             failure(format_args!("{action} {rest} bytes at offset {at} of"), &self.path, &cause)
         });
