@@ -29,12 +29,26 @@ pub struct Options {
     /// Builds without optimization: quick to compile and slow to run.
     #[arg(long)]
     pub debug: bool,
+    /// Optimizes only the message path, and incrementally: quick to compile again after a change.
+    #[arg(long, conflicts_with = "debug")]
+    pub quick: bool,
     /// Cargo features to turn on, such as hwloc.
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub features: Vec<String>,
     /// Turns on the features that the tests do, so that their build is reused.
     #[arg(long, hide = true)]
     as_tested: bool,
+}
+
+impl Options {
+    /// Cargo's profile.
+    pub fn profile(&self) -> &'static str {
+        match self {
+            Self { debug: true, .. } => "dev",
+            Self { quick: true, .. } => "quick",
+            _ => "release",
+        }
+    }
 }
 
 fn cargo(subcommand: &str) -> Command {
@@ -60,7 +74,8 @@ pub fn build(options: &Options) -> Result<Built> {
     let output = crate::output(
         cargo("build")
             .args(selection)
-            .args(["--profile", if options.debug { "dev" } else { "release" }])
+            .args(["--profile", options.profile()])
+            .args(["--config", "profile.quick.incremental=true"])
             .args(options.features.iter().flat_map(|feature| ["--features", feature]))
             .arg("--message-format=json-render-diagnostics"),
     )?;

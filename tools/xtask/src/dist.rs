@@ -67,7 +67,8 @@ fn name(build: &cargo::Options) -> String {
     features.sort_unstable();
     features.dedup();
     let mut words = vec!["twill", env!("CARGO_PKG_VERSION"), env::consts::ARCH, env::consts::OS];
-    words.extend(features.into_iter().chain(build.debug.then_some("debug")));
+    words.extend(features);
+    words.extend(build.debug.then_some("debug").or(build.quick.then_some("quick")));
     words.join("-")
 }
 

@@ -82,7 +82,7 @@ fn has_hwloc() -> bool {
 pub fn install(Options { prefix, mut build, no_hwloc }: Options) -> Result<()> {
     // Before the build, so that a wrong prefix is refused at once.
     let prefix = Prefix::new(&prefix)?;
-    if !build.debug && !no_hwloc && has_hwloc() {
+    if build.profile() == "release" && !no_hwloc && has_hwloc() {
         eprintln!("Using hwloc, so every node needs its library; --no-hwloc leaves it out");
         build.features.push("hwloc".into());
     }
