@@ -5,11 +5,13 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import rows
 from libraries import Library, processors
-from rows import times
 from samples import Samples
 
 ROWS = ["pingpong-8", "pingpong-64K", "allreduce-8", "allreduce-4K"]
+# Several time slices.
+BATCH_MS = 30
 
 
 @contextmanager
@@ -25,12 +27,12 @@ def busy_loops() -> Iterator[None]:
 
 
 def measure(libraries: list[Library], samples: Samples) -> None:
-    programs = [library.build("yardstick.c") for library in libraries]
+    for library in libraries:
+        library.build("yardstick.c")
     with busy_loops():
-        for row in ROWS:
-            for library, program in zip(libraries, programs, strict=True):
-                for time in times(row, library.run(f"crowded {row}", 2, program, row)):
-                    samples.add(library.name, f"crowded/{row}", time)
+        for library in libraries:
+            for row, time in rows.run(library, [rows.named(name) for name in ROWS], 2, BATCH_MS):
+                samples.add(library.name, f"crowded/{row.name}", time)
 
 
 def report(samples: Samples) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from libraries import PEERS, TWILL, Failure
@@ -17,6 +17,7 @@ ORDER = [*PEERS, TWILL]
 class Samples:
     """Each library's figures under each key, in the order in which they were taken."""
 
+    processor: str
     figures: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     @staticmethod
@@ -25,14 +26,16 @@ class Samples:
             saved = json.loads(path.read_text())
             figures = {
                 name: {key: [float(value) for value in values] for key, values in keys.items()}
-                for name, keys in saved.items()
+                for name, keys in saved["figures"].items()
             }
-        except (ValueError, TypeError, AttributeError) as error:
+            return Samples(str(saved["processor"]), figures)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Failure(f"{path} was not written by --json: {error}") from error
-        return Samples(figures)
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(self.figures, indent=1))
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_text(json.dumps(asdict(self), indent=1))
+        partial.replace(path)
 
     def add(self, name: str, key: str, value: float) -> None:
         self.figures.setdefault(name, {}).setdefault(key, []).append(value)
@@ -41,7 +44,8 @@ class Samples:
         return self.figures.get(name, {}).get(key, [])
 
     def keys(self, prefix: str = "") -> list[str]:
-        every = (key for keys in self.figures.values() for key in keys)
+        """In Twill's order, since the others may lack some."""
+        every = (key for name in [TWILL, *self.figures] for key in self.figures.get(name, {}))
         return list(dict.fromkeys(key for key in every if key.startswith(prefix)))
 
     def names(self, keys: list[str]) -> list[str]:
@@ -52,30 +56,38 @@ class Samples:
     def median(self, name: str, key: str) -> float | None:
         return median(self.of(name, key))
 
-    def lead(self, key: str) -> float | None:
-        """The closest peer's figure over Twill's, as a median of round-by-round ratios."""
-        leads = []
-        for peer in PEERS:
-            rounds = zip(self.of(TWILL, key), self.of(peer, key), strict=False)
-            if (lead := median(theirs / ours for ours, theirs in rounds if ours > 0)) is not None:
-                leads.append(lead)
-        return min(leads, default=None)
+    def over_twill(self, name: str, key: str) -> float | None:
+        """That one's figure over Twill's, as a median of round-by-round ratios."""
+        rounds = zip(self.of(TWILL, key), self.of(name, key), strict=False)
+        return median(theirs / ours for ours, theirs in rounds if ours > 0)
 
-    def print_table(self, title: str, keys: list[str], leads: bool = True) -> None:
+    def lead(self, key: str) -> float | None:
+        """Over the closest peer."""
+        return min(filter(None, (self.over_twill(peer, key) for peer in PEERS)), default=None)
+
+    def print_table(
+        self, title: str, keys: list[str], leads: bool = True, notes: dict[str, str] | None = None
+    ) -> None:
         """A line for each key, named by its last part. With leads, lower must be better."""
         names = self.names(keys)
         print_heading(title, names + ["ahead"] * leads)
         for key in keys:
             lead = self.lead(key) if leads else None
             cells = [self.median(name, key) for name in names]
-            print_line(key.rpartition("/")[2], cells, f"{lead:10.2f}x" if lead else "")
+            end = f"{lead:10.2f}x" if lead else " " * 11
+            end += f"  {(notes or {}).get(key, '')}"
+            print_line(key.rpartition("/")[2], cells, end.rstrip())
 
     def print_summary(self, keys: list[str]) -> None:
         leads = {key.rpartition("/")[2]: lead for key in keys if (lead := self.lead(key))}
         if len(leads) > 1:
             least = min(leads, key=leads.__getitem__)
             mean = statistics.geometric_mean(leads.values())
-            print(f"ahead: geometric mean {mean:.2f}x, least {leads[least]:.2f}x at {least}")
+            behind = sum(lead < 1 for lead in leads.values())
+            print(
+                f"ahead: geometric mean {mean:.2f}x, least {leads[least]:.2f}x at {least}, "
+                f"behind in {behind} of {len(leads)}"
+            )
 
 
 def median(values: Iterable[float]) -> float | None:
