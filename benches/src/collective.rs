@@ -75,11 +75,12 @@ impl Workload for Collective<'_> {
         Some(Algorithm { name: choice.algorithm.name().into(), reason: choice.reason.into() })
     }
 
-    fn poison(&mut self) {
+    fn poison(&mut self) -> Result<(), Error> {
         self.received.fill(f64::NAN);
+        Ok(())
     }
 
-    fn verify(&self) -> Result<(), Error> {
+    fn verify(&mut self) -> Result<(), Error> {
         let (me, ranks, count) = (self.world.rank(), self.world.size(), self.count);
         let own_block = me as usize * count;
         // A broadcast leaves what its last root other than this rank sent.

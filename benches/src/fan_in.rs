@@ -54,13 +54,14 @@ impl Workload for FanIn<'_> {
         self.window as u64 * u64::from(self.world.size() - 1)
     }
 
-    fn poison(&mut self) {
+    fn poison(&mut self) -> Result<(), Error> {
         if self.world.rank() == 0 {
             self.data.fill(POISON);
         }
+        Ok(())
     }
 
-    fn verify(&self) -> Result<(), Error> {
+    fn verify(&mut self) -> Result<(), Error> {
         if self.world.rank() != 0 {
             return Ok(());
         }

@@ -5,7 +5,11 @@
 
 mod collective;
 mod fan_in;
+mod load;
 mod machine;
+mod one_sided;
+mod overlap;
+mod pair;
 mod pattern;
 mod plan;
 mod report;
@@ -13,9 +17,11 @@ mod runner;
 mod sample;
 mod sampling;
 pub mod table;
+mod threads;
 mod workload;
 
-pub use plan::{Benchmark, Plan, Sizes};
+pub use load::{Busy, Load, Meter, Usage};
+pub use plan::{Access, Benchmark, Metric, Nonblocking, Plan, Sizes};
 pub use report::{Algorithm, Environment, Process, ReadError, Report, Row, SCHEMA, Series};
 pub use runner::{Progress, run};
 pub use sample::{Samples, Traffic, sample};

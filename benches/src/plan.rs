@@ -14,36 +14,125 @@ pub enum Benchmark {
     Bandwidth,
     /// The same with short messages, shown as messages a second.
     Rate,
+    /// Windows of messages in both directions at once.
+    Bidirectional,
+    /// As [`Self::Rate`], with the total of all pairs.
+    MultiRate,
+    /// One access to a window, and a flush.
+    AccessLatency(Access),
+    /// As many accesses as a stream's window has messages, and a flush.
+    AccessBandwidth(Access),
+    /// A fetch-and-add of 8 bytes, and a flush.
+    AtomicLatency,
+    /// How much of an operation is hidden behind a computation that lasts as long.
+    Overlap(Nonblocking),
+    /// As [`Self::Pingpong`], by several threads of each rank.
+    ThreadLatency,
+    /// As [`Self::MultiRate`], by several threads of each rank.
+    ThreadRate,
     /// A collective of all ranks, on doubles.
     Collective(Kind),
 }
 
+/// A one-sided transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// To the target.
+    Put,
+    /// From the target.
+    Get,
+}
+
+/// An operation whose overlap is measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nonblocking {
+    /// A send, to a rank that only waits.
+    Send,
+    /// A receive, from a rank that only waits.
+    Receive,
+    /// A sum of doubles, during which all ranks compute.
+    Allreduce,
+}
+
+/// The figure that a benchmark is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Metric {
+    /// The time of one operation.
+    Time,
+    /// Bytes a second.
+    Bandwidth,
+    /// Messages a second.
+    Rate,
+    /// The share of an operation that is hidden.
+    Overlap,
+}
+
+/// The benchmarks other than the collectives, by the names that users type and reports store.
+const NAMES: [(&str, Benchmark); 15] = [
+    ("pingpong", Benchmark::Pingpong),
+    ("bandwidth", Benchmark::Bandwidth),
+    ("bidirectional", Benchmark::Bidirectional),
+    ("rate", Benchmark::Rate),
+    ("multi_rate", Benchmark::MultiRate),
+    ("put_latency", Benchmark::AccessLatency(Access::Put)),
+    ("get_latency", Benchmark::AccessLatency(Access::Get)),
+    ("atomic_latency", Benchmark::AtomicLatency),
+    ("put_bandwidth", Benchmark::AccessBandwidth(Access::Put)),
+    ("get_bandwidth", Benchmark::AccessBandwidth(Access::Get)),
+    ("send_overlap", Benchmark::Overlap(Nonblocking::Send)),
+    ("receive_overlap", Benchmark::Overlap(Nonblocking::Receive)),
+    ("allreduce_overlap", Benchmark::Overlap(Nonblocking::Allreduce)),
+    ("thread_latency", Benchmark::ThreadLatency),
+    ("thread_rate", Benchmark::ThreadRate),
+];
+
 impl Benchmark {
     /// Every benchmark.
-    pub const ALL: [Self; 3 + Kind::ALL.len()] = {
-        let mut all = [Self::Rate; _];
-        (all[0], all[1]) = (Self::Pingpong, Self::Bandwidth);
-        let mut index = 0;
-        while index < Kind::ALL.len() {
-            all[3 + index] = Self::Collective(Kind::ALL[index]);
-            index += 1;
-        }
-        all
-    };
+    pub fn all() -> impl Iterator<Item = Self> {
+        NAMES.into_iter().map(|(_, benchmark)| benchmark).chain(Kind::ALL.map(Self::Collective))
+    }
 
     /// The name that users type and reports store.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Pingpong => "pingpong",
-            Self::Bandwidth => "bandwidth",
-            Self::Rate => "rate",
             Self::Collective(kind) => kind.name(),
+            _ => NAMES.iter().find(|it| it.1 == self).expect("every other one is listed").0,
         }
     }
 
     /// Whether ranks work in pairs, and not all together.
     pub fn is_pairwise(self) -> bool {
-        matches!(self, Self::Pingpong | Self::Bandwidth | Self::Rate)
+        !matches!(self, Self::Collective(_) | Self::Overlap(Nonblocking::Allreduce))
+    }
+
+    /// Whether several threads of a rank communicate.
+    pub fn has_threads(self) -> bool {
+        matches!(self, Self::ThreadLatency | Self::ThreadRate)
+    }
+
+    /// Whether its rates are those of all pairs and threads together.
+    pub fn is_total(self) -> bool {
+        matches!(self, Self::MultiRate | Self::ThreadRate)
+    }
+
+    /// The figure that it is run for.
+    pub fn metric(self) -> Metric {
+        match self {
+            Self::Bandwidth | Self::Bidirectional | Self::AccessBandwidth(_) => Metric::Bandwidth,
+            Self::Rate | Self::MultiRate | Self::ThreadRate => Metric::Rate,
+            Self::Overlap(_) => Metric::Overlap,
+            Self::Pingpong
+            | Self::ThreadLatency
+            | Self::AccessLatency(_)
+            | Self::AtomicLatency
+            | Self::Collective(_) => Metric::Time,
+        }
+    }
+
+    /// Whether its throughput is given in operations, and not in bytes.
+    pub fn counts_operations(self) -> bool {
+        self.metric() == Metric::Rate
+            || matches!(self, Self::AtomicLatency | Self::Collective(Kind::Barrier))
     }
 
     /// Returns why the benchmark cannot run on this many ranks.
@@ -58,8 +147,10 @@ impl Benchmark {
     pub fn sizes(self, chosen: Option<&Sizes>) -> Vec<usize> {
         let mut sizes = match (self, chosen) {
             (Self::Collective(Kind::Barrier), _) => vec![0],
+            (Self::AtomicLatency, _) => vec![size_of::<u64>()],
             (_, Some(Sizes(chosen))) => chosen.clone(),
-            (Self::Rate, None) => doubling(1, 4 << 10).collect(),
+            (_, None) if self.metric() == Metric::Rate => doubling(1, 4 << 10).collect(),
+            (Self::Overlap(_), None) => doubling(1 << 10, 4 << 20).collect(),
             // A rank holds a block of this size for every other.
             (
                 Self::Collective(
@@ -91,8 +182,9 @@ impl FromStr for Benchmark {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|known| known.name() == name);
-        found.ok_or_else(|| format!("the benchmarks are {}", Self::ALL.map(Self::name).join(", ")))
+        let names = || Self::all().map(Self::name).collect::<Vec<_>>().join(", ");
+        let found = Self::all().find(|known| known.name() == name);
+        found.ok_or_else(|| format!("the benchmarks are {}", names()))
     }
 }
 
@@ -147,6 +239,21 @@ pub struct Plan {
     pub sizes: Option<Sizes>,
     /// About how long to take samples of each size.
     pub time_per_size: Duration,
+    /// The threads of a rank, in the benchmarks that have them. `None` is one for each CPU of the
+    /// rank with the fewest, from 2 to 8.
+    pub threads: Option<u32>,
+}
+
+impl Plan {
+    /// A first look at a machine: each kind of traffic, at a short, a medium and a long size.
+    pub fn first_look(time_per_size: Duration) -> Self {
+        // Threads would change the binding and the thread level of all the others.
+        let mut benchmarks: Vec<_> = NAMES.iter().map(|it| it.1).collect();
+        benchmarks.retain(|it| !it.has_threads() && *it != Benchmark::Rate);
+        benchmarks.extend([Kind::Barrier, Kind::Bcast, Kind::Allreduce].map(Benchmark::Collective));
+        let sizes = Some(Sizes(vec![8, 4 << 10, 1 << 20]));
+        Self { benchmarks, sizes, time_per_size, threads: None }
+    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Busy;
+
 /// The version of the format that this release writes.
 pub const SCHEMA: u32 = 1;
 
@@ -67,8 +69,34 @@ pub struct Series {
     pub name: String,
     /// The transports between the ranks that took part.
     pub transports: Vec<String>,
+    /// The threads of each rank that communicated.
+    #[serde(default = "one")]
+    pub threads: u32,
+    /// The streams that ran at once and whose rates add up to the benchmark's. A row's times are
+    /// those of one stream.
+    #[serde(default = "one")]
+    pub streams: u32,
     /// By size.
     pub rows: Vec<Row>,
+    /// The nodes that were busy with other work meanwhile.
+    #[serde(default)]
+    pub busy: Vec<Busy>,
+}
+
+fn one() -> u32 {
+    1
+}
+
+impl Series {
+    /// The rate that a row sustained, which follows its mean.
+    pub fn operations_per_second(&self, row: &Row) -> f64 {
+        f64::from(self.streams) * 1e9 / row.mean_ns.max(0.01)
+    }
+
+    /// The bandwidth that a row sustained.
+    pub fn bytes_per_second(&self, row: &Row) -> f64 {
+        self.operations_per_second(row) * row.bytes as f64
+    }
 }
 
 /// The time that one operation takes at one size.
@@ -91,6 +119,17 @@ pub struct Row {
     /// For a collective, what ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub algorithm: Option<Algorithm>,
+    /// For overlap, the median time in the start and the wait, with a computation of `median_ns`
+    /// between them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exposed_ns: Option<f64>,
+}
+
+impl Row {
+    /// How much of the operation the computation hid.
+    pub fn overlap_percent(&self) -> Option<f64> {
+        Some(((1.0 - self.exposed_ns? / self.median_ns.max(0.01)) * 100.0).clamp(0.0, 100.0))
+    }
 }
 
 /// The algorithm that the engine chose for a collective.
@@ -120,6 +159,14 @@ impl Report {
     /// A report in this release's schema.
     pub fn new(environment: Environment, benchmarks: Vec<Series>) -> Self {
         Self { header: Header { format: FORMAT.into(), schema: SCHEMA }, environment, benchmarks }
+    }
+
+    /// Each node that was busy in any benchmark, at its busiest.
+    pub fn busy(&self) -> Vec<Busy> {
+        let mut all: Vec<_> = self.benchmarks.iter().flat_map(|it| it.busy.clone()).collect();
+        all.sort_by(|a, b| a.host.cmp(&b.host).then(b.cpus.total_cmp(&a.cpus)));
+        all.dedup_by(|a, b| a.host == b.host);
+        all
     }
 
     /// Serializes the report.

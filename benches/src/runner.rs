@@ -6,11 +6,14 @@ use std::{
 };
 
 use bytemuck::Pod;
-use twill::{Communicator, op::Op};
+use serde::{Serialize, de::DeserializeOwned};
+use twill::{Communicator, Multiple, op::Op};
 
 use crate::{
-    Benchmark, Environment, Error, Plan, Process, Report, Row, Series,
+    Benchmark, Busy, Environment, Error, Load, Meter, Plan, Process, Report, Row, Series, Usage,
+    overlap::Overlap,
     sampling::{self, Schedule},
+    threads::{self, ThreadPool},
     workload::{self, Role, Workload},
 };
 
@@ -21,17 +24,19 @@ const MIN_TRIALS: u32 = 4;
 
 /// Progress events at rank 0. They come between measurements, never during one.
 pub enum Progress<'a> {
-    /// A benchmark begins, over these transports.
-    Began(Benchmark, &'a [String], &'a Environment),
+    /// A benchmark begins. Its series has no rows yet.
+    Began(Benchmark, &'a Series, &'a Environment),
     /// One size has been measured, and its data verified on every rank.
-    Measured(Benchmark, &'a Row),
+    Measured(Benchmark, &'a Series, &'a Row),
 }
 
-/// Runs `plan` on all of `world`. Only rank 0 gets a report.
+/// Runs `plan` on all of `world`. Only rank 0 gets a report. Benchmarks with threads need the same
+/// communicator as `threaded`.
 ///
 /// An error on one rank leaves the others waiting, so the caller should then abort the job.
 pub fn run(
     world: &Communicator,
+    threaded: Option<&Communicator<Multiple>>,
     plan: &Plan,
     mut on_progress: impl FnMut(Progress<'_>),
 ) -> Result<Option<Report>, Error> {
@@ -41,39 +46,103 @@ pub fn run(
     let environment = gather_environment(world)?;
     let mut benchmarks = Vec::new();
     for &benchmark in &plan.benchmarks {
-        let transports = gather_transports(world, benchmark)?;
+        let mut series = describe(world, benchmark, plan)?;
         if let Some(environment) = &environment {
-            on_progress(Progress::Began(benchmark, &transports, environment));
+            on_progress(Progress::Began(benchmark, &series, environment));
         }
-        let mut rows = Vec::new();
-        for bytes in benchmark.sizes(plan.sizes.as_ref()) {
-            let row = measure(world, benchmark, bytes, plan).map_err(|error| match error {
-                Error::Corrupt(detail) => {
-                    Error::Corrupt(format!("{benchmark} of {bytes} bytes: {detail}"))
+        let (meter, threads) = (start_meter(world)?, series.threads);
+        let mut measure_sizes = |pool: Option<&ThreadPool>| {
+            for bytes in benchmark.sizes(plan.sizes.as_ref()) {
+                let row = measure(world, benchmark, pool, bytes, plan.time_per_size);
+                if let Some(row) = row.map_err(|error| locate(error, benchmark, bytes))? {
+                    on_progress(Progress::Measured(benchmark, &series, &row));
+                    series.rows.push(row);
                 }
-                other => other,
-            })?;
-            rows.extend(row.inspect(|row| on_progress(Progress::Measured(benchmark, row))));
+            }
+            Ok(())
+        };
+        if benchmark.has_threads() {
+            let lacking = || Error::Unsupported(format!("{benchmark} needs init_multiple"));
+            let threaded = threaded.ok_or_else(lacking)?;
+            threads::with_pool(threaded, benchmark, threads, |pool| measure_sizes(Some(pool)))?;
+        } else {
+            measure_sizes(None)?;
         }
-        benchmarks.push(Series { name: benchmark.name().into(), transports, rows });
+        let usages = gather_values(world, &meter.stop(|| world.barrier())?)?;
+        if let Some(environment) = &environment {
+            let mut loads = Load::by_node(&usages);
+            let ranks = usages.iter().zip(&environment.ranks);
+            let busy = |(usage, rank): (&Usage, &Process)| -> Option<Busy> {
+                loads.remove(&*usage.boot_id)?.busy(&rank.host)
+            };
+            series.busy = ranks.filter_map(busy).collect();
+        }
+        benchmarks.push(series);
     }
     Ok(environment.map(|environment| Report::new(environment, benchmarks)))
+}
+
+/// A series with no rows.
+fn describe(world: &Communicator, benchmark: Benchmark, plan: &Plan) -> Result<Series, Error> {
+    let threads = match plan.threads {
+        _ if !benchmark.has_threads() => 1,
+        Some(chosen) => chosen,
+        None => {
+            let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
+            world.allreduce_value(cpus, &Op::MIN)?.clamp(2, 8)
+        }
+    };
+    Ok(Series {
+        name: benchmark.name().into(),
+        transports: gather_transports(world, benchmark)?,
+        threads,
+        streams: if benchmark.is_total() { world.size() / 2 * threads } else { 1 },
+        rows: Vec::new(),
+        busy: Vec::new(),
+    })
+}
+
+/// The first rank of each node measures the node, once all ranks measure themselves.
+fn start_meter(world: &Communicator) -> Result<Meter, Error> {
+    let is_first = world.layout().ranks_on_my_node().iter().all(|&rank| rank >= world.rank());
+    let meter = Meter::start();
+    world.barrier()?;
+    Ok(if is_first { meter.with_node() } else { meter })
+}
+
+fn locate(error: Error, benchmark: Benchmark, bytes: usize) -> Error {
+    match error {
+        Error::Corrupt(detail) => Error::Corrupt(format!("{benchmark} of {bytes} bytes: {detail}")),
+        other => other,
+    }
 }
 
 fn measure(
     world: &Communicator,
     benchmark: Benchmark,
+    pool: Option<&ThreadPool>,
     bytes: usize,
-    plan: &Plan,
+    time: Duration,
 ) -> Result<Option<Row>, Error> {
     let role = Role::of(world, benchmark);
-    let mut workload = workload::new(world, benchmark, role, bytes, workload::WINDOW)?;
-    let (operations, samples) = time_and_verify(world, &mut *workload, plan.time_per_size)?;
-    let samples = gather(world, if role.takes_samples() { &samples } else { &[] })?;
-    Ok((world.rank() == 0).then(|| Row {
-        algorithm: workload.algorithm(),
-        ..sampling::summarize(bytes, operations, samples.concat())
-    }))
+    let row_of = |mut workload: Box<dyn Workload + '_>| {
+        let (operations, samples) = time_and_verify(world, &mut *workload, time)?;
+        let algorithm = workload.algorithm();
+        workload.close()?;
+        let samples = gather(world, if role.takes_samples() { &samples } else { &[] })?;
+        let row = || Row { algorithm, ..sampling::summarize(bytes, operations, samples.concat()) };
+        Ok::<_, Error>((world.rank() == 0).then(row))
+    };
+    let row = row_of(match pool {
+        Some(pool) => Box::new(pool.workload(bytes)?),
+        None => workload::new(world, benchmark, role, bytes, workload::WINDOW)?,
+    })?;
+    let Benchmark::Overlap(operation) = benchmark else { return Ok(row) };
+    let mut alone = [row.as_ref().map_or(0.0, |row| row.median_ns)];
+    world.bcast(&mut alone, 0)?;
+    let computation = Duration::from_nanos(alone[0] as u64);
+    let overlapped = row_of(Box::new(Overlap::new(world, role, operation, bytes, computation)?))?;
+    Ok(row.map(|row| Row { exposed_ns: overlapped.map(|it| it.median_ns), ..row }))
 }
 
 /// Returns the operations in a sample, and the nanoseconds that each of this rank's samples took.
@@ -83,9 +152,9 @@ pub(crate) fn time_and_verify(
     time: Duration,
 ) -> Result<(u64, Vec<f64>), Error> {
     let schedule = calibrate(world, workload, time)?;
-    workload.poison();
+    workload.poison()?;
     world.barrier()?;
-    let samples = schedule.take(|steps| workload.run(steps))?;
+    let samples = workload.time(schedule)?;
     // Checking data would slow the ranks that share a core or a cache and are still being timed.
     world.barrier()?;
     workload.verify()?;
@@ -114,7 +183,7 @@ fn calibrate(
         if step * (steps as f64) < time.as_secs_f64() / 20.0 {
             steps *= 2;
         } else if trials >= MIN_TRIALS {
-            return Ok(Schedule::new(step, clock, time, world.size()));
+            return Ok(Schedule::new(step, clock, time, world.size() * workload.concurrency()));
         }
     }
 }
@@ -129,11 +198,18 @@ fn gather<T: Pod>(world: &Communicator, values: &[T]) -> Result<Vec<Vec<T>>, Err
     [Ok(values.to_vec())].into_iter().chain(others).collect()
 }
 
+/// At rank 0, each rank's value. Elsewhere, nothing.
+fn gather_values<T>(world: &Communicator, value: &T) -> Result<Vec<T>, Error>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let own = serde_json::to_vec(value).expect("it is only text and numbers");
+    let values = gather(world, &own)?.into_iter().map(|text| serde_json::from_slice(&text));
+    values.collect::<Result<_, _>>().map_err(|error| Error::Corrupt(error.to_string()))
+}
+
 fn gather_environment(world: &Communicator) -> Result<Option<Environment>, Error> {
-    let own = serde_json::to_vec(&Process::current()).expect("it is only text and numbers");
-    let ranks = gather(world, &own)?.into_iter().map(|text| serde_json::from_slice(&text));
-    let ranks =
-        ranks.collect::<Result<_, _>>().map_err(|error| Error::Corrupt(error.to_string()))?;
+    let ranks = gather_values(world, &Process::current())?;
     let nodes = world.layout().nodes();
     Ok((world.rank() == 0).then(|| Environment::current(ranks, nodes)))
 }

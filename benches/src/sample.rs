@@ -62,7 +62,9 @@ pub fn sample(
         }
         _ => 1,
     };
-    let (operations, samples) = time_and_verify(world, &mut *make(window)?, time)?;
+    let mut workload = make(window)?;
+    let (operations, samples) = time_and_verify(world, &mut *workload, time)?;
+    workload.close()?;
     let each = samples.into_iter().map(|sample| sample / operations as f64);
     Ok(takes_samples.then(|| Samples(each.collect())))
 }

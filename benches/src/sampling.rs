@@ -71,6 +71,7 @@ pub fn summarize(bytes: usize, operations_per_sample: u64, mut samples: Vec<f64>
         p99_ns: percentile(99),
         mean_ns: each(samples.iter().sum::<f64>() / samples.len() as f64),
         algorithm: None,
+        exposed_ns: None,
     }
 }
 

@@ -1,11 +1,12 @@
 //! What each benchmark does between two readings of the clock.
 
+use std::time::Duration;
+
 use twill::Communicator;
 
 use crate::{
-    Algorithm, Benchmark, Error,
-    collective::Collective,
-    pattern::{self, POISON},
+    Algorithm, Benchmark, Error, collective::Collective, one_sided, overlap::Overlap, pair,
+    sampling::Schedule,
 };
 
 pub const DATA_TAG: i32 = 1;
@@ -24,7 +25,17 @@ pub fn window(bytes: usize, longest: usize) -> usize {
 pub trait Workload {
     fn run(&mut self, steps: u64) -> Result<(), Error>;
 
+    /// The nanoseconds that each sample of `schedule` took.
+    fn time(&mut self, schedule: Schedule) -> Result<Vec<f64>, Error> {
+        schedule.take(|steps| self.run(steps))
+    }
+
     fn operations_per_step(&self) -> u64 {
+        1
+    }
+
+    /// The threads that each take the samples of a schedule.
+    fn concurrency(&self) -> u32 {
         1
     }
 
@@ -34,9 +45,16 @@ pub trait Workload {
     }
 
     /// Overwrites what has been received, so that [`Self::verify`] sees only later steps' work.
-    fn poison(&mut self) {}
+    fn poison(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
 
-    fn verify(&self) -> Result<(), Error> {
+    fn verify(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Frees what the ranks made together. Every rank calls it.
+    fn close(self: Box<Self>) -> Result<(), Error> {
         Ok(())
     }
 }
@@ -77,27 +95,23 @@ pub fn new<'a>(
     bytes: usize,
     longest_window: usize,
 ) -> Result<Box<dyn Workload + 'a>, Error> {
-    if let Benchmark::Collective(kind) = benchmark {
-        return Ok(Box::new(Collective::new(world, kind, bytes)?));
-    }
-    let (partner, leads) = match role {
-        Role::Leader(partner) => (partner, true),
-        Role::Follower(partner) => (partner, false),
-        Role::Idle | Role::Member => return Ok(Box::new(Idle)),
-    };
-    let window = match benchmark {
-        Benchmark::Pingpong => 1,
-        _ => window(bytes, longest_window),
-    };
-    let receives = !leads || benchmark == Benchmark::Pingpong;
-    let len_if = |needed| if needed { window * bytes } else { 0 };
-    let origin = if leads { world.rank() } else { partner };
-    let sent = filled(len_if(leads), |offset| pattern::byte(origin, offset))?;
-    let received = filled(len_if(receives), |_| POISON)?;
-    let pair = Pair { world, partner, leads, origin, sent, received };
-    Ok(match benchmark {
-        Benchmark::Pingpong => Box::new(Pingpong(pair)),
-        _ => Box::new(Stream { pair, window, bytes }),
+    let window = window(bytes, longest_window);
+    Ok(match (benchmark, role) {
+        (Benchmark::Collective(kind), _) => Box::new(Collective::new(world, kind, bytes)?),
+        (Benchmark::AccessLatency(access), _) => {
+            Box::new(one_sided::transfers(world, role, access, 1, bytes)?)
+        }
+        (Benchmark::AccessBandwidth(access), _) => {
+            Box::new(one_sided::transfers(world, role, access, window, bytes)?)
+        }
+        (Benchmark::AtomicLatency, _) => Box::new(one_sided::fetch_add(world, role)?),
+        (Benchmark::Overlap(operation), _) => {
+            Box::new(Overlap::new(world, role, operation, bytes, Duration::ZERO)?)
+        }
+        (_, Role::Idle | Role::Member) => Box::new(Idle),
+        (_, Role::Leader(partner) | Role::Follower(partner)) => {
+            pair::new(world, benchmark, role == Role::Leader(partner), partner, window, bytes)?
+        }
     })
 }
 
@@ -110,104 +124,10 @@ pub fn filled<T>(len: usize, value: impl Fn(usize) -> T) -> Result<Vec<T>, Error
     Ok(buffer)
 }
 
-struct Idle;
+pub struct Idle;
 
 impl Workload for Idle {
     fn run(&mut self, _: u64) -> Result<(), Error> {
         Ok(())
-    }
-}
-
-struct Pair<'a> {
-    world: &'a Communicator<'a>,
-    partner: u32,
-    leads: bool,
-    /// The leader, whose pattern is sent.
-    origin: u32,
-    sent: Vec<u8>,
-    received: Vec<u8>,
-}
-
-impl Pair<'_> {
-    fn verify(&self) -> Result<(), Error> {
-        pattern::verify(&self.received, |offset| pattern::byte(self.origin, offset))
-    }
-}
-
-/// The follower returns what it received, so the bytes really move between the two caches.
-struct Pingpong<'a>(Pair<'a>);
-
-impl Workload for Pingpong<'_> {
-    fn run(&mut self, steps: u64) -> Result<(), Error> {
-        let Pair { world, partner, leads, ref sent, ref mut received, .. } = self.0;
-        for _ in 0..steps {
-            if leads {
-                world.send(sent, partner, DATA_TAG)?;
-            }
-            world.recv(received, partner, DATA_TAG)?;
-            if !leads {
-                world.send(received, partner, DATA_TAG)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn operations_per_step(&self) -> u64 {
-        2
-    }
-
-    fn poison(&mut self) {
-        self.0.received.fill(POISON);
-    }
-
-    fn verify(&self) -> Result<(), Error> {
-        self.0.verify()
-    }
-}
-
-/// A window of nonblocking messages, each with its own buffer, and then an acknowledgement.
-struct Stream<'a> {
-    pair: Pair<'a>,
-    window: usize,
-    bytes: usize,
-}
-
-impl Workload for Stream<'_> {
-    fn run(&mut self, steps: u64) -> Result<(), Error> {
-        let Pair { world, partner, leads, ref sent, ref mut received, .. } = self.pair;
-        let (window, bytes) = (self.window, self.bytes);
-        for _ in 0..steps {
-            world.scope(|scope| {
-                if leads {
-                    let mut messages = (0..window).map(|index| &sent[index * bytes..][..bytes]);
-                    return messages
-                        .try_for_each(|it| world.isend(scope, it, partner, DATA_TAG).map(drop));
-                }
-                let mut rest = &mut received[..];
-                for _ in 0..window {
-                    let buffer = rest.split_off_mut(..bytes).expect("it holds a window");
-                    world.irecv(scope, buffer, partner, DATA_TAG)?;
-                }
-                Ok(())
-            })?;
-            if leads {
-                world.recv::<u8>(&mut [], partner, DONE_TAG)?;
-            } else {
-                world.send::<u8>(&[], partner, DONE_TAG)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn operations_per_step(&self) -> u64 {
-        self.window as u64
-    }
-
-    fn poison(&mut self) {
-        self.pair.received.fill(POISON);
-    }
-
-    fn verify(&self) -> Result<(), Error> {
-        self.pair.verify()
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use twill_transport::Kind;
 
-use super::{Funneled, Threading, Universe};
+use super::{Funneled, Multiple, Threading, Universe};
 use crate::{Result, error::fail, raw::Comm};
 
 /// A group of processes with a private space of messages.
@@ -19,6 +19,14 @@ pub struct Communicator<'u, T: Threading = Funneled> {
 impl<T: Threading> Clone for Communicator<'_, T> {
     fn clone(&self) -> Self {
         Self::new(self.raw.clone())
+    }
+}
+
+impl<'u> Communicator<'u, Multiple> {
+    /// The same communicator as a handle that stays on this thread, for code that takes no other.
+    #[doc(hidden)]
+    pub fn funneled(&self) -> Communicator<'u> {
+        Communicator::new(self.raw.clone())
     }
 }
 

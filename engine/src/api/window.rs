@@ -181,6 +181,12 @@ impl<'env, E: Element> Epoch<'env, E> {
         self.raw.engine().block_on(self.raw.flush(None))
     }
 
+    /// Runs `body` and then flushes. Its accesses borrow their buffers only that long, so a locked
+    /// epoch can read what it got and use a buffer again.
+    pub fn flushed<'a, R>(&'a self, body: impl FnOnce(&Epoch<'a, E>) -> Result<R>) -> Result<R> {
+        Epoch::run(self.raw, async { Ok(()) }, body, self.raw.flush(None))
+    }
+
     fn start(&self, bytes: usize, access: Access, rank: u32, index: usize) -> Result<()> {
         let (datatype, count) = (Datatype::of::<E>(), bytes / size_of::<E>());
         self.raw.engine().block_on(self.raw.access(access, target(rank, index, count, &datatype)))

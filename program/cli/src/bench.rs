@@ -2,11 +2,11 @@
 
 use std::{env, ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use twill::Communicator;
-use twill_benches::{Benchmark, Plan, Progress, Sizes, table};
-use twill_launcher::{OnBrokenPipe, remote::own_executable};
+use twill::{Communicator, Multiple};
+use twill_benches::{Benchmark, Busy, Plan, Progress, Sizes, table};
+use twill_launcher::{Machine, OnBrokenPipe, remote::own_executable};
 use twill_report::{Destinations, Format, Stored};
 
 use crate::{report, run, units};
@@ -16,15 +16,18 @@ const RANK_FLAG: &str = "as-rank";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to measure
-    #[arg(required = true, value_name = "BENCHMARK", value_parser = benchmark_names())]
+    /// What to measure [default: a first look at each kind, at 8, 4K and 1M]
+    #[arg(value_name = "BENCHMARK", value_parser = benchmark_names())]
     benchmarks: Vec<Benchmark>,
-    /// Sizes and doubling ranges, such as 0,100,1K-4M [default: 1-4M; for rate, 1-4K]
+    /// Sizes and doubling ranges, such as 0,100,1K-4M [default: 1-4M; for rates, 1-4K]
     #[arg(long, alias = "size", value_name = "LIST")]
     sizes: Option<Sizes>,
     /// About how long to measure each size, such as 20ms or 2s
     #[arg(long, default_value = "100ms", value_parser = units::span("1ms", "60min"))]
     time: Duration,
+    /// The threads of a rank in thread_latency and thread_rate [default: its CPUs, from 2 to 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    threads: Option<u32>,
     /// Write a report as JSON to FILE, or to standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     json: Option<PathBuf>,
@@ -42,7 +45,8 @@ pub struct Options {
 
 #[derive(clap::Args)]
 struct Launch {
-    /// The number of ranks [default: one for each slot of the hosts, else 2]
+    /// The number of ranks [default: one for each slot of the hosts, else 2; for multi_rate
+    /// alone, one for each core]
     #[arg(short = 'n', long = "np", value_name = "N")]
     ranks: Option<OsString>,
     /// The hosts and their slots, such as a,b:4
@@ -84,10 +88,34 @@ impl Launch {
 }
 
 fn benchmark_names() -> impl TypedValueParser<Value = Benchmark> {
-    PossibleValuesParser::new(Benchmark::ALL.map(Benchmark::name)).try_map(|name| name.parse())
+    PossibleValuesParser::new(Benchmark::all().map(Benchmark::name)).try_map(|name| name.parse())
+}
+
+impl Options {
+    fn has_threads(&self) -> bool {
+        self.benchmarks.iter().any(|benchmark| benchmark.has_threads())
+    }
+
+    fn plan(&self) -> Plan {
+        let (benchmarks, sizes) = (self.benchmarks.clone(), self.sizes.clone());
+        if benchmarks.is_empty() {
+            let first_look = Plan::first_look(self.time);
+            return Plan { sizes: sizes.or(first_look.sizes), ..first_look };
+        }
+        Plan { benchmarks, sizes, time_per_size: self.time, threads: self.threads }
+    }
+
+    /// The ranks to start on this node, if no option says.
+    fn usual_ranks(&self) -> usize {
+        let cores = || Machine::here().cpus.iter().filter(|cpu| cpu.thread_index == 0).count();
+        if self.benchmarks == [Benchmark::MultiRate] { (cores() / 2).max(1) * 2 } else { 2 }
+    }
 }
 
 pub fn main(options: &Options) -> ExitCode {
+    if options.threads.is_some() && !options.has_threads() {
+        return report::could_not_run(anyhow!("--threads needs thread_latency or thread_rate"));
+    }
     let launched =
         ["PMI_FD", "PMI_PORT", "PMIX_RANK"].iter().any(|name| env::var_os(name).is_some());
     let is_rank = options.is_rank || launched && options.launch.words().is_empty();
@@ -98,13 +126,14 @@ pub fn main(options: &Options) -> ExitCode {
     })
 }
 
-fn start_ranks(Options { launch, json, html, csv, .. }: &Options) -> Result<ExitCode> {
+fn start_ranks(options: &Options) -> Result<ExitCode> {
+    let Options { launch, json, html, csv, .. } = options;
     let mut words = launch.words();
     if !launch.sets_count() {
-        words.extend(["-n", "2"].map(OsString::from));
+        words.extend(["-n".into(), options.usual_ranks().to_string().into()]);
     }
-    if launch.bind_to.is_none() {
-        // Shares of the node would put two ranks on different sockets.
+    if launch.bind_to.is_none() && !options.has_threads() {
+        // Shares of the node, which threads need, would put two ranks on different sockets.
         words.extend(["--map-by", "core"].map(OsString::from));
     }
     let program = own_executable()?;
@@ -115,15 +144,28 @@ fn start_ranks(Options { launch, json, html, csv, .. }: &Options) -> Result<Exit
 }
 
 fn run_as_rank(options: &Options) -> Result<ExitCode> {
-    let universe = twill::init()?;
-    if let Err(error) = measure(&universe.world(), options) {
-        universe.abort(1, &format!("{error:#}"));
+    let measure_or_abort = |world: &Communicator, threaded: Option<&Communicator<Multiple>>| {
+        if let Err(error) = measure(world, threaded, options) {
+            world.abort(1, &format!("{error:#}"));
+        }
+    };
+    if options.has_threads() {
+        let universe = twill::init_multiple()?;
+        measure_or_abort(&universe.world().funneled(), Some(&universe.world()));
+        universe.finalize()?;
+    } else {
+        let universe = twill::init()?;
+        measure_or_abort(&universe.world(), None);
+        universe.finalize()?;
     }
-    universe.finalize()?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn measure(world: &Communicator, options: &Options) -> Result<()> {
+fn measure(
+    world: &Communicator,
+    threaded: Option<&Communicator<Multiple>>,
+    options: &Options,
+) -> Result<()> {
     let Options { json, html, csv, .. } = options;
     let named = [(Format::Json, json), (Format::Html, html), (Format::Csv, csv)];
     let hostfile = options.launch.hostfile.as_ref().map(PathBuf::from);
@@ -138,19 +180,24 @@ fn measure(world: &Communicator, options: &Options) -> Result<()> {
     let mut gap = "";
     let show = |progress: Progress<'_>| {
         let text = match progress {
-            Progress::Began(benchmark, transports, environment) => {
+            Progress::Began(benchmark, series, environment) => {
                 let gap = std::mem::replace(&mut gap, "\n");
-                format!("{gap}{}\n", table::heading(benchmark, transports, environment))
+                format!("{gap}{}\n", table::heading(benchmark, series, environment))
             }
-            Progress::Measured(benchmark, row) => table::line(benchmark, row) + "\n",
+            Progress::Measured(benchmark, series, row) => {
+                table::line(benchmark, series, row) + "\n"
+            }
         };
         // A closed pipe, as after `head`, must not prevent the report from being written.
         _ = stream.write_all(twill_diagnosis::visible_lines(&text).as_bytes());
     };
 
-    let Options { benchmarks, sizes, time, .. } = options;
-    let plan = Plan { benchmarks: benchmarks.clone(), sizes: sizes.clone(), time_per_size: *time };
-    let Some(report) = twill_benches::run(world, &plan, show)? else { return Ok(()) };
+    let Some(report) = twill_benches::run(world, threaded, &options.plan(), show)? else {
+        return Ok(());
+    };
+    if let Some(warning) = Busy::warning(&report.busy()) {
+        eprintln!("twill: {}", twill_report::visible(&warning));
+    }
     let report = Stored::Bench(report);
     Ok(files.write_with(|format| report.render(format))?)
 }

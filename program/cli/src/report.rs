@@ -15,7 +15,7 @@ const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What twill bench, validate or doctor wrote with --json. Later files are compared with the first
+    /// A profile, or what twill bench, validate or doctor wrote with --json. Later files are compared with the first
     #[arg(required = true, value_name = "REPORT")]
     reports: Vec<PathBuf>,
     /// Write one page with plots, which needs no network, to FILE

@@ -29,7 +29,7 @@ fn may_be_thousands(written: &str, mark: char) -> Option<(&str, &str)> {
 pub fn bandwidth(text: &str) -> Result<f64, String> {
     let (value, unit) = number(text)?;
     let unit: String = unit.split_whitespace().collect();
-    let expected = || "expected bits or bytes a second, such as 90Gb/s or 11GB/s".to_owned();
+    let expected = || "expected bits or bytes a second, such as 11000MB/s or 90Gb/s".to_owned();
     if !unit.is_ascii() {
         return Err(expected());
     }

@@ -61,7 +61,7 @@ pub struct Options {
 
 #[derive(clap::Args)]
 struct LimitOptions {
-    /// The least bandwidth of every pair, such as 90Gb/s or 11GB/s
+    /// The least bandwidth of every pair, such as 11000MB/s; other units, as in 90Gb/s, are converted
     #[arg(long, value_name = "RATE", value_parser = units::bandwidth)]
     min_bandwidth: Option<f64>,
     /// The greatest latency of every pair, such as 2us

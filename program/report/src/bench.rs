@@ -1,6 +1,6 @@
 //! A run of `twill bench` as tables and as CSV.
 
-use twill_benches::{Report, Row, Series};
+use twill_benches::{Benchmark, Busy, Metric, Report, Row, Series};
 
 use crate::{
     show::{
@@ -9,22 +9,50 @@ use crate::{
         units::{Unit, date, size},
     },
     spreadsheet,
+    summary::DEBUG_BUILD,
 };
 
-/// A benchmark's sustained throughput, derived from the mean as on the terminal.
-pub fn throughput(series: &Series) -> (Unit, fn(&Row) -> f64) {
-    match &*series.name {
-        "rate" | "barrier" => (Unit::Rate, |row| 1e9 / row.mean_ns),
-        _ => (Unit::Bytes, |row| 1e9 * row.bytes as f64 / row.mean_ns),
+/// A figure of each row of a series.
+pub type Figure = (Unit, fn(&Series, &Row) -> f64);
+
+/// The benchmark, unless a later release added it.
+fn benchmark(series: &Series) -> Option<Benchmark> {
+    series.name.parse().ok()
+}
+
+pub fn is_overlap(series: &Series) -> bool {
+    benchmark(series).is_some_and(|it| it.metric() == Metric::Overlap)
+}
+
+/// What a benchmark achieved in its time: its sustained throughput, or its overlap.
+pub fn achieved(series: &Series) -> Figure {
+    if is_overlap(series) {
+        (Unit::Percent, |_, row| row.overlap_percent().unwrap_or(f64::NAN))
+    } else if benchmark(series).is_some_and(Benchmark::counts_operations) {
+        (Unit::Rate, Series::operations_per_second)
+    } else {
+        (Unit::Bandwidth, Series::bytes_per_second)
     }
 }
 
-/// A benchmark's primary metric.
-pub fn headline(series: &Series) -> (Unit, fn(&Row) -> f64) {
-    match &*series.name {
-        "rate" | "bandwidth" => throughput(series),
-        _ => (Unit::Time, |row| row.median_ns),
+/// The figure that a benchmark is run for, and its name.
+pub fn headline(series: &Series) -> (&'static str, Figure) {
+    match benchmark(series).map_or(Metric::Time, Benchmark::metric) {
+        Metric::Time => ("median time", (Unit::Time, |_, row| row.median_ns)),
+        Metric::Bandwidth | Metric::Rate => ("sustained", achieved(series)),
+        Metric::Overlap => ("overlap", achieved(series)),
     }
+}
+
+/// What one operation is, and whose figures are shown.
+pub fn meaning(report: &Report, series: &Series) -> Option<String> {
+    Some(twill_benches::table::meaning(benchmark(series)?, series, report.environment.ranks.len()))
+}
+
+/// The sentences that qualify all figures.
+pub fn remarks(report: &Report) -> impl Iterator<Item = String> {
+    let debug_build = (!report.environment.optimized).then(|| DEBUG_BUILD.into());
+    debug_build.into_iter().chain(Busy::warning(&report.busy()))
 }
 
 pub fn title(series: &Series) -> String {
@@ -41,15 +69,17 @@ fn host_list(report: &Report) -> String {
 }
 
 pub fn table(title: &str, series: &Series) -> Table {
-    let (unit, sustained) = throughput(series);
+    let (unit, achieved) = achieved(series);
     let rows = series.rows.iter().map(|it| {
         let [min, median, p99] =
             [it.min_ns, it.median_ns, it.p99_ns].map(|ns| Cell::value(Unit::Time, ns));
         let algorithm = it.algorithm.as_ref().map(|it| format!("{} ({})", it.name, it.reason));
-        let (bytes, sustained) = (Cell::number(size(it.bytes)), Cell::value(unit, sustained(it)));
-        row![bytes, min, median, p99, sustained, algorithm.unwrap_or_default()]
+        let exposed = it.exposed_ns.map_or("".into(), |ns| Cell::value(Unit::Time, ns));
+        let (bytes, last) = (Cell::number(size(it.bytes)), Cell::value(unit, achieved(series, it)));
+        row![bytes, min, median, p99, exposed, last, algorithm.unwrap_or_default()]
     });
-    Table::new(title, &["size", "min", "median", "p99", "sustained", "algorithm"], rows)
+    let last = if is_overlap(series) { "overlap" } else { "sustained" };
+    Table::new(title, &["size", "min", "median", "p99", "exposed", last, "algorithm"], rows)
 }
 
 /// Where and how it ran, as names and values.
@@ -70,7 +100,16 @@ pub fn facts(report: &Report) -> Vec<(String, String)> {
         ("processor", distinct(environment.ranks.iter().map(|rank| &*rank.processor).collect())),
     ];
     let facts = facts.into_iter().map(|(name, value)| (name.into(), value));
-    facts.chain(environment.settings.clone()).collect()
+    let threaded = report.benchmarks.iter().find(|series| series.threads > 1);
+    let threads = threaded.map(|series| ("threads of a rank".into(), series.threads.to_string()));
+    let busy = busy_fact(&report.busy());
+    facts.chain(threads).chain(busy).chain(environment.settings.clone()).collect()
+}
+
+/// The nodes that were busy with other work, as a name and a value.
+pub fn busy_fact(nodes: &[Busy]) -> Option<(String, String)> {
+    let hosts = hosts::fold(nodes.iter().map(|node| &*node.host));
+    (!nodes.is_empty()).then(|| ("busy with other work".into(), hosts))
 }
 
 pub fn run_table(report: &Report) -> Table {
@@ -81,7 +120,8 @@ pub fn run_table(report: &Report) -> Table {
 
 pub fn to_csv(report: &Report) -> String {
     let columns = "benchmark transports ranks nodes hosts bytes samples operations_per_sample \
-                   min_ns median_ns p99_ns mean_ns bytes_per_second operations_per_second algorithm";
+                   min_ns median_ns p99_ns mean_ns bytes_per_second operations_per_second algorithm \
+                   threads streams exposed_ns overlap_percent";
     let (environment, hosts) = (&report.environment, spreadsheet::text(&host_list(report)));
     let line = |series: &Series, row: &Row| {
         let mut cells =
@@ -90,11 +130,15 @@ pub fn to_csv(report: &Report) -> String {
         cells.push(hosts.clone());
         cells.extend([row.bytes, row.samples, row.operations_per_sample].map(|it| it.to_string()));
         cells.extend([row.min_ns, row.median_ns, row.p99_ns, row.mean_ns].map(spreadsheet::number));
-        let rates = [row.bytes as f64, 1.0].map(|each| (each * 1e11 / row.mean_ns).round() / 100.0);
-        cells.extend(rates.map(spreadsheet::number));
+        let rates = [series.bytes_per_second(row), series.operations_per_second(row)];
+        let hundredths = |value: f64| (value * 100.0).round() / 100.0;
+        cells.extend(rates.map(hundredths).map(spreadsheet::number));
         cells.push(spreadsheet::text(
             row.algorithm.as_ref().map_or("", |algorithm| &algorithm.name),
         ));
+        cells.extend([series.threads, series.streams].map(|it| it.to_string()));
+        let overlap = [row.exposed_ns, row.overlap_percent().map(hundredths)];
+        cells.extend(overlap.map(spreadsheet::number));
         cells
     };
     let rows = report.benchmarks.iter().flat_map(|it| it.rows.iter().map(move |row| (it, row)));

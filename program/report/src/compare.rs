@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use maud::{Render, html};
+use twill_profile::Profile;
 
 use crate::{
     Outcome, Stored, Validation, bench, doctor,
     page::{self, Banner, MAX_ROWS, plot},
+    profile,
     show::{
         count, grouped, min_median_max,
         table::{self, Cell, Table, Tone, row},
@@ -66,15 +68,23 @@ impl Comparison {
 
     /// As text for a terminal.
     pub fn to_table(&self) -> String {
-        let figures = self.sections().into_iter().map(|(title, rows)| self.table(&title, &rows));
+        let profiles = self.profiles();
+        let most = if profiles.is_empty() { MAX_ROWS } else { profile::TERMINAL_ROWS };
+        let figures = self.sections().into_iter();
+        let figures = figures.map(|(title, rows)| self.table(&title, &rows).at_most(most));
         let changes = self.changes().map(|table| table.at_most(40));
-        table::text([self.legend()].into_iter().chain(changes).chain(figures))
+        let start = [self.legend(), profile::compare::findings(&profiles)];
+        table::text(start.into_iter().chain(changes).chain(figures))
     }
 
     /// As one page.
     pub fn to_html(&self) -> String {
         let changes = self.changes().map(|table| table.at_most(MAX_ROWS));
-        let mut sections = vec![html! { (self.legend()) @for table in changes { (table) } }];
+        let profiles = self.profiles();
+        let mut sections = vec![
+            html! { (self.legend()) (profile::compare::findings(&profiles)) @for table in changes { (table) } },
+            profile::compare::plot(&profiles),
+        ];
         for (title, rows) in self.sections() {
             let line = |(run, (file, _)): (usize, &(String, Stored))| {
                 let points =
@@ -82,7 +92,7 @@ impl Comparison {
                 (format!("{}: {file}", LETTERS[run]), points.collect())
             };
             let Key { name, unit, .. } = &rows[0].0;
-            sections.push(if name.is_empty() && rows.len() > 1 {
+            sections.push(if name.is_empty() && rows.len() > 1 && profiles.is_empty() {
                 let lines = self.0.iter().enumerate().map(line).collect();
                 let plot = plot::curves("By message size", *unit, lines);
                 page::section(
@@ -90,8 +100,11 @@ impl Comparison {
                     &[plot, html! { div { (self.table("Figures", &rows)) } }],
                     html! {},
                 )
-            } else {
+            } else if profiles.is_empty() {
                 self.table(&title, &rows).render()
+            } else {
+                let (first, rest) = self.table(&title, &rows).split(profile::TERMINAL_ROWS, "More");
+                html! { (first) (rest.collapsed()) }
             });
         }
         let (origin, headline) =
@@ -115,6 +128,16 @@ impl Comparison {
         spreadsheet::write(&columns, rows)
     }
 
+    /// The runs that are profiles, each with its letter.
+    fn profiles(&self) -> Vec<(&str, &Profile)> {
+        let runs = LETTERS.into_iter().zip(&self.0);
+        let profiles = runs.filter_map(|(letter, (_, run))| match run {
+            Stored::Profile(profile) => Some((letter, &**profile)),
+            _ => None,
+        });
+        profiles.collect()
+    }
+
     fn legend(&self) -> Table {
         let rows = LETTERS.iter().zip(&self.0).map(|(letter, (file, run))| match run {
             Stored::Bench(it) => {
@@ -131,6 +154,7 @@ impl Comparison {
                 ]
             }
             Stored::Diagnosis(it) => row![letter, file, it.tally()],
+            Stored::Profile(it) => row![letter, file, date(it.started), profile::headline(it)],
         });
         Table::list("Runs", rows)
     }
@@ -165,8 +189,13 @@ impl Comparison {
     fn sections(&self) -> Vec<(String, Vec<AlignedRow>)> {
         let rows = self.align(figures).into_iter().map(|row| (row.0.section.clone(), row));
         let mut sections = grouped(rows);
-        for (_, rows) in sections.iter_mut().filter(|(_, rows)| rows[0].0.name.is_empty()) {
-            rows.sort_by_key(|(key, _)| key.bytes);
+        let has_profiles = !self.profiles().is_empty();
+        for (title, rows) in &mut sections {
+            if has_profiles && title != profile::compare::JOB {
+                rows.sort_by(|a, b| largest_change(&b.1).total_cmp(&largest_change(&a.1)));
+            } else if rows[0].0.name.is_empty() {
+                rows.sort_by_key(|(key, _)| key.bytes);
+            }
         }
         sections
     }
@@ -174,11 +203,14 @@ impl Comparison {
     fn table(&self, title: &str, rows: &[AlignedRow]) -> Table {
         let later = LETTERS[1..self.0.len()].iter().flat_map(|letter| [letter, "change"]);
         let columns: Vec<_> = ["figure", "size", "A"].into_iter().chain(later).collect();
+        let negligible =
+            self.profiles().first().map_or(0.0, |it| profile::compare::negligible_ns(it.1));
         let rows = rows.iter().map(|(Key { name, bytes, unit, .. }, values)| {
             let bytes = Cell::number(bytes.map(size).unwrap_or_default());
             let mut cells = row![name, bytes, Cell::value(*unit, values[0])];
             for &value in &values[1..] {
-                cells.extend([Cell::value(*unit, value), change(*unit, values[0].zip(value))]);
+                let change = change(*unit, values[0].zip(value), negligible);
+                cells.extend([Cell::value(*unit, value), change]);
             }
             cells
         });
@@ -198,23 +230,48 @@ fn differing<V: PartialEq>(
     rows.collect()
 }
 
-fn change(unit: Unit, values: Option<(f64, f64)>) -> Cell {
+/// Against the first value. One that is missing counts as 0.
+fn largest_change(values: &[Option<f64>]) -> f64 {
+    values.iter().map(|it| (it.unwrap_or(0.0) - values[0].unwrap_or(0.0)).abs()).fold(0.0, f64::max)
+}
+
+/// A difference under `negligible` is neither better nor worse.
+fn change(unit: Unit, values: Option<(f64, f64)>, negligible: f64) -> Cell {
+    if let (Unit::Percent, Some((first, later))) = (unit, values)
+        && (later - first).is_finite()
+    {
+        // A ratio of two small shares would be noise.
+        return judged(format!("{:+.0} points", later - first), 1.0 + (first - later) / 100.0);
+    }
     let Some((first, later)) = values.filter(|(first, later)| (later / first).is_finite()) else {
         return "".into();
     };
-    let (word, tone) = match unit.times_worse(later, first) {
+    let times_worse =
+        if (later - first).abs() < negligible { 1.0 } else { unit.times_worse(later, first) };
+    match later / first {
+        times @ 10.0.. => judged(format!("{} times", Unit::Count.show(times)), times_worse),
+        times => judged(format!("{:+.1}%", (times - 1.0) * 100.0), times_worse),
+    }
+}
+
+fn judged(change: String, times_worse: f64) -> Cell {
+    let (word, tone) = match times_worse {
         times if times >= SIGNIFICANT_RATIO => (" worse", Tone::Bad),
         times if times <= 1.0 / SIGNIFICANT_RATIO => (" better", Tone::Good),
         _ => ("", Tone::Plain),
     };
-    Cell::from(format!("{:+.1}%{word}", (later / first - 1.0) * 100.0)).toned(tone)
+    Cell::from(change + word).toned(tone)
 }
 
 fn facts(run: &Stored) -> Vec<(String, String)> {
     match run {
         Stored::Bench(report) => bench::facts(report),
-        Stored::Validation(run) => doctor::merged_facts(&run.nodes),
+        Stored::Validation(run) => doctor::merged_facts(&run.nodes)
+            .into_iter()
+            .chain(bench::busy_fact(&run.busy))
+            .collect(),
         Stored::Diagnosis(diagnosis) => doctor::merged_facts(&diagnosis.nodes),
+        Stored::Profile(it) => profile::tables::facts(it),
     }
 }
 
@@ -232,17 +289,21 @@ fn figures(run: &Stored) -> Vec<(Key, f64)> {
     match run {
         Stored::Bench(report) => {
             for series in &report.benchmarks {
-                let (unit, value) = bench::headline(series);
-                let what = if unit == Unit::Time { "median time" } else { "sustained" };
+                let (what, (unit, value)) = bench::headline(series);
                 let section = format!("{}, {what}", series.name);
                 series
                     .rows
                     .iter()
-                    .for_each(|row| add(&section, "", Some(row.bytes), unit, value(row)));
+                    .for_each(|row| add(&section, "", Some(row.bytes), unit, value(series, row)));
             }
         }
         Stored::Validation(run) => validation_figures(run, add),
         Stored::Diagnosis(_) => {}
+        Stored::Profile(it) => {
+            for ((section, name, unit), value) in profile::compare::figures(it) {
+                add(section, &name, None, unit, value);
+            }
+        }
     }
     figures
 }

@@ -6,6 +6,7 @@ use quick_xml::{
     Writer,
     events::{BytesDecl, BytesText, Event},
 };
+use twill_benches::Busy;
 
 use crate::{
     Check, Outcome, Validation, Verdict,
@@ -41,6 +42,13 @@ impl Validation {
         };
         if !check.blamed.is_empty() {
             message += &format!(" (points at {})", self.hosts(&check.blamed));
+        }
+        let is_involved = |host| check.nodes.iter().any(|&node| self.host(node) == host);
+        let busy = self.busy.iter().filter(|it| check.nodes.is_empty() || is_involved(&it.host));
+        if check.outcome == Outcome::Fail
+            && let Some(warning) = Busy::warning(&busy.cloned().collect::<Vec<_>>())
+        {
+            message += &format!("; {warning}");
         }
         let name = format!("{} on {}", check.name, self.hosts(&check.nodes));
         TestCase { name, seconds: check.seconds.max(0.0), ending, message }

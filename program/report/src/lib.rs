@@ -1,4 +1,4 @@
-//! Node and fabric reports, as JSON, tables, HTML, CSV and JUnit XML.
+//! Node and fabric reports and profiles, as JSON, tables, HTML, CSV and JUnit XML.
 //!
 //! A [`Node`] describes one machine, a [`Diagnosis`] one run of `twill doctor`, and a [`Validation`]
 //! one of `twill validate`. [`Stored`] is any report, a [`Comparison`] compares several, and
@@ -17,6 +17,7 @@ mod junit;
 mod node;
 mod outputs;
 mod page;
+mod profile;
 mod render;
 mod show;
 mod spreadsheet;

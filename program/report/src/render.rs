@@ -1,13 +1,14 @@
 //! Renders any report in any format.
 
-use twill_benches::Report;
+use twill_benches::{Busy, Report};
+use twill_profile::Profile;
 
 use crate::{
-    Diagnosis, Format, Pair, ReadError, Validation, bench, describe, doctor, page, show::table,
-    spreadsheet, stored, validation,
+    Diagnosis, Format, Pair, ReadError, Validation, bench, describe, doctor, page, profile,
+    show::table, spreadsheet, stored, validation, visible,
 };
 
-/// What a command wrote with `--json`.
+/// What a command wrote with `--json` or `--profile`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stored {
     /// From `twill bench`.
@@ -16,6 +17,8 @@ pub enum Stored {
     Validation(Box<Validation>),
     /// From `twill doctor`.
     Diagnosis(Diagnosis),
+    /// From a profiled job.
+    Profile(Box<Profile>),
 }
 
 impl Stored {
@@ -25,6 +28,7 @@ impl Stored {
         match &*stored::format(text)? {
             validation::FORMAT => Ok(Self::Validation(Validation::from_json(text)?.into())),
             doctor::FORMAT => Diagnosis::from_json(text).map(Self::Diagnosis),
+            twill_profile::FORMAT => Ok(Self::Profile(profile::from_json(text)?.into())),
             _ => Report::from_json(text).map(Self::Bench).map_err(|error| match error {
                 Bench::Damaged(cause) => ReadError::Damaged(cause),
                 Bench::OtherFormat(found) => ReadError::OtherFormat { found, wanted: "Twill" },
@@ -39,6 +43,7 @@ impl Stored {
             Self::Bench(_) => "twill bench",
             Self::Validation(_) => "twill validate",
             Self::Diagnosis(_) => "twill doctor",
+            Self::Profile(_) => "twill run --profile",
         }
     }
 
@@ -47,10 +52,13 @@ impl Stored {
         match self {
             Self::Bench(report) => {
                 let all = report.benchmarks.iter().map(|it| bench::table(&bench::title(it), it));
+                let warning = Busy::warning(&report.busy()).map(|it| visible(&it) + "\n");
                 table::text([bench::run_table(report)].into_iter().chain(all))
+                    + &warning.unwrap_or_default()
             }
             Self::Validation(run) => run.to_table(),
             Self::Diagnosis(diagnosis) => diagnosis.to_table(),
+            Self::Profile(it) => profile::to_text(it),
         }
     }
 
@@ -67,6 +75,9 @@ impl Stored {
             (Self::Diagnosis(diagnosis), Format::Json) => diagnosis.to_json(),
             (Self::Diagnosis(diagnosis), Format::Html) => diagnosis.to_html(),
             (Self::Diagnosis(diagnosis), Format::Csv) => diagnosis.to_csv(),
+            (Self::Profile(it), Format::Json) => it.to_json(),
+            (Self::Profile(it), Format::Html) => page::profile(it),
+            (Self::Profile(it), Format::Csv) => profile::to_csv(it),
             (_, Format::Junit) => panic!("{} has no checks", self.command()),
         }
     }

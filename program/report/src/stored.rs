@@ -9,7 +9,7 @@ pub const SCHEMA: u32 = 1;
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     /// It is not JSON, or lacks a field.
-    #[error("this is not a whole report written by --json: {0}")]
+    #[error("this is not a whole report written by --json or --profile: {0}")]
     Damaged(#[from] serde_json::Error),
     /// It is another kind of file.
     #[error("this is a {found:?} file, not a {wanted} report")]
@@ -22,6 +22,9 @@ pub enum ReadError {
     /// A later release wrote it.
     #[error("this report has schema {0}, which this release does not know; upgrade Twill")]
     TooNew(u32),
+    /// Its parts contradict each other.
+    #[error("this profile is damaged: {0}")]
+    Inconsistent(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,12 +53,21 @@ pub(crate) fn write(format: &str, body: &impl Serialize) -> String {
 
 /// Reads what [`write`] wrote in this or any earlier release.
 pub(crate) fn read<T: DeserializeOwned>(wanted: &'static str, text: &str) -> Result<T, ReadError> {
+    read_up_to(SCHEMA, wanted, text)
+}
+
+/// Reads a file whose schema is at most `latest`.
+pub(crate) fn read_up_to<T: DeserializeOwned>(
+    latest: u32,
+    wanted: &'static str,
+    text: &str,
+) -> Result<T, ReadError> {
     let text = text.trim_start_matches('\u{feff}');
     match serde_json::from_str(text)? {
         Header { format, .. } if format != wanted => {
             Err(ReadError::OtherFormat { found: format, wanted })
         }
-        Header { schema, .. } if schema > SCHEMA => Err(ReadError::TooNew(schema)),
+        Header { schema, .. } if schema > latest => Err(ReadError::TooNew(schema)),
         _ => Ok(serde_json::from_str(text)?),
     }
 }

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use twill_benches::Busy;
+
 use crate::{
     Check, Counter, Figure, Outcome, Pair, Validation, Verdict, doctor,
     show::{
@@ -27,7 +29,7 @@ pub(crate) struct PairFigure {
 
 pub(crate) const PAIR_FIGURES: [PairFigure; 2] = [
     PairFigure { name: "latency", unit: Unit::Time, read: |pair| pair.latency_ns },
-    PairFigure { name: "bandwidth", unit: Unit::Bits, read: |pair| pair.bytes_per_second },
+    PairFigure { name: "bandwidth", unit: Unit::Bandwidth, read: |pair| pair.bytes_per_second },
 ];
 
 impl PairFigure {
@@ -127,6 +129,7 @@ impl Validation {
             .collect();
         let remarks = [
             (!self.run.optimized).then(|| DEBUG_BUILD.into()),
+            Busy::warning(&self.busy),
             self.interrupted.then(|| "It was interrupted; these are the results so far.".into()),
             self.obstacle.as_ref().map(|obstacle| format!("Obstacle: {obstacle}")),
             (!blamed_nodes.is_empty())
@@ -287,7 +290,7 @@ impl Validation {
             ("Twill", Some(run.version.clone())),
             ("seed", Some(run.seed.to_string())),
             ("greatest latency", limits.max_latency_ns.map(|ns| Unit::Time.show(ns))),
-            ("least bandwidth", limits.min_bytes_per_second.map(|rate| Unit::Bits.show(rate))),
+            ("least bandwidth", limits.min_bytes_per_second.map(|rate| Unit::Bandwidth.show(rate))),
             ("baseline", limits.baseline.clone()),
         ];
         Table::list("Run", facts.into_iter().filter_map(|(name, value)| Some(row![name, value?])))

@@ -2,6 +2,7 @@
 //! two of them may have one name.
 
 use serde::{Deserialize, Serialize};
+use twill_benches::Busy;
 
 use crate::{
     Node, ReadError,
@@ -45,6 +46,9 @@ pub struct Validation {
     /// The ports' counters.
     #[serde(default)]
     pub counters: Vec<Counter>,
+    /// The nodes that were busy with other work while they were timed.
+    #[serde(default)]
+    pub busy: Vec<Busy>,
 }
 
 /// The result of a whole run.

@@ -152,7 +152,7 @@ mod tests {
     use super::*;
 
     fn rate(hosts: &'static [&str], value: f64) -> Reading<'static> {
-        Reading { name: BANDWIDTH, unit: Unit::Bits, hosts, value }
+        Reading { name: BANDWIDTH, unit: Unit::Bandwidth, hosts, value }
     }
 
     #[test]
@@ -161,12 +161,12 @@ mod tests {
         let criteria = Criteria::new(limits, None, 0.2, 1.5, None);
         assert_eq!(criteria.violation(&rate(&[], 11.25e9), None), None);
         let text = criteria.violation(&rate(&[], 11.2e9), None).unwrap();
-        assert_eq!(text, "89.6 Gb/s is under the limit of 90.0 Gb/s");
+        assert_eq!(text, "11200 MB/s is under the limit of 11250 MB/s");
     }
 
     #[test]
     fn an_adapter_at_half_its_width_stands_out_even_among_three_nodes() {
-        let best = best_quartile(Unit::Bits, [6.4e9, 6.4e9, 12e9, 6.4e9, 12.1e9, 6.4e9]);
+        let best = best_quartile(Unit::Bandwidth, [6.4e9, 6.4e9, 12e9, 6.4e9, 12.1e9, 6.4e9]);
         let criteria = Criteria::new(Limits::default(), None, 0.2, 1.5, None);
         assert!(criteria.violation(&rate(&[], 6.4e9), best).unwrap().contains("1.9 times worse"));
         assert_eq!(criteria.violation(&rate(&[], 11e9), best), None);
@@ -189,8 +189,8 @@ mod tests {
         let mut criteria = Criteria::new(Limits::default(), Some(earlier), 0.2, 1.5, None);
         let text = |hosts, value| criteria.violation(&rate(hosts, value), None).unwrap_or_default();
         assert_eq!(text(&["b", "a"], 0.81e9), "");
-        assert!(text(&["a", "b"], 1.5e9).ends_with("50% under the baseline's 24.0 Gb/s"));
-        assert!(text(&["a", "z"], 1.5e9).ends_with("25% under the baseline's median of 16.0 Gb/s"));
+        assert!(text(&["a", "b"], 1.5e9).ends_with("50% under the baseline's 3000 MB/s"));
+        assert!(text(&["a", "z"], 1.5e9).ends_with("25% under the baseline's median of 2000 MB/s"));
         assert!(
             criteria.check_baseline("verbs", 2).is_ok()
                 && criteria.check_baseline("tcp", 2).is_err()

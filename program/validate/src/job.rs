@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
+use twill_benches::Usage;
 use twill_bootstrap::pmi::wire::Line;
 use twill_launcher::{
     Action, Binding, Coordinator, Exit, Input, Launch, Machine, Order, Plan, ProcessId, Program,
@@ -35,6 +36,8 @@ pub struct Task {
 
 pub struct Job {
     pub task: Task,
+    /// What each rank of a timed job reported at its end, with its node.
+    pub usages: Vec<(usize, Usage)>,
     /// The number of its world, which is unique in a run.
     id: u32,
     coordinator: Coordinator,
@@ -92,6 +95,7 @@ impl Job {
         Self {
             ranks: task.nodes.iter().map(rank).collect(),
             task,
+            usages: Vec::new(),
             id,
             coordinator,
             findings: Vec::new(),
@@ -166,6 +170,7 @@ impl Job {
             match serde_json::from_str(&json).context("a message is damaged")? {
                 Message::Heartbeat => {}
                 Message::StepEnded(finding) => self.step_ended(rank, finding, now),
+                Message::Used(usage) => self.usages.push((self.task.nodes[rank], usage)),
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use twill_benches::Usage;
 use twill_report::{Node, Outcome};
 use twill_transport::Kind;
 
@@ -17,6 +18,8 @@ pub enum Message {
     Heartbeat,
     /// The next of its steps has ended.
     StepEnded(Finding),
+    /// The CPU time of all its steps, of which some were timed.
+    Used(Usage),
 }
 
 /// What every rank of a job does. It is a worker's argument, as JSON.
@@ -101,6 +104,20 @@ pub enum Step {
     Allreduce {
         bytes: usize,
     },
+}
+
+impl Step {
+    /// Whether its finding is a latency or a bandwidth.
+    pub fn is_timed(&self) -> bool {
+        !matches!(
+            self,
+            Self::Inventory
+                | Self::ReadCounters
+                | Self::Conformance { .. }
+                | Self::Datagrams
+                | Self::Integrity { .. }
+        )
+    }
 }
 
 /// How a step ended at one rank, or at all together.

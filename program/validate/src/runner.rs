@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::process::{Signal, getpid, kill_process};
+use twill_benches::{Busy, Load};
 use twill_launcher::{
     Poller, Signals,
     remote::{AgentPool, Event, own_executable},
@@ -38,6 +39,8 @@ pub struct Progress {
 
 pub struct Runner {
     pub hosts: Vec<String>,
+    /// The other work on each node, during all its timed jobs.
+    loads: Vec<Load>,
     agents: AgentPool,
     program: PathBuf,
     /// The current batch, by id.
@@ -59,8 +62,9 @@ impl Runner {
         timeout: Duration,
         show: Box<dyn Fn(&Progress)>,
     ) -> Result<Self> {
-        let (hosts, commands) = hosts.into_iter().unzip();
+        let (hosts, commands): (Vec<_>, _) = hosts.into_iter().unzip();
         Ok(Self {
+            loads: vec![Load::default(); hosts.len()],
             hosts,
             program: own_executable()?,
             signals: Signals::install().context("cannot install signal handlers")?,
@@ -116,7 +120,22 @@ impl Runner {
         });
         // A peer often notices a lost node before its timeout does, and the node is to be blamed.
         self.ping_all();
+        self.add_loads();
         mem::take(&mut self.jobs).into_values().map(Job::findings).collect()
+    }
+
+    /// Adds the other work during the current batch. Hosts may be names of one node, so the ranks of
+    /// all its jobs count.
+    fn add_loads(&mut self) {
+        let usages = || self.jobs.values().flat_map(|job| &job.usages);
+        let loads = Load::by_node(usages().map(|(_, usage)| usage));
+        let nodes: BTreeMap<_, _> = usages().map(|(node, it)| (*node, &*it.boot_id)).collect();
+        nodes.into_iter().for_each(|(node, boot_id)| self.loads[node].add(loads[boot_id]));
+    }
+
+    /// The nodes that were busy with other work while they were timed.
+    pub fn busy_nodes(&self) -> Vec<Busy> {
+        self.loads.iter().zip(&self.hosts).filter_map(|(load, host)| load.busy(host)).collect()
     }
 
     /// Each node's port counters, if it has answered. An interrupt does not cancel this, but the

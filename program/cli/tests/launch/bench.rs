@@ -2,12 +2,10 @@
 
 use std::{fs, process::Command};
 
-use twill_benches::Report;
+use twill_benches::{Benchmark, Report};
 
-use crate::harness::{TWILL, run, twill};
+use crate::harness::{TWILL, run, twill, while_busy};
 
-const EVERYTHING: &str = "pingpong bandwidth rate barrier bcast gather scatter allgather \
-                          alltoall reduce allreduce reduce_scatter scan";
 const QUICK: &str = "--time 1ms --sizes 0,8,20K";
 
 fn bench(arguments: &str) -> Command {
@@ -45,22 +43,51 @@ fn a_reader_that_leaves_ends_the_run_unless_a_report_is_to_be_written() {
 
 #[test]
 fn every_benchmark_runs_on_an_odd_number_of_ranks_and_names_its_transport() {
+    let names: Vec<_> = Benchmark::all().map(Benchmark::name).collect();
     for transport in ["shm", "tcp"] {
-        let mut command = bench(&format!("{EVERYTHING} -n 5 {QUICK} --json"));
+        let mut command = bench(&format!("{} -n 5 --threads 2 {QUICK} --json", names.join(" ")));
         command.env("TWILL_TRANSPORTS", transport).env("TWILL_TCP_INTERFACE", "lo");
         let Report { environment, benchmarks, .. } = report(&mut command);
         assert_eq!(environment.ranks.len(), 5);
         assert_eq!(environment.settings["TWILL_TRANSPORTS"], transport);
-        assert!(benchmarks.iter().map(|series| &series.name).eq(EVERYTHING.split(' ')));
+        assert!(benchmarks.iter().map(|series| &series.name).eq(&names));
         for series in benchmarks {
             assert_eq!(series.transports, [transport]);
-            assert_eq!(series.rows.len(), if series.name == "barrier" { 1 } else { 3 });
+            let has_one_size = ["barrier", "atomic_latency"].contains(&&*series.name);
+            assert_eq!(series.rows.len(), if has_one_size { 1 } else { 3 });
+            let threads_and_streams = match &*series.name {
+                "multi_rate" => (1, 2),
+                "thread_latency" => (2, 1),
+                "thread_rate" => (2, 4),
+                _ => (1, 1),
+            };
+            assert_eq!((series.threads, series.streams), threads_and_streams, "{}", series.name);
             for row in series.rows.iter().filter(|row| row.bytes > 0) {
                 assert!(row.samples >= 10 && row.min_ns > 0.0, "{row:?}");
                 assert!([row.min_ns, row.median_ns, row.p99_ns].is_sorted(), "{row:?}");
+                assert_eq!(row.exposed_ns.is_some(), series.name.ends_with("_overlap"), "{row:?}");
             }
         }
     }
+}
+
+#[test]
+fn with_no_name_it_takes_a_first_look_with_one_unit_of_bandwidth() {
+    let table = run(&mut bench("--time 1ms --sizes 8")).succeeds().stdout;
+    for name in ["pingpong", "multi_rate", "get_bandwidth", "send_overlap", "allreduce"] {
+        assert!(table.contains(&format!("{name} over shm: 2 ranks")), "{table}");
+    }
+    assert_eq!(table.to_lowercase().matches("b/s").count(), table.matches("MB/s").count());
+}
+
+#[test]
+fn a_node_with_other_work_is_named() {
+    let outcome =
+        while_busy(|| run(&mut bench("pingpong --sizes 8 --time 500ms --json")).succeeds());
+    let report = Report::from_json(&outcome.stdout).unwrap();
+    let hosts: Vec<_> = report.busy().into_iter().map(|it| it.host).collect();
+    assert_eq!(hosts, [&*report.environment.ranks[0].host]);
+    assert!(outcome.stderr.contains("was busy with other work"), "{}", outcome.stderr);
 }
 
 #[test]
@@ -93,6 +120,7 @@ fn mistakes_are_named_before_anything_is_measured() {
         ("pingpang", 2, "pingpong"),
         ("rate --sizes 8,lots", 2, "\"lots\""),
         ("rate --time 0", 2, "from 1ms"),
+        ("rate --threads 2", 2, "--threads needs thread_latency"),
         ("rate -n many", 2, "\"many\""),
         ("barrier rate -n 1", 1, "rate needs at least 2 ranks"),
         ("rate --json /no/such/directory/report.json", 1, "cannot write /no/such"),

@@ -162,6 +162,18 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Runs `body` while two threads of this process compute.
+pub fn while_busy<R>(body: impl FnOnce() -> R) -> R {
+    thread::scope(|scope| {
+        let _until_dropped = [(); 2].map(|()| {
+            let (sender, receiver) = mpsc::channel::<()>();
+            scope.spawn(move || while receiver.try_recv() == Err(mpsc::TryRecvError::Empty) {});
+            sender
+        });
+        body()
+    })
+}
+
 /// The state letter of a process, unless it is dead.
 pub fn state(pid: &str) -> Option<char> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 use twill_report::{Check, Outcome, Validation, Verdict};
 
-use crate::harness::{Running, TWILL, eventually, run, write_script};
+use crate::harness::{Running, TWILL, eventually, run, while_busy, write_script};
 
 /// Timings on a busy machine are not compared with each other.
 pub const QUICK: &str = "--time 1ms --size 20K --max-spread off --json -";
@@ -77,6 +77,14 @@ fn one_node_passes_and_what_it_cannot_do_is_skipped_with_the_reason() {
     assert_eq!(named(&run, "RDMA read")[0].detail, "the transport is shm");
     assert_eq!(outcomes(&run, "bisection"), [Outcome::Skipped]);
     assert_eq!((run.pairs.len(), run.curves.len(), run.distributions.len()), (1, 2, 1));
+}
+
+#[test]
+fn a_node_with_other_work_is_named_beside_the_verdict() {
+    let mut command = validate("--transport shm --only latency --time 500ms --json -");
+    let run = report(while_busy(|| run(&mut command)), 0);
+    assert!(run.busy.iter().map(|it| &it.host).eq([&run.nodes[0].host]), "{:?}", run.busy);
+    assert!([run.to_table(), run.to_html()].iter().all(|it| it.contains("busy with other work")));
 }
 
 #[test]
@@ -154,7 +162,7 @@ fn a_soak_lasts_as_long_as_asked() {
 #[test]
 fn mistakes_are_named_before_anything_runs() {
     for (arguments, cause) in [
-        ("--min-bandwidth 90G", "90Gb/s or 11GB/s"),
+        ("--min-bandwidth 90G", "11000MB/s or 90Gb/s"),
         ("--max-latency 2", "units ns, us"),
         ("--only verbs --max-latency 2us", "needs latency in --only"),
         ("--hosts a,b --transport shm", "does not join 2 nodes"),

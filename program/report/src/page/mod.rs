@@ -1,10 +1,15 @@
 //! Reports as one page, which has no script and loads nothing.
 
+pub mod bars;
+mod columns;
 mod heat;
+mod matrix;
 pub mod plot;
+mod profile;
 mod runs;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+pub use profile::profile;
 pub use runs::bench;
 
 use crate::show::{table::Tone, visible};

@@ -44,7 +44,9 @@ pub fn histograms(title: &str, lines: Vec<Line>) -> Markup {
 
 fn plots(title: &str, units: [Unit; 2], style: Style, mut lines: Vec<Line>) -> Markup {
     let fits = |value: &f64| (1e-6..1e19).contains(value);
-    lines.iter_mut().for_each(|(_, points)| points.retain(|(x, y)| fits(x) && fits(y)));
+    let is_drawn =
+        |(x, y): &(f64, f64)| fits(x) && (fits(y) || *y == 0.0 && units[1] == Unit::Percent);
+    lines.iter_mut().for_each(|(_, points)| points.retain(is_drawn));
     lines.retain(|(_, points)| !points.is_empty());
     html! {
         @for lines in lines.chunks(COLOURS.len()) {
@@ -81,7 +83,7 @@ fn draw(
             .margin_top(10)
             .margin_right(26)
             .x_label_area_size(26)
-            .y_label_area_size(72)
+            .y_label_area_size(if units[1] == Unit::Bandwidth { 92 } else { 72 })
             .build_cartesian_2d(x, y)?;
         chart
             .configure_mesh()
@@ -108,6 +110,17 @@ fn draw(
     Ok(svg)
 }
 
+/// Each of `digits` times each power of ten.
+fn round(digits: &'static [f64]) -> impl Iterator<Item = f64> {
+    (-7..20).flat_map(move |power| digits.iter().map(move |it| it * 10_f64.powi(power)))
+}
+
+/// From 2 to 7 round values, from 0 to at least `most`, which is positive.
+pub fn linear_ticks(most: f64) -> Vec<f64> {
+    let step = round(&[1.0, 2.0, 5.0]).find(|step| most / step <= 6.0).unwrap_or(most);
+    (0..=(most / step).ceil() as u32).map(|index| f64::from(index) * step).collect()
+}
+
 /// An axis whose ticks are round in the unit that it is shown in. Sizes and times are logarithmic.
 struct Axis {
     span: Range<f64>,
@@ -118,19 +131,12 @@ struct Axis {
 impl Axis {
     const MAX_TICKS: usize = 7;
 
-    /// There is at least one value, and all are positive.
+    /// There is at least one value, and on a logarithmic axis all are positive.
     fn new(unit: Unit, values: impl Iterator<Item = f64>) -> Self {
         let (least, most) = values.fold((f64::MAX, 0.0), |(a, b), it| (it.min(a), it.max(b)));
-        let round = |digits: &'static [f64]| {
-            (-7..20).flat_map(move |power| digits.iter().map(move |it| it * 10_f64.powi(power)))
-        };
         if !matches!(unit, Unit::Size | Unit::Time) {
-            let scale = if unit == Unit::Bits { 8.0 } else { 1.0 };
-            let mut steps = round(&[1.0, 2.0, 5.0]).map(|step| step / scale);
-            let step = steps.find(|step| most / step <= 6.0).unwrap_or(most);
-            let count = (most / step).ceil();
-            let ticks = (0..=count as u32).map(|index| f64::from(index) * step).collect();
-            return Self { span: 0.0..count * step, ticks, is_logarithmic: false };
+            let ticks = linear_ticks(if most > 0.0 { most } else { 100.0 });
+            return Self { span: 0.0..ticks[ticks.len() - 1], ticks, is_logarithmic: false };
         }
         let tick_sets: Vec<Vec<f64>> = match unit {
             Unit::Size => [1, 2, 4, 5, 10]

@@ -122,11 +122,11 @@ pub fn bench(report: &Report) -> String {
     let origin = format!("twill bench, {}", date(environment.started));
     let names: Vec<_> = report.benchmarks.iter().map(|series| &*series.name).collect();
     let mut lines = vec![names.join(", ")];
-    lines.extend((!environment.optimized).then(|| crate::summary::DEBUG_BUILD.into()));
+    lines.extend(bench::remarks(report));
     let ranks = environment.ranks.iter().enumerate();
     let ranks = ranks.map(|(rank, it)| row![Cell::number(rank), &it.host, &it.cpus]);
     let ranks = Table::new("Each rank", &["rank", "host", "CPUs"], ranks).at_most(MAX_ROWS);
-    let mut sections: Vec<_> = report.benchmarks.iter().map(benchmark).collect();
+    let mut sections: Vec<_> = report.benchmarks.iter().map(|it| benchmark(report, it)).collect();
     sections.push(section(
         "Environment",
         &[],
@@ -135,23 +135,33 @@ pub fn bench(report: &Report) -> String {
     page(&Banner { origin, headline: &bench::layout(report), tone: Tone::Plain, lines }, &sections)
 }
 
-fn benchmark(series: &Series) -> Markup {
-    let line = |name: &str, value: fn(&Row) -> f64| {
-        (name.into(), series.rows.iter().map(|row| (row.bytes as f64, value(row))).collect())
+fn benchmark(report: &Report, series: &Series) -> Markup {
+    let line = |name: &str, value: fn(&Series, &Row) -> f64| {
+        let points = series.rows.iter().map(|row| (row.bytes as f64, value(series, row)));
+        (name.into(), points.collect())
     };
     let table = bench::table("Figures", series);
+    let note = html! {
+        @if let Some(meaning) = bench::meaning(report, series) {
+            p.note { "One operation is " (meaning) "." }
+        }
+    };
     if series.rows.len() < 2 {
-        return section(&bench::title(series), &[], table.render());
+        return section(&bench::title(series), &[], html! { (table) (note) });
     }
     let times = vec![
-        line("median", |row| row.median_ns),
-        line("99th percentile", |row| row.p99_ns),
-        line("minimum", |row| row.min_ns),
+        line("median", |_, row| row.median_ns),
+        line("99th percentile", |_, row| row.p99_ns),
+        line("minimum", |_, row| row.min_ns),
     ];
-    let (unit, sustained) = bench::throughput(series);
+    let (unit, achieved) = bench::achieved(series);
+    let (title, name) = match bench::is_overlap(series) {
+        true => ("Overlap by size", "hidden behind computation"),
+        false => ("Throughput by size", "sustained"),
+    };
     let plots = [
         plot::curves("Time of one operation by size", Unit::Time, times),
-        plot::curves("Throughput by size", unit, vec![line("sustained", sustained)]),
+        plot::curves(title, unit, vec![line(name, achieved)]),
     ];
-    section(&bench::title(series), &plots, table.collapsed())
+    section(&bench::title(series), &plots, html! { (note) (table.collapsed()) })
 }

@@ -4,12 +4,8 @@ pub mod hosts;
 pub mod table;
 pub mod units;
 
+pub use twill_benches::table::count;
 pub use twill_diagnosis::visible;
-
-/// Such as `1 node` or `3 nodes`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
 
 /// The values of each key, with keys in the order of their first appearance.
 pub fn grouped<K: Ord + Clone, V>(items: impl IntoIterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {

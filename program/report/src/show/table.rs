@@ -95,7 +95,8 @@ impl Table {
     /// The first rows, and the rest under another title.
     pub fn split(mut self, rows: usize, title: &str) -> (Self, Self) {
         let rest = Self::new(title, &self.columns, self.rows.split_off(rows.min(self.rows.len())));
-        (self, rest)
+        let left_out = std::mem::take(&mut self.left_out);
+        (self, Self { left_out, ..rest })
     }
 
     /// Transposes it, under another title.

@@ -9,14 +9,18 @@ use crate::Quantity;
 pub enum Unit {
     /// From nanoseconds.
     Time,
-    /// From bytes a second, as fabrics are rated.
+    /// From bytes a second, as ports and buses are rated.
     Bits,
-    /// From bytes a second, as benchmarks give them.
-    Bytes,
+    /// From bytes a second, always as MB/s. Every measured bandwidth has this unit.
+    Bandwidth,
     /// From operations a second.
     Rate,
-    /// From bytes.
+    /// From bytes, exactly.
     Size,
+    /// From bytes, rounded.
+    Volume,
+    /// From a number of events, exactly up to 99,999.
+    Count,
     /// From hundredths.
     Percent,
 }
@@ -25,27 +29,35 @@ impl From<Quantity> for Unit {
     fn from(quantity: Quantity) -> Self {
         match quantity {
             Quantity::Latency => Self::Time,
-            Quantity::Bandwidth => Self::Bits,
+            Quantity::Bandwidth => Self::Bandwidth,
             Quantity::Rate => Self::Rate,
         }
     }
 }
 
 impl Unit {
-    /// With three significant digits. A value that is missing is a dash.
+    /// With at least three significant digits. A value that is missing is a dash.
     pub fn show(self, value: impl Into<Option<f64>>) -> String {
         let Some(value) = value.into().filter(|value| value.is_finite()) else { return "-".into() };
         let (mut value, names): (_, &[_]) = match self {
             Self::Size => return size(value as u64),
+            Self::Volume if value < 1000.0 => return format!("{value:.0} B"),
+            Self::Volume => (value, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"]),
+            Self::Count if value < 1e5 => return format!("{value:.0}"),
+            Self::Count => (value, &["", " k", " M", " G", " T"]),
+            Self::Time if value == 0.0 => return "0".into(),
             Self::Percent => (value, &["%"]),
             Self::Time => (value, &[" ns", " µs", " ms", " s"]),
             Self::Bits => (value * 8.0, &[" b/s", " kb/s", " Mb/s", " Gb/s", " Tb/s"]),
-            Self::Bytes => (value, &[" B/s", " kB/s", " MB/s", " GB/s", " TB/s"]),
+            Self::Bandwidth if (1.0..999_500.0).contains(&value) => {
+                return format!("{:.1$} MB/s", value / 1e6, 8 - value.log10() as usize);
+            }
+            Self::Bandwidth => (value / 1e6, &[" MB/s"]),
             Self::Rate => (value, &["/s", " k/s", " M/s", " G/s"]),
         };
-        let mut step = 0;
+        let (mut step, base) = (0, if self == Self::Volume { 1024.0 } else { 1000.0 });
         while value >= 999.5 && step + 1 < names.len() {
-            (value, step) = (value / 1000.0, step + 1);
+            (value, step) = (value / base, step + 1);
         }
         let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
         format!("{value:.decimals$}{}", names[step])
@@ -61,10 +73,11 @@ impl Unit {
         }
     }
 
-    /// How many times worse `value` is than `usual`.
+    /// How many times worse `value` is than `usual`. More bytes or events are no worse.
     pub fn times_worse(self, value: f64, usual: f64) -> f64 {
         match self {
             _ if value == usual => 1.0,
+            Self::Volume | Self::Count => 1.0,
             Self::Time => value / usual,
             _ => usual / value,
         }
@@ -74,9 +87,10 @@ impl Unit {
     pub fn stored_name(self) -> &'static str {
         match self {
             Self::Time => "ns",
-            Self::Bits | Self::Bytes => "bytes_per_second",
+            Self::Bits | Self::Bandwidth => "bytes_per_second",
             Self::Rate => "per_second",
-            Self::Size => "bytes",
+            Self::Size | Self::Volume => "bytes",
+            Self::Count => "count",
             Self::Percent => "percent",
         }
     }
@@ -102,7 +116,9 @@ mod tests {
         assert_eq!(Unit::Time.show(f64::NAN), "-");
         assert_eq!(Unit::Bits.show(12.25e9), "98.0 Gb/s");
         assert_eq!(Unit::Bits.round(12.5e9), "100 Gb/s");
-        assert_eq!(Unit::Bytes.round(2.5e6), "2.5 MB/s");
+        assert_eq!(Unit::Bandwidth.round(2.5e6), "2.5 MB/s");
+        let bandwidths = [12.25e9, 123e3, 1230.0].map(|value| Unit::Bandwidth.show(value));
+        assert_eq!(bandwidths, ["12250 MB/s", "0.123 MB/s", "0.00123 MB/s"]);
     }
 
     #[test]

@@ -30,7 +30,7 @@ fn benchmarks_line_up_by_name_and_size_and_a_change_is_better_or_worse() {
     let new = run(&[("bandwidth", 1000, 500.0), ("pingpong", 8, 1500.0), ("pingpong", 1, 900.0)]);
     let both = compare(old, new);
     let rows = "1 B - 900 ns\n 8 B 1.00 µs 1.50 µs +50.0% worse\n 64 B 2.00 µs -\n";
-    has(&both.to_table(), &[rows, "1000 B 1.00 GB/s 2.00 GB/s +100.0% better"]);
+    has(&both.to_table(), &[rows, "1000 B 1000 MB/s 2000 MB/s +100.0% better"]);
     has(&both.to_csv(), &[r#""old.json","new.json""#, r#"8,"ns",1000,1500"#]);
     has(&both.to_html(), &["<svg", "B: new.json"]);
 }

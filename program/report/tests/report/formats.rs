@@ -108,11 +108,12 @@ fn a_run_that_never_began_renders_in_every_format() {
 #[test]
 fn names_are_escaped_in_every_format() {
     const NAME: &str = "=1+1;\"><odd>&]]>\u{1b}[2J\u{9b}\u{0}\u{202e}\u{ffff}\n=2,=3";
-    for text in [VALIDATIONS[0], DOCTOR_REPORTS[0], BENCH] {
+    let profile = twill_profile::example(3, Some(1)).to_json();
+    for text in [VALIDATIONS[0], DOCTOR_REPORTS[0], BENCH, &profile] {
         let original: Value = serde_json::from_str(text).unwrap();
         let mut value = original.clone();
         let is_fixed = |pointer: &str| {
-            ["format", "verdict", "outcome", "unit", "severity"]
+            ["format", "verdict", "outcome", "unit", "severity", "class"]
                 .iter()
                 .any(|it| pointer.ends_with(it))
         };

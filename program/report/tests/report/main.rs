@@ -5,6 +5,7 @@ mod doctor;
 mod formats;
 mod machine;
 mod outputs;
+mod profile;
 mod stored;
 mod synthetic;
 

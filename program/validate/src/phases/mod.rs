@@ -78,6 +78,7 @@ pub fn run(
 
     let mut report = validator.report;
     report.run.seconds = start.elapsed().as_secs_f64();
+    report.busy = validator.runner.busy_nodes();
     report.interrupted = validator.runner.is_interrupted();
     if !report.checks.iter().any(|it| it.group != NODES && it.outcome != Outcome::Skipped) {
         report.obstacle.get_or_insert("no check of the fabric could be made".into());

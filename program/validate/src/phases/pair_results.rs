@@ -56,7 +56,7 @@ impl Test {
     pub fn unit(self) -> Option<Unit> {
         match self.group() {
             Group::Latency => Some(Unit::Time),
-            Group::Bandwidth => Some(Unit::Bits),
+            Group::Bandwidth => Some(Unit::Bandwidth),
             _ => None,
         }
     }
@@ -79,7 +79,7 @@ impl PairResults {
         let Some(old) = self.0.get_mut(&key) else { return drop(self.0.insert(key, new)) };
         let seconds = old.seconds + new.seconds;
         let is_better = match key.0.unit() {
-            Some(Unit::Bits) => new.value > old.value,
+            Some(Unit::Bandwidth) => new.value > old.value,
             _ => new.value < old.value,
         };
         match (old.outcome, new.outcome) {

@@ -18,7 +18,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use twill::{Communicator, Universe, collective::Kind};
-use twill_benches::{Benchmark, Samples, Traffic};
+use twill_benches::{Benchmark, Meter, Samples, Traffic};
 use twill_bootstrap::Bootstrap;
 use twill_hw_tests::{
     CheckError,
@@ -113,6 +113,8 @@ fn run_steps(
         adapters,
         port_pair: OnceCell::new(),
     };
+    let is_timed = worker.assignment.steps.iter().any(Step::is_timed);
+    let meter = is_timed.then(|| Meter::start().with_node());
     for step in &worker.assignment.steps {
         let finding = worker.run(step).unwrap_or_else(|error| *error.0);
         let is_fatal = finding.fatal;
@@ -122,6 +124,9 @@ fn run_steps(
             poll(&mut [PollFd::new(&worker.output, PollFlags::empty())], None)?;
             return Ok(());
         }
+    }
+    if let Some(meter) = meter {
+        worker.send(&Message::Used(meter.stop(|| anyhow::Ok(()))?))?;
     }
     worker.bootstrap.into_inner().map_or(Ok(()), |mut bootstrap| bootstrap.finish())?;
     Ok(worker.universe.into_inner().map_or(Ok(()), Universe::finalize)?)
