@@ -89,7 +89,10 @@ const NAMES: [(&str, Benchmark); 15] = [
 impl Benchmark {
     /// Every benchmark.
     pub fn all() -> impl Iterator<Item = Self> {
-        NAMES.into_iter().map(|(_, benchmark)| benchmark).chain(Kind::ALL.map(Self::Collective))
+        NAMES
+            .into_iter()
+            .map(|(_, benchmark)| benchmark)
+            .chain(Kind::ALL.iter().copied().map(Self::Collective))
     }
 
     /// The name that users type and reports store.

@@ -15,13 +15,13 @@ pub use twill_matching::{
     thread::{bucket, id as thread_id},
 };
 #[doc(hidden)]
-pub use twill_transport::{cold_path, host_name};
+pub use twill_transport::{cold_path, host_name, settings};
 
 #[doc(hidden)]
 pub use crate::{
     attribute::{AttributeKey, Attributes, Cached, CallbackError},
     comm::Metadata,
-    diagnosis::Call,
+    diagnosis::{Call, Counter, MatchQueue, MatchQueues},
     fallible,
     pt2pt::{Inventory, PeerCredit},
     worker::{Clock, Parts},

@@ -22,7 +22,7 @@ use crate::{heap::PeerHeap, node, wire::Address};
 /// Yama's usual mode lets only ancestors attach, and ranks are not each other's ancestors. Any
 /// other peer's messages are then copied through shared memory.
 pub fn admit_descendants_of(ancestor: u32, settings: &Settings) {
-    if settings.get(&SHM_SINGLE_COPY).unwrap_or(true)
+    if settings.value(&SHM_SINGLE_COPY)
         && node::read("/proc/sys/kernel/yama/ptrace_scope").is_some_and(|mode| mode == "1")
         && let Some(ancestor) = i32::try_from(ancestor).ok().and_then(Pid::from_raw)
     {

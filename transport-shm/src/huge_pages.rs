@@ -41,7 +41,7 @@ pub struct HugePages(Option<Mutex<Vec<Extent>>>);
 impl HugePages {
     /// Does nothing unless transparent huge pages are in `madvise` mode.
     pub fn new(settings: &Settings) -> Self {
-        let wanted = settings.get(&SHM_HUGE_PAGES).unwrap_or(true)
+        let wanted = settings.value(&SHM_HUGE_PAGES)
             && rustix::param::page_size() == 4096
             && node::read("/sys/kernel/mm/transparent_hugepage/enabled")
                 .is_some_and(|modes| modes.contains("[madvise]"));

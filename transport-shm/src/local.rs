@@ -63,8 +63,8 @@ struct Process {
 
 impl Local {
     pub fn new(identity: Identity, settings: &Settings) -> Result<(Self, Segment<Doorbell>)> {
-        let single_copy = settings.get(&SHM_SINGLE_COPY).unwrap_or(true);
-        let wants_heap = single_copy && settings.get(&SHM_HEAP).unwrap_or(true);
+        let single_copy = settings.value(&SHM_SINGLE_COPY);
+        let wants_heap = single_copy && settings.value(&SHM_HEAP);
         let shared = Process {
             identity,
             has_membarrier: register_for_barriers(),

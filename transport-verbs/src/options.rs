@@ -67,12 +67,12 @@ impl Options {
         Self {
             ports: settings.get(&settings::VERBS_PORTS).unwrap_or_default(),
             gid_index: settings.get(&settings::VERBS_GID_INDEX),
-            service_level: settings.get(&settings::VERBS_SERVICE_LEVEL).unwrap_or(0),
+            service_level: settings.value(&settings::VERBS_SERVICE_LEVEL),
             traffic_class: settings.get(&settings::VERBS_TRAFFIC_CLASS),
             partition: settings.get(&settings::VERBS_PARTITION),
             connections: settings.get(&settings::VERBS_CONNECTIONS).map(|it| it as usize),
-            registration_cache: settings.get(&settings::VERBS_REGISTRATION_CACHE).unwrap_or(true),
-            relaxed_ordering: settings.get(&settings::VERBS_RELAXED_ORDERING).unwrap_or(true),
+            registration_cache: settings.value(&settings::VERBS_REGISTRATION_CACHE),
+            relaxed_ordering: settings.value(&settings::VERBS_RELAXED_ORDERING),
             costs: None,
             has_fallback: settings
                 .get(&settings::TRANSPORTS)
@@ -83,7 +83,7 @@ impl Options {
                 .or(peer_timeout.map(|it| it.min(DEFAULT_TIMEOUT)))
                 .unwrap_or(DEFAULT_TIMEOUT),
             tolerated_silence: peer_timeout.filter(|_| verbs_timeout.is_none()).unwrap_or_default(),
-            receive_memory: settings.get(&settings::VERBS_RECEIVE_MEMORY).unwrap_or(16 << 20),
+            receive_memory: settings.value(&settings::VERBS_RECEIVE_MEMORY),
             locked_memory: getrlimit(Resource::Memlock).current.filter(|_| !exempt),
             cpus: (0..CpuSet::MAX_CPU).filter(|cpu| bound.is_set(*cpu)).collect(),
         }

@@ -18,7 +18,9 @@ use std::{
 
 use cache::{Cache, Promise};
 use smallvec::SmallVec;
-use twill_transport::{Access, Error, Region, RegisteredMemory, Registry, RemoteKey, valgrind};
+use twill_transport::{
+    Access, Error, REGISTRATION_MISSES, Region, RegisteredMemory, Registry, RemoteKey, valgrind,
+};
 use watch::{Watch, Watcher};
 
 use crate::{
@@ -180,6 +182,7 @@ impl Registrations {
             found.is_stale().then_some(())?;
             drop(self.remove_if(Registration::is_stale));
         }
+        REGISTRATION_MISSES.fetch_add(1, Relaxed);
         (range.len() <= self.cached_bytes).then_some(())?;
         let (promise, merged) = self.merge(rail, &range);
         let span = merged.iter().fold(range.clone(), |span, it| {

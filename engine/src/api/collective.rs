@@ -93,7 +93,9 @@ impl<T: Threading> Communicator<'_, T> {
     /// Waits until every member has entered.
     #[inline]
     #[doc(alias = "MPI_Barrier")]
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
+        profiled!(Collective, "barrier");
         self.raw.run(&raw::Barrier)
     }
 
@@ -148,10 +150,12 @@ macro_rules! collectives {
             $(#[$doc])*
             #[doc(alias = $mpi)]
             #[inline]
+            #[track_caller]
             pub fn $name<E: Data>(&self, $($input: &(impl AsBuffer<E> + ?Sized),)? $output: &mut (impl AsBufferMut<E> + ?Sized) $(, $argument: $type)*) -> Result<()> {
                 // SAFETY: the collective is complete on return.
                 let ($($input,)? Lent { buffer: $output, check, .. },) = unsafe { ($(lend($input)?,)? lend_mut($output)?,) };
                 let $comm = &self.raw;
+                profiled!(Collective, stringify!($name); Some([$($input.len(),)? $output.len()][0]));
                 check.after($comm.run_typed(&$raw, Types::of::<E>))
             }
         )*}

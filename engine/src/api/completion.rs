@@ -13,7 +13,9 @@ use crate::{
 ///
 /// For requests of several element types, give `&mut [one.untyped(), other.untyped()]`.
 #[doc(alias = "MPI_Waitall")]
+#[track_caller]
 pub fn wait_all<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<Status>> {
+    profiled!(Completion, "wait_all");
     if let Some(first) = requests.first() {
         let (mut watch, mut ended) = (FailureWatch::default(), 0);
         first.engine().wait_for_requests(|| {
@@ -28,14 +30,18 @@ pub fn wait_all<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<Status>> {
 
 /// Waits for one request, and gives its index and status. `None` means that none is active.
 #[doc(alias = "MPI_Waitany")]
+#[track_caller]
 pub fn wait_any<R: AnyRequest>(requests: &mut [R]) -> Result<Option<(usize, Status)>> {
+    profiled!(Completion, "wait_any");
     wait_for_one(requests);
     ended(requests).next().transpose()
 }
 
 /// Waits for one request, and gives every one that has ended. It is empty if none is active.
 #[doc(alias = "MPI_Waitsome")]
+#[track_caller]
 pub fn wait_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status)>> {
+    profiled!(Completion, "wait_some");
     wait_for_one(requests);
     report_failure(requests)?;
     ended(requests).collect()
@@ -43,7 +49,9 @@ pub fn wait_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status
 
 /// Makes progress, and gives what [`wait_all`] would if that would not have to wait.
 #[doc(alias = "MPI_Testall")]
+#[track_caller]
 pub fn test_all<R: AnyRequest>(requests: &mut [R]) -> Result<Option<Vec<Status>>> {
+    profiled!(Completion, "test_all");
     progress(requests);
     report_failure(requests)?;
     (!requests.iter().any(R::is_pending)).then(|| wait_all(requests)).transpose()
@@ -51,14 +59,18 @@ pub fn test_all<R: AnyRequest>(requests: &mut [R]) -> Result<Option<Vec<Status>>
 
 /// Makes progress, and gives one request that has ended, if any has.
 #[doc(alias = "MPI_Testany")]
+#[track_caller]
 pub fn test_any<R: AnyRequest>(requests: &mut [R]) -> Result<Option<(usize, Status)>> {
+    profiled!(Completion, "test_any");
     progress(requests);
     ended(requests).next().transpose()
 }
 
 /// Makes progress, and gives every request that has ended.
 #[doc(alias = "MPI_Testsome")]
+#[track_caller]
 pub fn test_some<R: AnyRequest>(requests: &mut [R]) -> Result<Vec<(usize, Status)>> {
+    profiled!(Completion, "test_some");
     progress(requests);
     report_failure(requests)?;
     ended(requests).collect()

@@ -69,11 +69,15 @@ impl<'u, T: Threading> Communicator<'u, T> {
 macro_rules! accesses {
     ($($(#[$doc:meta])* $name:ident, $start:ident $mpi:literal: $direction:ident, $is_collective:literal, $buffer:ident::$select:ident $(, $mut:tt)?;)*) => {$(
         $(#[$doc])*
+        #[track_caller]
         pub fn $name<E: Data>(&self, at: impl Into<At>, data: &$($mut)? (impl $buffer<E> + ?Sized)) -> Result<Status> {
             // SAFETY: the access ends before the borrow, which is mutable for a read.
             let (items, (_, check)) = unsafe { describe(data.$select().0) }?;
             let transfer = Transfer { direction: $direction, at: at.into(), is_collective: $is_collective };
-            check.after(self.raw.transfer(transfer, items).to_result())
+            profiled!(File, stringify!($name));
+            let outcome = self.raw.transfer(transfer, items);
+            twill_profile::record::received(outcome.status.bytes);
+            check.after(outcome.to_result())
         }
 
         #[doc = concat!("Starts a [`Self::", stringify!($name), "`], which goes on while the program computes.")]

@@ -175,7 +175,7 @@ impl<'u, T: Threading> Futures<'_, 'u, T> {
             started.unwrap_or_else(|error| (raw::Request::ready(error.into()), Check::NONE, false));
         let engine = Arc::clone(self.comm.engine());
         Pending {
-            needs_polling: has_callback || engine.settings().get(&PROGRESS_THREAD) == Some(false),
+            needs_polling: has_callback || !engine.settings().value(&PROGRESS_THREAD),
             engine,
             active: Some(Active { request, check, finish: Box::new(finish) }),
             since: None,

@@ -1,5 +1,18 @@
 //! The safe, typed API: lifetimes and marker types carry the raw layer's safety contracts.
 
+/// Records the rest of a `#[track_caller]` function as one call, with the length of its buffer.
+macro_rules! profiled {
+    ($class:ident, $name:expr $(, $data:expr)?) => {
+        // SAFETY: only the length is used.
+        profiled!($class, $name; None $(.or(unsafe { lend(&*$data) }.ok().map(|it| it.len())))?);
+    };
+    ($class:ident, $name:expr; $bytes:expr) => {
+        use twill_profile::{Class, record::{Entered, Routine}};
+        static ROUTINE: Routine = Routine { name: $name, class: Class::$class };
+        let _call = Entered::new(&ROUTINE, || $bytes);
+    };
+}
+
 mod buffers;
 mod collective;
 mod communicator;

@@ -50,30 +50,35 @@ impl<'u, T: Threading> Communicator<'u, T> {
     /// Sends `data`. A large message waits for its receive.
     #[inline]
     #[doc(alias("MPI_Send", "MPI_Rsend"))]
+    #[track_caller]
     pub fn send<E: Data>(
         &self,
         data: &(impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
     ) -> Result<()> {
+        profiled!(PointToPoint, "send", data);
         // SAFETY: the send is complete on return.
         self.raw.send(unsafe { lend(data) }?, to, tag, Mode::Standard)
     }
 
     /// Sends `data`, and waits until it has matched a receive.
     #[doc(alias = "MPI_Ssend")]
+    #[track_caller]
     pub fn ssend<E: Data>(
         &self,
         data: &(impl AsBuffer<E> + ?Sized),
         to: u32,
         tag: i32,
     ) -> Result<()> {
+        profiled!(PointToPoint, "ssend", data);
         // SAFETY: the send is complete on return.
         self.raw.send(unsafe { lend(data) }?, to, tag, Mode::Synchronous)
     }
 
     /// Sends a copy of `data`, charged to `allowance`, and never waits for the receiver.
     #[doc(alias("MPI_Bsend", "MPI_Ibsend", "MPI_Buffer_attach"))]
+    #[track_caller]
     pub fn bsend<E: Data>(
         &self,
         allowance: &Arc<SendBuffer>,
@@ -81,6 +86,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
         to: u32,
         tag: i32,
     ) -> Result<()> {
+        profiled!(PointToPoint, "bsend", data);
         // SAFETY: the data has been copied on return.
         self.raw.bsend(allowance, unsafe { lend(data) }?, to, tag)
     }
@@ -88,25 +94,32 @@ impl<'u, T: Threading> Communicator<'u, T> {
     /// Receives into `buffer`.
     #[inline]
     #[doc(alias = "MPI_Recv")]
+    #[track_caller]
     pub fn recv<E: Data>(
         &self,
         buffer: &mut (impl AsBufferMut<E> + ?Sized),
         source: u32,
         tag: i32,
     ) -> Result<Status> {
+        profiled!(PointToPoint, "recv");
         // SAFETY: the receive is complete on return.
         let Lent { buffer, check, .. } = unsafe { lend_mut(buffer) }?;
-        check.after(self.raw.recv(buffer, source, tag).to_result())
+        let outcome = self.raw.recv(buffer, source, tag);
+        twill_profile::record::received(outcome.status.bytes);
+        check.after(outcome.to_result())
     }
 
     /// Receives a message of any length.
+    #[track_caller]
     pub fn recv_vec<E: Data>(&self, source: u32, tag: i32) -> Result<(Vec<E>, Status)> {
+        profiled!(PointToPoint, "recv_vec");
         self.mprobe(source, tag)?.recv_vec()
     }
 
     /// Sends to `to` and receives from `source` at once, so that a ring of such calls cannot deadlock.
     /// `tags` is one for both, or a pair.
     #[doc(alias = "MPI_Sendrecv")]
+    #[track_caller]
     pub fn sendrecv<E: Data>(
         &self,
         data: &(impl AsBuffer<E> + ?Sized),
@@ -115,6 +128,7 @@ impl<'u, T: Threading> Communicator<'u, T> {
         source: u32,
         tags: impl Into<Tags>,
     ) -> Result<Status> {
+        profiled!(PointToPoint, "sendrecv", data);
         // SAFETY: both are complete on return.
         let (data, Lent { buffer, check, .. }) = unsafe { (lend(data)?, lend_mut(buffer)?) };
         let Tags(send, receive) = tags.into();
@@ -141,25 +155,33 @@ impl<'u, T: Threading> Communicator<'u, T> {
 
     /// Waits for a message that a receive would match, and describes it.
     #[doc(alias = "MPI_Probe")]
+    #[track_caller]
     pub fn probe(&self, source: u32, tag: i32) -> Result<Status> {
+        profiled!(PointToPoint, "probe");
         self.raw.engine().block_on_probe(self.raw.probe(source, tag))
     }
 
     /// Describes the message that a receive would match, if there is one.
     #[doc(alias = "MPI_Iprobe")]
+    #[track_caller]
     pub fn iprobe(&self, source: u32, tag: i32) -> Result<Option<Status>> {
+        profiled!(PointToPoint, "iprobe");
         self.raw.iprobe(source, tag)
     }
 
     /// Waits for a message that a receive would match, and takes it.
     #[doc(alias = "MPI_Mprobe")]
+    #[track_caller]
     pub fn mprobe(&self, source: u32, tag: i32) -> Result<Message<'u, T>> {
+        profiled!(PointToPoint, "mprobe");
         self.raw.engine().block_on_probe(self.raw.mprobe(source, tag)).map(Message::new)
     }
 
     /// Takes the message that a receive would match, if there is one.
     #[doc(alias = "MPI_Improbe")]
+    #[track_caller]
     pub fn improbe(&self, source: u32, tag: i32) -> Result<Option<Message<'u, T>>> {
+        profiled!(PointToPoint, "improbe");
         Ok(self.raw.improbe(source, tag)?.map(Message::new))
     }
 }
@@ -169,6 +191,7 @@ impl<T: Threading> Communicator<'_, T> {
     /// Starts a send.
     #[inline]
     #[doc(alias("MPI_Isend", "MPI_Irsend"))]
+    #[track_caller]
     pub fn isend<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
@@ -176,6 +199,7 @@ impl<T: Threading> Communicator<'_, T> {
         to: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
+        profiled!(PointToPoint, "isend", data);
         self.start_send(scope, data, to, tag, Mode::Standard)
     }
 
@@ -211,6 +235,7 @@ impl<T: Threading> Communicator<'_, T> {
     /// Starts a receive.
     #[inline]
     #[doc(alias = "MPI_Irecv")]
+    #[track_caller]
     pub fn irecv<'s, E: Data>(
         &self,
         scope: &'s Scope<'s, '_>,
@@ -218,6 +243,7 @@ impl<T: Threading> Communicator<'_, T> {
         source: u32,
         tag: i32,
     ) -> Result<Request<'s, E>> {
+        profiled!(PointToPoint, "irecv");
         scope.operations.check_engine(&self.raw)?;
         // SAFETY: the borrow outlasts the scope, which waits for the receive.
         unsafe {

@@ -65,7 +65,9 @@ impl<'scope, E> Request<'scope, E> {
 
     /// Starts a persistent operation that is not active.
     #[doc(alias("MPI_Start", "MPI_Startall"))]
+    #[track_caller]
     pub fn start(&mut self) -> Result<()> {
+        profiled!(Completion, "start");
         let entry = &mut self.operations.entries.borrow_mut()[self.key];
         match &mut entry.persistent {
             Some(operation) if !self.active => entry.active = Some(operation.start()?),
@@ -83,7 +85,9 @@ impl<'scope, E> Request<'scope, E> {
     /// After [`ProcFailedPending`](crate::ErrorClass::ProcFailedPending) it is still active.
     #[inline]
     #[doc(alias = "MPI_Wait")]
+    #[track_caller]
     pub fn wait(&mut self) -> Result<Status> {
+        profiled!(Completion, "wait");
         self.active = false;
         let operation = self.operations.entries.borrow_mut()[self.key].active.take();
         let Some(operation) = operation else { return Ok(Status::EMPTY) };
@@ -101,7 +105,9 @@ impl<'scope, E> Request<'scope, E> {
 
     /// Makes progress, and gives what [`Self::wait`] would if that would not have to wait.
     #[doc(alias = "MPI_Test")]
+    #[track_caller]
     pub fn test(&mut self) -> Result<Option<Status>> {
+        profiled!(Completion, "test");
         if self.is_pending() {
             self.operations.engine.progress();
         }

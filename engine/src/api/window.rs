@@ -116,12 +116,14 @@ impl<'env, E: Element> Epoch<'env, E> {
 
     /// Stores `data` from element `index` of `rank` on.
     #[doc(alias = "MPI_Put")]
+    #[track_caller]
     pub fn put(
         &self,
         data: &'env (impl AsBuffer<E> + ?Sized),
         rank: u32,
         index: usize,
     ) -> Result<()> {
+        profiled!(OneSided, "put", data);
         // SAFETY: the borrow outlives the epoch.
         let data = unsafe { lend(data) }?;
         self.start(data.len(), Access::Put(data), rank, index)
@@ -129,6 +131,7 @@ impl<'env, E: Element> Epoch<'env, E> {
 
     /// Fills `buffer` from element `index` of `rank` on.
     #[doc(alias = "MPI_Get")]
+    #[track_caller]
     pub fn get(
         &self,
         buffer: &'env mut (impl AsBufferMut<E> + ?Sized),
@@ -137,11 +140,13 @@ impl<'env, E: Element> Epoch<'env, E> {
     ) -> Result<()> {
         // SAFETY: the borrow outlives the epoch.
         let buffer = unsafe { lend_mut(buffer) }?.buffer;
+        profiled!(OneSided, "get"; Some(buffer.len()));
         self.start(buffer.len(), Access::Get(buffer), rank, index)
     }
 
     /// Combines `data` with the elements from `index` of `rank` on, each atomically.
     #[doc(alias = "MPI_Accumulate")]
+    #[track_caller]
     pub fn accumulate(
         &self,
         data: &'env (impl AsBuffer<E> + ?Sized),
@@ -149,6 +154,7 @@ impl<'env, E: Element> Epoch<'env, E> {
         index: usize,
         op: &Op,
     ) -> Result<()> {
+        profiled!(OneSided, "accumulate", data);
         // SAFETY: the borrow outlives the epoch.
         let data = unsafe { lend(data) }?;
         self.start(data.len(), accumulation(data, op, None)?, rank, index)
@@ -156,7 +162,9 @@ impl<'env, E: Element> Epoch<'env, E> {
 
     /// Combines `value` with one element atomically, and returns the element's previous value.
     #[doc(alias = "MPI_Fetch_and_op")]
+    #[track_caller]
     pub fn fetch_and_op(&self, value: E, rank: u32, index: usize, op: &Op) -> Result<E> {
+        profiled!(OneSided, "fetch_and_op");
         let operand = [value];
         // SAFETY: the access is complete on return.
         let data = unsafe { lend(&operand) }?;
@@ -166,7 +174,9 @@ impl<'env, E: Element> Epoch<'env, E> {
     /// Replaces one element atomically if it has the bits of `expected`, and returns its previous
     /// value.
     #[doc(alias = "MPI_Compare_and_swap")]
+    #[track_caller]
     pub fn compare_and_swap(&self, expected: E, desired: E, rank: u32, index: usize) -> Result<E> {
+        profiled!(OneSided, "compare_and_swap");
         let operands = [[expected], [desired]];
         // SAFETY: the access is complete on return.
         let [expected, desired] = operands.each_ref().map(|it| unsafe { lend(it) });
@@ -177,7 +187,9 @@ impl<'env, E: Element> Epoch<'env, E> {
 
     /// Waits until a locked epoch's accesses so far are complete at their targets.
     #[doc(alias("MPI_Win_flush", "MPI_Win_flush_all"))]
+    #[track_caller]
     pub fn flush(&self) -> Result<()> {
+        profiled!(OneSided, "flush");
         self.raw.engine().block_on(self.raw.flush(None))
     }
 

@@ -116,16 +116,22 @@ fn choose(
 #[inline(always)]
 pub(super) fn barrier_blocking(team: Subteam<'_>) -> bool {
     let Some(cursor) = ready_cursor(team, Kind::Barrier, 0, None) else { return false };
+    team.record_run(Kind::Barrier, Algorithm::Shared);
     shared::barrier_blocking(cursor);
     true
 }
 
 #[inline(always)]
 pub(super) fn allreduce_blocking(team: Subteam<'_>, vectors: Vectors<'_>) -> bool {
-    match ready_cursor(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)) {
-        Some(cursor) => shared::allreduce_blocking(cursor, vectors),
-        None => false,
+    let has_run = ready_cursor(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction))
+        .is_some_and(
+            #[inline(always)]
+            |cursor| shared::allreduce_blocking(cursor, vectors),
+        );
+    if has_run {
+        team.record_run(Kind::Allreduce, Algorithm::Shared);
     }
+    has_run
 }
 
 pub(super) async fn barrier(team: Subteam<'_>) {

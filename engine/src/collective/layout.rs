@@ -40,7 +40,7 @@ impl Layout {
         group.cache().get_or_init(|| {
             let rank = group.rank().expect("only a communicator's group has a layout");
             let mut tuning = engine.chapter::<Resources>().tuning;
-            tuning.records_runs |= tracing::enabled!(tracing::Level::TRACE);
+            tuning.logs_runs = tracing::enabled!(tracing::Level::TRACE);
             Self::new(rank, group.size(), tuning, |rank| {
                 let at = group.address(rank).expect("a layout names only members");
                 Location { node: engine.node_of(group, at), domain: engine.domain_of(group, at) }

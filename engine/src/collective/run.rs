@@ -84,7 +84,7 @@ impl Team {
         call.end()
     }
 
-    /// On an intercommunicator, or under `TWILL_CHECK` or `TWILL_STATS`.
+    /// On an intercommunicator, or under `TWILL_CHECK`.
     #[inline(never)]
     fn block_on(&self, collective: &impl Collective, types: impl FnOnce() -> Types) -> Result<()> {
         let types = self.engine.is_checked().then(types);

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use twill_transport::settings::{COLLECTIVES, REPRODUCIBLE, STATS, Settings};
+use twill_transport::settings::{COLLECTIVES, REPRODUCIBLE, Settings};
 
 use super::layout::{Placement, Subgroup};
 use crate::{Result, error::fail};
@@ -183,15 +183,14 @@ table! {
 pub(crate) struct Tuning {
     forced: [Option<Algorithm>; Kind::ALL.len()],
     reproducible: bool,
-    /// Whether each choice is counted for `TWILL_STATS`, or logged.
-    pub(super) records_runs: bool,
+    /// Whether each choice is logged.
+    pub(super) logs_runs: bool,
 }
 
 impl Tuning {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let [reproducible, counts] =
-            [REPRODUCIBLE, STATS].map(|it| settings.get(&it) == Some(true));
-        let mut tuning = Self { reproducible, records_runs: counts, ..Self::default() };
+        let reproducible = settings.get(&REPRODUCIBLE) == Some(true);
+        let mut tuning = Self { reproducible, ..Self::default() };
         for (kind, algorithm) in settings.get(&COLLECTIVES).unwrap_or_default() {
             let kind = find(&kind, Kind::ALL, "collective")?;
             let what = format!("algorithm for {kind}");

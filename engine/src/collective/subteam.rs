@@ -122,7 +122,7 @@ impl<'a> Subteam<'a> {
             call.resources().runs[kind as usize][algorithm as usize].fetch_add(1, Relaxed);
         }
 
-        if self.subgroup.tuning.records_runs {
+        if self.subgroup.tuning.logs_runs || self.call.engine().protocols.counters.get().is_some() {
             record(self.call, self.subgroup, kind, algorithm);
         }
         algorithm

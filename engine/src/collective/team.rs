@@ -82,7 +82,7 @@ impl Team {
         self.context.halt().map_or(Ok(()), |halt| Err(halt.error().clone()))
     }
 
-    /// The layout of an intracommunicator whose calls are neither checked nor counted. After the
+    /// The layout of an intracommunicator whose calls are not checked. After the
     /// first call, it costs such a team one load.
     #[inline(always)]
     pub(super) fn plain_layout(&self) -> Option<&Layout> {
@@ -91,7 +91,7 @@ impl Team {
 
     #[cold]
     fn cache_plain_layout(&self) -> Option<&Layout> {
-        if self.is_inter() || self.engine.is_checked() || self.engine.protocols.counters.is_some() {
+        if self.is_inter() || self.engine.is_checked() {
             return None;
         }
         let layout = Layout::of_group(&self.group, &self.engine);

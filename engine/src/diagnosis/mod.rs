@@ -3,19 +3,23 @@
 //! Only the program's own threads serve this, and a wait does nothing for it until the worker's watchdog finds
 //! it long. Queries come to the `listener`, and are answered with a `status`.
 
+mod counters;
 mod flush;
 mod hosts;
 mod leftovers;
 mod listener;
-mod stats;
+mod profile;
+mod queues;
 mod status;
 
 use std::sync::{
-    Arc, Mutex,
+    Arc, Mutex, OnceLock,
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
+pub use counters::Counter;
 pub(crate) use hosts::Hosts;
+pub use queues::{MatchQueue, MatchQueues};
 pub use twill_diagnosis::Call;
 use twill_diagnosis::{Listener, ProcessInfo};
 use twill_matching::Envelope;
@@ -37,6 +41,8 @@ pub(crate) struct Diagnosis {
     leftovers: Mutex<leftovers::Leftovers>,
     /// Whether the last fence has been asked for.
     fenced: AtomicBool,
+    /// Present if the process is profiled.
+    outputs: OnceLock<profile::Outputs>,
 }
 
 impl Chapter for Diagnosis {
@@ -81,7 +87,7 @@ pub(crate) async fn with_final_reports<T>(
     fence: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let fence = std::pin::pin!(async {
-        stats::report(engine).await;
+        profile::report(engine).await;
         if engine.is_checked() {
             flush::await_delivery(engine).await;
         }

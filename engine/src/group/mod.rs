@@ -24,6 +24,11 @@ impl Address {
     pub const fn own(rank: u32) -> Self {
         Self { world: 0, rank }
     }
+
+    /// Its rank, if it is of this process's own world.
+    pub(crate) fn own_rank(self) -> Option<u32> {
+        (self.world == 0).then_some(self.rank)
+    }
 }
 
 /// A counted reference to another world, which keeps its index from being given to a new one.

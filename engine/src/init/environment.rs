@@ -57,7 +57,7 @@ impl Engine {
         if let Some(processors) = processors.filter(|_| launcher != std::process::id()) {
             engine.share_processors(processors.count() as usize);
         }
-        if engine.settings().get(&settings::PROGRESS_THREAD) != Some(false)
+        if engine.settings().value(&settings::PROGRESS_THREAD)
             && let Err(error) = engine.start_progress_thread(processors)
         {
             let advice = "raise ulimit -u and -v, or set TWILL_PROGRESS_THREAD=off";
@@ -66,6 +66,7 @@ impl Engine {
         if engine.settings().get(&settings::SHOW_TRANSPORTS) == Some(true) {
             engine.block_on(engine.show_transports())?;
         }
+        engine.chapter::<Diagnosis>().start_profile(&engine)?;
         Ok(engine)
     }
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use twill_matching::{ContextId, Envelope, Handover};
+use twill_profile::record;
 use twill_transport::{Flow, Header, ProcessName, ShortMessage, Sink};
 
 use super::{
@@ -24,6 +25,7 @@ pub(super) struct Router<'a> {
 impl Sink for Router<'_> {
     #[inline(never)]
     fn deliver(&mut self, from: ProcessName, header: &Header, payload: &[u8]) -> Flow {
+        self.hear(from);
         if header.control == EAGER
             && let Some((from, context)) = self.recent(from, header)
             && let Some(mut context) = context.enter()
@@ -41,6 +43,7 @@ impl Sink for Router<'_> {
     fn deliver_run(&mut self, name: ProcessName, run: &[ShortMessage]) -> (usize, Flow) {
         let Some(first) = run.first() else { return (0, Flow::Continue) };
         let (mut taken, mut freed, mut flow) = (0, 0, Flow::Continue);
+        self.hear(name);
         if let Some((from, context)) = self.recent(name, &first.header)
             && let Some(mut context) = context.enter()
             && context.is_healthy()
@@ -183,16 +186,18 @@ impl Router<'_> {
         Flow::Continue
     }
 
+    /// Tells the profile who may be ending a wait.
+    #[inline(always)]
+    fn hear(&self, from: ProcessName) {
+        if record::is_on() {
+            record::waits::heard_from(self.engine.processes.own_address(from).map(|it| it.rank));
+        }
+    }
+
     fn route(&mut self, header: &Header, message: Arrival<'_>) -> Flow {
         let (id, envelope) = (ContextId::from_words(header.context), wire::envelope(header));
         let engine = self.engine;
-        // While queues are measured no context becomes the recent one, so every arrival comes here.
-        let context = match engine.protocols.counters {
-            None => self.routes.find(id),
-            Some(_) => self.routes.contexts.get(id).map(|it| &***it),
-        };
-        if let Some(mut context) = context.and_then(|it| it.enter()) {
-            engine.record_length(Queue::Posted, || context.queues.posted_len());
+        if let Some(mut context) = self.routes.find(id).and_then(|it| it.enter()) {
             return context.arrive(engine, envelope, message);
         }
         self.defer(id, envelope, message.keep());

@@ -111,16 +111,17 @@ fn connect(
     for open in poller.transports.iter_mut().filter(|it| Some(it.transport.kind()) > left) {
         let kind = open.transport.kind();
         match address.for_transport(kind).map(|address| open.transport.connect(&address)) {
-            Some(Ok(mut link)) => {
+            Some(Ok(link)) => {
                 open.is_active = true;
                 let (limits, registry) = (link.limits(), open.registry.clone());
                 let credit = credit::floor(id, address.credit_per_peer);
                 tracing::debug!(peer = %name, transport = %kind, ?limits, credit, skipped = ?reasons, "connecting");
                 passed_over.inspect(|cause| engine.warn_of_fallback(cause, kind));
-                if let Some(counters) = &engine.protocols.counters {
-                    link = counters.wrap(kind, link);
-                }
-                return Ok(Connection::new(link, kind, registry, credit));
+                let connection = Connection::new(link, kind, registry, credit);
+                return Ok(match engine.protocols.counters.get() {
+                    Some(counters) => counters.watch(id, connection),
+                    None => connection,
+                });
             }
             // Its error would not help the user.
             Some(Err(_)) if open.capabilities.self_only => {}

@@ -159,6 +159,7 @@ impl Context {
             cold_path();
             self.match_or_post(engine, pattern, buffer, completer);
         }
+        engine.record_length(Queue::Posted, || self.queues.posted_len());
     }
 
     #[inline(never)]
@@ -287,7 +288,7 @@ impl Context {
         freed: &mut usize,
     ) -> Flow {
         let Some(receive) = self.queues.take_posted(envelope) else {
-            if self.is_healthy() && envelope.tag >= 0 && engine.protocols.counters.is_none() {
+            if self.is_healthy() && envelope.tag >= 0 && engine.protocols.counters.get().is_none() {
                 self.queues.push_unexpected(envelope, keep());
             } else {
                 self.queue_unexpected(engine, envelope, message);

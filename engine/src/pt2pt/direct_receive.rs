@@ -5,6 +5,7 @@
 //! An eager message that has come already is likewise copied from where it waits.
 
 use twill_matching::{ContextId, Handover, Pattern};
+use twill_profile::record;
 use twill_transport::{Flow, Header, ProcessName, Sink};
 
 use super::{
@@ -17,6 +18,8 @@ use crate::{Buffer, worker::Status};
 
 /// The polls, a few microseconds' worth, after which the receive is posted after all.
 const MOST_POLLS: u32 = 1024;
+/// A profile counts these as moving, so they last about as long as a message takes.
+const MOST_POLLS_IF_PROFILED: u32 = 128;
 
 struct DirectSink<'a> {
     router: Router<'a>,
@@ -77,7 +80,7 @@ impl Engine {
                 let mut sink =
                     DirectSink { router, id, pattern, buffer, open: true, received: None };
                 // Not `any`, which the compiler leaves out of line.
-                for _ in 0..MOST_POLLS {
+                for _ in 0..if record::is_on() { MOST_POLLS_IF_PROFILED } else { MOST_POLLS } {
                     // On a core that others want, it takes only what has come already.
                     if transports.poll(&mut sink) || self.is_core_contended() {
                         break;

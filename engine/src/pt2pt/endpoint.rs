@@ -28,8 +28,10 @@ pub(crate) struct Connection {
     pub(crate) link: Box<dyn Link>,
     /// Of the link's [`Limits`].
     pub(super) eager: usize,
-    max_payload: u32,
+    pub(super) max_payload: u32,
     pub(crate) kind: Kind,
+    /// Whether `link` adds to the [counters](super::counters).
+    pub(super) is_counted: bool,
     pub(crate) registry: Option<Arc<dyn Registry>>,
     /// The bytes that may still be sent eagerly.
     pub(super) credit: usize,
@@ -45,7 +47,8 @@ impl Connection {
     ) -> Self {
         let Limits { eager, max_payload, .. } = link.limits();
         let max_payload = max_payload.try_into().unwrap_or(u32::MAX);
-        Self { link, eager, max_payload, kind, registry, credit, starved: Starved::default() }
+        let (is_counted, starved) = Default::default();
+        Self { link, eager, max_payload, kind, is_counted, registry, credit, starved }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! The [`Engine`]: a worker that drives the point-to-point protocols.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
@@ -9,7 +9,7 @@ use twill_bootstrap::Notice;
 use twill_matching::{ContextId, IdAllocations};
 use twill_transport::{
     ProcessName, Sink,
-    settings::{CHECK, STATS, UNEXPECTED_BUDGET},
+    settings::{CHECK, UNEXPECTED_BUDGET},
 };
 
 use super::{
@@ -51,8 +51,8 @@ pub struct Pt2pt {
     pub(super) has_warned_of_fallback: AtomicBool,
     /// Whether `TWILL_CHECK` is on.
     is_checked: bool,
-    /// Present if `TWILL_STATS` is on.
-    pub(crate) counters: Option<Arc<Counters>>,
+    /// Present once a profile or a tool wants them.
+    pub(crate) counters: OnceLock<Arc<Counters>>,
 }
 
 impl Protocols for Pt2pt {
@@ -86,6 +86,10 @@ impl Protocols for Pt2pt {
         routes.launcher_notice(engine, notice);
     }
 
+    fn is_moving_data(engine: &Engine) -> bool {
+        engine.has_transfers()
+    }
+
     fn hooks(&self) -> impl Iterator<Item = &dyn Hooks<Self>> {
         self.chapters.iter().map(|chapter| chapter as _)
     }
@@ -102,7 +106,7 @@ impl Engine {
         let (job, settings) = (parts.bootstrap.job(), &parts.settings);
         let budget = Budget::new(settings.get(&UNEXPECTED_BUDGET), job.size);
         let (credit_per_peer, name) = (budget.floor, job.identity.name);
-        let [is_checked, counts] = [CHECK, STATS].map(|it| settings.get(&it) == Some(true));
+        let is_checked = settings.get(&CHECK) == Some(true);
         let protocols = |routes: &mut Routes| {
             routes.contexts.reserve(world_context(name));
             Pt2pt {
@@ -118,7 +122,7 @@ impl Engine {
                 dropped: AtomicU64::new(0),
                 has_warned_of_fallback: AtomicBool::new(false),
                 is_checked,
-                counters: counts.then(Arc::default),
+                counters: OnceLock::new(),
             }
         };
         // SAFETY: the caller's promise.

@@ -113,7 +113,7 @@ impl Unexpected {
     }
 
     /// The bytes of data that it holds itself.
-    pub(super) fn data_len(&self) -> usize {
+    pub(crate) fn data_len(&self) -> usize {
         if self.view().rts().is_some() { 0 } else { self.payload.len() }
     }
 

@@ -112,11 +112,11 @@ impl Chapter for VirtualInterfaces {
 }
 
 impl Engine {
-    /// How many VCIs this process may have. Recovery, checks and counts go by one order of arrivals.
+    /// How many VCIs this process may have. Recovery and checks go by one order of arrivals.
     pub(crate) fn most_vcis(&self) -> u8 {
-        match self.is_fault_tolerant() || self.is_checked() || self.protocols.counters.is_some() {
+        match self.is_fault_tolerant() || self.is_checked() {
             true => 1,
-            false => self.settings().get(&VCIS).unwrap_or(MOST_VCIS as u8),
+            false => self.settings().value(&VCIS),
         }
     }
 

@@ -31,6 +31,9 @@ pub(crate) trait Protocols: Sized + Send + Sync + 'static {
     /// Begins slow-path progress. The poller has only just been taken, so its inbox is empty.
     fn progress_slow(worker: &Worker<Self>, poller: &mut Poller<Self>);
 
+    /// Whether a transfer is running without this process, so that a profile sees no waiting.
+    fn is_moving_data(worker: &Worker<Self>) -> bool;
+
     /// Handles a notice from the launcher, after all arrivals that came before it.
     fn launcher_notice(worker: &Worker<Self>, routes: &mut Self::Routes, notice: Notice);
 

@@ -237,6 +237,10 @@ impl<P: Protocols> Worker<P> {
 
     /// Asks the launcher to end the job with `status`, and exits with it.
     pub fn abort(&self, status: i32, reason: &str) -> ! {
+        twill_profile::interruption::interrupt(&format!(
+            "rank {} aborted: {reason}",
+            self.me().rank
+        ));
         self.stop_progress_thread();
         // Called from a callback, or beside another thread, this may find the poller in use. The
         // launcher then gets only the exit status.

@@ -17,7 +17,7 @@ use super::{EndpointAddress, MOST_VCIS, Protocols, lock, sparse::Sparse};
 use crate::group::{Address, WorldRef};
 
 /// A peer on one VCI. That is in the top byte of the rank, and only this world has any but the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct EndpointId(Address);
 
 impl EndpointId {

@@ -3,6 +3,7 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use twill_matching::thread::{as_guest, is_guest};
+use twill_profile::record;
 
 use super::{EndpointId, Protocols, VciSet, Worker, vci::Schedule};
 
@@ -141,6 +142,9 @@ impl<P: Protocols> Worker<P> {
         busy.retain(|&id| {
             let endpoint = self.enter_or_stay_awake(&self.processes.peer(id).endpoint);
             let (moved, again) = endpoint.map_or((false, true), |mut it| P::advance(self, &mut it));
+            if moved && record::is_on() {
+                record::waits::heard_from(id.peer().own_rank());
+            }
             happened |= moved;
             again
         });

@@ -350,6 +350,7 @@ impl<P: Protocols> Worker<P> {
         if !hooks.any(|it| it.sleep(self, sleeping, &watched, limit)) {
             self.clock.sleep(&mut watched, limit);
         }
+        self.record_idle();
     }
 
     /// Ends this process if its launcher has died, since no other process would.

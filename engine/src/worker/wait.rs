@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use twill_profile::record;
 use twill_transport::threads;
 
 use super::{
@@ -17,6 +18,8 @@ use super::{
 const SPINS: u32 = if cfg!(shuttle) { 16 } else { 4096 };
 /// The idle rounds before the first spin-loop hint, which adds latency.
 const TIGHT_SPINS: u32 = 256;
+/// A profile reads the clock once in so many idle rounds.
+const ROUNDS_PER_READING: u32 = 16;
 /// How often a yielding process accepts connections before it sleeps.
 const IDLE_SLOW_PATHS: u32 = 10;
 /// How long a wait spins while yields are too expensive: long enough for a peer to wake up and answer,
@@ -132,8 +135,12 @@ impl<P: Protocols> Worker<P> {
     /// the core is wanted, it yields.
     pub fn progress(&self) {
         if self.round() || self.progress_slow_every(SLOW_PATH_INTERVAL) {
-            self.contention.count_useful_call();
-        } else if self.contention.count_idle_call() {
+            return self.contention.count_useful_call();
+        }
+        if record::is_on() && !P::is_moving_data(self) {
+            record::waits::tested_in_vain();
+        }
+        if self.contention.count_idle_call() {
             self.yield_core();
         }
     }
@@ -204,9 +211,15 @@ impl<P: Protocols> Worker<P> {
                 return found;
             }
             if self.round() {
+                if idle_rounds >= ROUNDS_PER_READING && record::is_on() {
+                    record::waits::busy();
+                }
                 idle_rounds = 0;
             } else if idle_rounds < SPINS && !self.contention.is_core_contended() {
                 idle_rounds += 1;
+                if idle_rounds % ROUNDS_PER_READING == 0 {
+                    self.record_idle();
+                }
                 if idle_rounds > TIGHT_SPINS {
                     std::hint::spin_loop();
                 }
@@ -216,12 +229,27 @@ impl<P: Protocols> Worker<P> {
         }
     }
 
+    /// Tells the profile that the call has nothing to do. While a transfer runs, that is moving.
+    #[inline(always)]
+    pub(super) fn record_idle(&self) {
+        if record::is_on() && !P::is_moving_data(self) {
+            record::waits::idle();
+        }
+    }
+
     /// The rest of a wait that spinning has not ended. `done` stays true once it is.
     #[inline(never)]
     fn wait_slowly(&self, has_keys: bool, done: &mut dyn FnMut() -> bool) {
         let (_waiting, mut watchdog) = (self.join_waiters(), Watchdog::new(self));
         loop {
-            self.idle(&mut watchdog, has_keys && self.is_concurrent(), done);
+            self.record_idle();
+            self.idle(&mut watchdog, has_keys && self.is_concurrent(), &mut || {
+                self.record_idle();
+                done()
+            });
+            if record::is_on() {
+                record::waits::busy();
+            }
             if self.spin(|| done().then_some(())).is_some() {
                 return;
             }

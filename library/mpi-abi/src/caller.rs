@@ -1,5 +1,5 @@
-//! Finds the MPI call that this thread is in, by walking its stack. Only a report needs that, so no
-//! call has to leave its name anywhere.
+//! Finds the MPI call that this thread is in, by walking its stack. Only a report or a profile needs
+//! that, so no call has to leave its name anywhere.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
@@ -7,6 +7,7 @@ use std::{
 };
 
 use twill::raw::Call;
+use twill_profile::Location;
 
 /// Calls are a few dozen frames deep at most, in a debug build.
 const MOST_FRAMES: usize = 128;
@@ -16,48 +17,88 @@ type Visit = unsafe extern "C" fn(frame: *mut c_void, addresses: *mut c_void) ->
 unsafe extern "C" {
     fn _Unwind_Backtrace(visit: Visit, state: *mut c_void) -> c_int;
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    fn _Unwind_GetCFA(frame: *mut c_void) -> usize;
 }
 
 #[derive(Default)]
 struct Walk {
     frames: usize,
-    call: Option<Call>,
+    call: Option<String>,
     /// The file that the call is in.
     library: String,
+    frame: Option<Frame>,
+}
+
+/// The program's frame that has made a call.
+pub struct Frame {
+    place: Place,
+    pub returns_to: usize,
+    /// Its stack pointer.
+    pub stack: usize,
+}
+
+impl Frame {
+    pub fn location(&self) -> Location {
+        let Place { file, symbol, address } = &self.place;
+        // The dynamic linker knows the program only by the name that it was started with.
+        let file = if self.place.is_program() { "/proc/self/exe" } else { file };
+        let object = std::fs::canonicalize(file).map_or(file.into(), |it| it.display().to_string());
+        let caller = Some(symbol.clone()).filter(|it| !it.is_empty());
+        Location {
+            object: Some(object),
+            address: Some(*address as u64),
+            caller,
+            ..Location::default()
+        }
+    }
 }
 
 /// The innermost MPI call of this thread, and where it was made.
 pub fn find() -> Option<Call> {
+    let (name, frame) = find_frame()?;
+    let site = frame.map(|Frame { place, .. }| {
+        format!(
+            "{}+{:#x}",
+            Path::new(&place.file).file_name().unwrap_or_default().display(),
+            place.address
+        )
+    });
+    Some(Call { name, site })
+}
+
+/// As [`find`].
+pub fn find_frame() -> Option<(String, Option<Frame>)> {
     let mut walk = Walk::default();
     // SAFETY: `visit` takes its state for a `Walk`, which outlives the call.
     unsafe { _Unwind_Backtrace(visit, (&raw mut walk).cast()) };
-    walk.call
+    Some((walk.call?, walk.frame))
 }
 
 /// Any result but 0 ends the walk.
 ///
 /// # Safety
-/// Only the unwinder calls it, for [`find`].
+/// Only the unwinder calls it, for [`find_frame`].
 unsafe extern "C" fn visit(frame: *mut c_void, walk: *mut c_void) -> c_int {
-    // SAFETY: the unwinder passes a frame of its own, and the state that `find` gave it.
+    // SAFETY: the unwinder passes a frame of its own, and the state that `find_frame` gave it.
     let (walk, resumes_at) = unsafe { (&mut *walk.cast::<Walk>(), _Unwind_GetIP(frame)) };
     // The instruction before the return address is the call.
     // SAFETY: it is in a frame of this stack.
     let Some(place) = (unsafe { Place::of(resumes_at.wrapping_sub(1)) }) else { return 1 };
     walk.frames += 1;
     let name = place.symbol.strip_prefix('P').unwrap_or(&place.symbol);
-    match &mut walk.call {
+    match &walk.call {
         // A profiling wrapper of the same name is not the caller that the user looks for.
-        Some(call) if call.name == name => {}
+        Some(call) if call == name => {}
         // Nor is a procedure of the Fortran bindings.
         Some(_) if walk.library == place.file => {}
-        Some(call) => {
-            let file = Path::new(&place.file).file_name().unwrap_or_default().display();
-            call.site = Some(format!("{file}+{:#x}", place.address));
+        Some(_) => {
+            // SAFETY: the frame is the unwinder's.
+            let stack = unsafe { _Unwind_GetCFA(frame) };
+            walk.frame = Some(Frame { place, returns_to: resumes_at, stack });
             return 1;
         }
         None if name.starts_with("MPI_") || name.starts_with("MPIX_") => {
-            walk.call = Some(Call { name: name.into(), site: None });
+            walk.call = Some(name.into());
             walk.library = place.file;
         }
         None => {}
@@ -75,6 +116,10 @@ struct Place {
 }
 
 impl Place {
+    fn is_program(&self) -> bool {
+        std::env::args_os().next().is_some_and(|it| it.to_string_lossy() == self.file)
+    }
+
     /// # Safety
     /// `address` is that of an instruction with a frame on this thread's stack.
     unsafe fn of(address: usize) -> Option<Self> {

@@ -14,11 +14,18 @@ use crate::{
 };
 
 #[allow(unsafe_op_in_unsafe_fn, reason = "each has the terms of a call")]
-#[allow(non_snake_case, unused_variables, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(
+    non_snake_case,
+    unused_variables,
+    unused_unsafe,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
 mod generated {
     use std::ffi::{c_char, c_void};
 
     use twill::raw::{Group, Mode};
+    use twill_profile::Class;
 
     use super::{fast_path, guard, guard_inline, guard_with_handler, unsupported};
     use crate::{
@@ -27,6 +34,7 @@ mod generated {
         calls::{self, buffered::PROCESS, completion::CompletionMode},
         handle::{Handle, Kind},
         objects::*,
+        profiling::{self, Peers, Routine},
     };
 
     include!(concat!(env!("OUT_DIR"), "/entry.rs"));
@@ -103,6 +111,8 @@ fn from_panic(panic: Box<dyn Any + Send>) -> Error {
 #[cold]
 #[inline(never)]
 fn raise(name: &str, owner: Handle, error: Error) -> i32 {
+    // The handler may never return.
+    crate::profiling::leave();
     let Details { code, message, target } = *error.0;
     let message = format!("{name}: {message}");
     error_codes::remember(code, &message);

@@ -42,6 +42,7 @@ mod mpich;
 mod objects;
 mod other_library;
 mod process;
+mod profiling;
 mod thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -22,7 +22,9 @@ static PROCESS: OnceLock<Process> = OnceLock::new();
 static USERS: Mutex<Users> = Mutex::new(Users { open: 0, lasts_until_exit: None });
 static HAS_THREADS: AtomicBool = AtomicBool::new(false);
 static CHECKS: AtomicBool = AtomicBool::new(false);
+static COUNTS: AtomicBool = AtomicBool::new(false);
 static CLOSED: AtomicBool = AtomicBool::new(false);
+static TOOL_HAS_THREADS: AtomicBool = AtomicBool::new(false);
 
 pub struct Process {
     pub engine: Arc<Engine>,
@@ -48,6 +50,12 @@ pub fn thread_levels() -> [(i32, &'static str); 4] {
         (ABI.THREAD_SERIALIZED, "MPI_THREAD_SERIALIZED"),
         (ABI.THREAD_MULTIPLE, "MPI_THREAD_MULTIPLE"),
     ]
+}
+
+/// The lowest thread level that is at least `required`, or else the highest.
+pub fn level_for(required: i32) -> i32 {
+    let mut levels = thread_levels().map(|(level, _)| level).into_iter();
+    levels.find(|&level| level >= required).unwrap_or(ABI.THREAD_MULTIPLE)
 }
 
 impl Process {
@@ -107,6 +115,39 @@ fn not_running() -> Error {
     error!(ERR_OTHER, "it was called {when}")
 }
 
+/// The engine once it has started, and still after it has left the job.
+pub fn started_engine() -> Option<&'static Arc<Engine>> {
+    PROCESS.get().map(|process| &process.engine)
+}
+
+/// Has the engine keep its counters, from now or from its start.
+pub fn start_counting() {
+    let _users = lock(&USERS);
+    COUNTS.store(true, Relaxed);
+    started_engine().inspect(|it| it.start_counting());
+}
+
+/// Runs `prepare` if the engine has not started, and keeps it from starting meanwhile.
+pub fn before_start<R>(prepare: impl FnOnce() -> R) -> Option<R> {
+    let _users = lock(&USERS);
+    PROCESS.get().is_none().then(prepare)
+}
+
+/// Lets a tool's threads enter the engine beside the program's, and returns whether they may.
+///
+/// # Safety
+/// As for [`open`].
+pub unsafe fn allow_tool_threads() -> bool {
+    let _users = lock(&USERS);
+    let allowed = match PROCESS.get() {
+        // SAFETY: the caller's terms.
+        Some(process) if !has_threads() => unsafe { process.allow_threads() }.is_ok(),
+        _ => true,
+    };
+    TOOL_HAS_THREADS.fetch_or(allowed, Relaxed);
+    allowed
+}
+
 /// Adds a user at a thread level, and starts the engine for the first.
 ///
 /// # Safety
@@ -117,7 +158,8 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
         fail!(ERR_OTHER, "MPI_Finalize has left the job; begin the first session before it");
     }
     // A thread level binds only its own session, so another may begin on any thread at any time.
-    let needs_threads = is_session || level == ABI.THREAD_MULTIPLE;
+    let needs_threads =
+        is_session || level == ABI.THREAD_MULTIPLE || TOOL_HAS_THREADS.load(Relaxed);
     if PROCESS.get().is_none() {
         let threads = if needs_threads { Threads::Concurrent } else { Threads::OneAtATime };
         // SAFETY: the program keeps to its thread level.
@@ -142,6 +184,9 @@ pub unsafe fn open(level: i32, is_session: bool) -> Result<&'static Process> {
 }
 
 fn install(engine: Arc<Engine>, level: i32, has_threads: bool) {
+    if COUNTS.load(Relaxed) {
+        engine.start_counting();
+    }
     std::sync::LazyLock::force(&crate::calls::environment::TIME_ORIGIN);
     engine.name_calls_with(crate::caller::find);
     CHECKS.store(engine.is_checked(), Relaxed);

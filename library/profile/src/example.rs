@@ -63,10 +63,10 @@ pub fn example(size: u32, late: Option<u32>) -> Profile {
         let sizes = bytes.map(size).into_iter().collect();
         profile.functions.push(Function { name: name.into(), class, cost: cost.clone(), sizes });
         let location = Location {
-            object: Some("/home/ada/solver".into()),
+            object: Some("/opt/solver".into()),
             address: Some(0x2000 + 16 * u64::from(line)),
             caller: Some("solve".into()),
-            file: Some("/home/ada/solver.c".into()),
+            file: Some("/opt/solver.c".into()),
             line: Some(line),
         };
         profile.sites.push(Site { function: name.into(), location, cost, waited_for: Vec::new() });

@@ -1,9 +1,17 @@
-//! The profile of a job: its format, its [`findings`] and its [`summary`].
+//! The profile of a job: how a process [records](record) it, its format, its [`findings`] and its
+//! [`summary`].
 
 mod example;
 mod findings;
+pub mod interruption;
+#[cfg(feature = "lines")]
+mod lines;
 mod model;
+mod part;
+pub mod record;
+pub mod store;
 mod summary;
+mod timeline;
 mod units;
 
 pub use example::example;
@@ -12,7 +20,9 @@ pub use model::{
     Cause, Cell, Class, Cost, Counter, FORMAT, Function, Location, Peers, Profile, Rank, Region,
     SCHEMA, Site, Size, Spread, Transport,
 };
-pub use summary::summary;
+pub use part::Part;
+pub use summary::{counters_table, summary};
+pub use timeline::most_events;
 
 impl Profile {
     /// The file's text. Beside the profile it has a header, and the findings for scripts to read.
@@ -26,6 +36,16 @@ impl Profile {
             profile: &'a Profile,
         }
         let file = File { format: FORMAT, schema: SCHEMA, findings: findings(self), profile: self };
-        serde_json::to_string(&file).expect("every map has string keys") + "\n"
+        json(&file)
     }
+}
+
+/// One line.
+fn json(value: &impl serde::Serialize) -> String {
+    let write = |bits: u32| {
+        let mut text = vec![0; 1 << bits];
+        let len = serde_json_core::to_slice(value, &mut text).ok()?;
+        Some(String::from_utf8_lossy(&text[..len]).into_owned() + "\n")
+    };
+    (20..40).step_by(2).find_map(write).expect("it fails only for want of room")
 }

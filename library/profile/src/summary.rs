@@ -5,7 +5,7 @@ use std::fmt::Write;
 use twill_diagnosis::visible;
 
 use crate::{
-    Profile, Rank, findings,
+    Counter, Profile, Rank, findings,
     units::{self, percent, plural},
 };
 
@@ -70,6 +70,15 @@ pub fn summary(profile: &Profile) -> String {
     let free = LINES.saturating_sub(text.lines().count() + end.lines().count() + 1);
     sites(&mut text, profile, free.min(MOST_SITES));
     text + &end
+}
+
+/// Every counter, with its sum and its greatest value.
+pub fn counters_table(profile: &Profile) -> String {
+    let mut text = format!("{:<40}{:>16}{:>16}{:>9}\n", "counter", "total", "most", "at rank");
+    for Counter { name, total, max, max_rank } in &profile.counters {
+        let _ = writeln!(text, "{:<40}{total:>16}{max:>16}{max_rank:>9}", cut(name, 40));
+    }
+    text
 }
 
 fn sites(text: &mut String, profile: &Profile, most: usize) {

@@ -35,8 +35,8 @@ pub use kernel::{boot_id, host_name, kernel_name, kernel_version};
 pub use link::{Activity, Limits, Link, Sent};
 pub use loopback::Loopback;
 pub use memory::{
-    Access, Operation, Region, RegisteredMemory, Registration, Registry, RemoteKey, Transfer,
-    TransferId,
+    Access, Operation, REGISTRATION_MISSES, Region, RegisteredMemory, Registration, Registry,
+    RemoteKey, Transfer, TransferId,
 };
 pub use name::{Identity, JobKey, Kind, PeerAddress, ProcessName, WorldName};
 pub use receive::{Flow, Handoff, Messages, Sink, Transport, WakeSource};

@@ -1,6 +1,7 @@
 //! Remote memory access: rendezvous and one-sided communication share it.
 
 use bytemuck::{Pod, Zeroable};
+use std::sync::atomic::AtomicU64;
 
 use crate::{Error, Mapping};
 
@@ -31,6 +32,9 @@ pub trait Registry: Send + Sync {
         None
     }
 }
+
+/// How often a transport has found no cached registration for a buffer of this process.
+pub static REGISTRATION_MISSES: AtomicU64 = AtomicU64::new(0);
 
 /// A range of this process's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

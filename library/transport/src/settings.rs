@@ -1,10 +1,13 @@
 //! The `TWILL_*` environment variables, all in one table so that a misspelt one is noticed.
 
+mod description;
 mod interface;
 mod layout;
 
 use std::{collections::BTreeMap, ffi::OsString};
 
+use description::Value;
+pub use description::{Description, Form, Scope};
 pub use interface::InterfaceChoice;
 pub use layout::{FakeLayout, FakePlace};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -34,25 +37,36 @@ pub enum SettingError {
     },
 }
 
-/// One variable: its name, and how its value is read.
+/// One variable, and how its value is read.
 pub struct Setting<T> {
-    name: &'static str,
+    description: Description,
     parse: fn(&str) -> Result<T, String>,
 }
 
+/// A row may end with the fields `default` and `scope` of its [`Description`]. Tools show its
+/// comment to users.
 macro_rules! settings {
-    ($($(#[$doc:meta])* $constant:ident: $type:ty = $parse:expr;)*) => {
+    ($(
+        $(#[doc = $doc:literal])*
+        $constant:ident: $type:ty = $parse:expr $(, $field:ident: $value:expr)*;
+    )*) => {
         $(
-            $(#[$doc])*
+            $(#[doc = $doc])*
             pub const $constant: Setting<$type> = Setting {
-                name: concat!("TWILL_", stringify!($constant)),
+                description: Description {
+                    name: concat!("TWILL_", stringify!($constant)),
+                    meaning: concat!($($doc),*).trim_ascii(),
+                    form: <$type>::FORM,
+                    check: |text| ($constant.parse)(text).map(|value| value.number()),
+                    $($field: $value,)*
+                    ..Description::USUAL
+                },
                 parse: $parse,
             };
         )*
 
-        type Check = fn(&str) -> Result<(), String>;
-        const KNOWN: &[(&str, Check)] =
-            &[$(($constant.name, |value| ($constant.parse)(value).map(drop))),*];
+        /// Every setting.
+        pub static ALL: &[Description] = &[$($constant.description),*];
     };
 }
 
@@ -64,29 +78,33 @@ settings! {
     /// Whether a job prints the transport that each pair of nodes uses.
     SHOW_TRANSPORTS: bool = switch;
     /// Whether `twill run` lets a job go on when a rank dies.
-    FAULT_TOLERANT: bool = switch;
+    FAULT_TOLERANT: bool = switch, scope: Scope::Launcher;
     /// How long a peer's machine may be silent, on any transport, before it counts as failed.
-    PEER_TIMEOUT: std::time::Duration = peer_timeout;
+    PEER_TIMEOUT: std::time::Duration = peer_timeout, scope: Scope::World;
     /// The seconds of silence after which a fault-tolerant job treats a host as failed.
-    HOST_TIMEOUT: u8 = |value| whole_number(value, 1, 255);
-    /// How many agents the launcher, and each agent, connects to.
-    LAUNCH_FANOUT: u32 = |value| whole_number(value, 1, 65_536);
+    HOST_TIMEOUT: u8 = |value| whole_number(value, 1, 255), scope: Scope::Launcher;
+    /// How many agents the launcher, and each agent, connects to. With 32, two levels reach 1,056 hosts.
+    LAUNCH_FANOUT: u32 = |value| whole_number(value, 1, 65_536), default: "32", scope: Scope::Launcher;
     /// Whether collectives' arguments are compared between ranks, and leftovers listed at the end.
-    CHECK: bool = switch;
-    /// Whether a world prints its traffic, queue lengths and algorithms at the end.
-    STATS: bool = switch;
+    CHECK: bool = switch, scope: Scope::World;
+    /// The file that a world writes its profile to.
+    PROFILE: std::path::PathBuf = output_path, scope: Scope::World;
+    /// The file that a world writes its longest calls to, in the Chrome trace format.
+    TIMELINE: std::path::PathBuf = output_path, scope: Scope::World;
+    /// Whether a world prints its profile's summary and counters at the end.
+    STATS: bool = switch, scope: Scope::World;
     /// The `tracing` events to print on standard error.
     LOG: Targets = log_filter;
     /// Whether `twill run` ends a job that it has proved to be deadlocked.
-    END_DEADLOCK: bool = switch;
+    END_DEADLOCK: bool = switch, default: "on", scope: Scope::Launcher;
     /// Algorithms that collectives must use, as pairs of names. The engine checks the names.
-    COLLECTIVES: Vec<(String, String)> = assignments;
+    COLLECTIVES: Vec<(String, String)> = assignments, scope: Scope::World;
     /// Whether a reduction's bits depend only on its operands, and not on the layout or the length.
-    REPRODUCIBLE: bool = switch;
+    REPRODUCIBLE: bool = switch, scope: Scope::World;
     /// Simulated nodes, NUMA domains and caches for the ranks, for tests.
-    FAKE_LAYOUT: FakeLayout = str::parse;
+    FAKE_LAYOUT: FakeLayout = str::parse, scope: Scope::World;
     /// The directory of published service names.
-    NAME_DIR: std::path::PathBuf = absolute_path;
+    NAME_DIR: std::path::PathBuf = absolute_path, scope: Scope::Launcher;
     /// Whether a process is a world of one, whatever launcher is above it.
     SINGLETON: bool = switch;
     /// The PMIx client library.
@@ -94,35 +112,35 @@ settings! {
     /// The memory that a process sets aside for messages that arrive before their receive.
     UNEXPECTED_BUDGET: u64 = |value| size(value, 0, 1 << 40);
     /// Whether a thread makes progress while the program is outside Twill.
-    PROGRESS_THREAD: bool = on_or_off;
+    PROGRESS_THREAD: bool = on_or_off, default: "on";
     /// The most virtual communication interfaces that a process with threads opens.
-    VCIS: u8 = |value| whole_number(value, 1, 64);
+    VCIS: u8 = |value| whole_number(value, 1, 64), default: "64";
     /// Whether large messages on one node may be copied directly between processes.
-    SHM_SINGLE_COPY: bool = on_or_off;
+    SHM_SINGLE_COPY: bool = on_or_off, default: "on";
     /// Whether buffers that such copies use repeatedly may be moved to huge pages.
-    SHM_HUGE_PAGES: bool = on_or_off;
+    SHM_HUGE_PAGES: bool = on_or_off, default: "on";
     /// Whether memory that is allocated for communication may be mapped by the node's other ranks.
-    SHM_HEAP: bool = on_or_off;
+    SHM_HEAP: bool = on_or_off, default: "on";
     /// The RDMA ports to use, each a device's name and perhaps a port's number.
     VERBS_PORTS: Vec<(String, Option<u8>)> = rdma_ports;
     /// The entry of the GID table to send from.
     VERBS_GID_INDEX: u8 = |value| whole_number(value, 0, 255);
     /// The service level of all verbs traffic.
-    VERBS_SERVICE_LEVEL: u8 = |value| whole_number(value, 0, 15);
+    VERBS_SERVICE_LEVEL: u8 = |value| whole_number(value, 0, 15), default: "0";
     /// The traffic class of all verbs traffic that has a global route header.
     VERBS_TRAFFIC_CLASS: u8 = |value| whole_number(value, 0, 255);
     /// The partition of all verbs traffic, without the bit of membership.
     VERBS_PARTITION: u16 = partition;
     /// Whether registrations are cached, with `userfaultfd` to watch their pages.
-    VERBS_REGISTRATION_CACHE: bool = on_or_off;
+    VERBS_REGISTRATION_CACHE: bool = on_or_off, default: "on";
     /// Whether the adapter may write the data of large messages in any order.
-    VERBS_RELAXED_ORDERING: bool = on_or_off;
+    VERBS_RELAXED_ORDERING: bool = on_or_off, default: "on";
     /// The most reliable connections of a process.
-    VERBS_CONNECTIONS: u64 = |value| whole_number(value, 0, 1 << 16);
+    VERBS_CONNECTIONS: u32 = |value| whole_number(value, 0, 1 << 16);
     /// The seconds within which a silent peer or link is reported as failed.
     VERBS_TIMEOUT: u8 = |value| whole_number(value, 1, 255);
     /// The memory of the shared receive queue.
-    VERBS_RECEIVE_MEMORY: u64 = |value| size(value, 256 << 10, 1 << 30);
+    VERBS_RECEIVE_MEMORY: u64 = |value| size(value, 256 << 10, 1 << 30), default: "16M";
 }
 
 /// The checked settings of one process.
@@ -130,9 +148,9 @@ settings! {
 pub struct Settings(BTreeMap<&'static str, String>);
 
 impl Settings {
-    /// Reads this process's environment.
+    /// Reads this process's environment, with what has [overridden](Description::set_for_process) it.
     pub fn from_env() -> Result<Self, SettingError> {
-        Self::from_vars(std::env::vars_os())
+        Self::from_vars(std::env::vars_os().chain(description::overrides()))
     }
 
     /// Checks the `TWILL_*` names among `vars`. An empty value counts as unset.
@@ -145,14 +163,14 @@ impl Settings {
             if !name.as_encoded_bytes().starts_with(b"TWILL_") {
                 continue;
             }
-            let (name, check) = lookup(&name.to_string_lossy())?;
+            let &Description { name, check, .. } = lookup(&name.to_string_lossy())?;
             let value = value.into().to_string_lossy().trim().to_owned();
             if value.is_empty() {
                 values.remove(name);
                 continue;
             }
             match check(&value) {
-                Ok(()) => values.insert(name, value),
+                Ok(_) => values.insert(name, value),
                 Err(reason) => return Err(SettingError::Malformed { name, value, reason }),
             };
         }
@@ -161,23 +179,34 @@ impl Settings {
 
     /// These settings, with `setting` at `value`. One that is malformed counts as unset.
     pub fn with<T>(mut self, setting: &Setting<T>, value: &str) -> Self {
-        self.0.insert(setting.name, value.into());
+        self.0.insert(setting.description.name, value.into());
         self
     }
 
     /// The value of `setting`, if it is set.
     pub fn get<T>(&self, setting: &Setting<T>) -> Option<T> {
-        (setting.parse)(self.0.get(setting.name)?).ok()
+        (setting.parse)(self.0.get(setting.description.name)?).ok()
+    }
+
+    /// The value of a setting that has a default. A switch that names none is off.
+    pub fn value<T: Default>(&self, setting: &Setting<T>) -> T {
+        let default = || (setting.parse)(setting.description.default).unwrap_or_default();
+        self.get(setting).unwrap_or_else(default)
+    }
+
+    /// The value of `setting` as it was written, or else its default.
+    pub fn text(&self, setting: &Description) -> &str {
+        self.0.get(setting.name).map_or(setting.default, String::as_str)
     }
 }
 
 /// The name of every setting.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    KNOWN.iter().map(|(name, _)| *name)
+    ALL.iter().map(|setting| setting.name)
 }
 
-fn lookup(name: &str) -> Result<(&'static str, Check), SettingError> {
-    KNOWN.iter().find(|(known, _)| *known == name).copied().ok_or_else(|| {
+fn lookup(name: &str) -> Result<&'static Description, SettingError> {
+    ALL.iter().find(|setting| setting.name == name).ok_or_else(|| {
         let upper = name.to_uppercase();
         let closest = names().min_by_key(|known| strsim::damerau_levenshtein(known, &upper));
         SettingError::Unknown { name: name.into(), closest: closest.unwrap_or_default() }
@@ -196,6 +225,11 @@ fn log_filter(value: &str) -> Result<Targets, String> {
          twill_transport_verbs=debug"
             .into()
     })
+}
+
+/// A relative path is taken from the current directory.
+fn output_path(value: &str) -> Result<std::path::PathBuf, String> {
+    std::path::absolute(value).map_err(|error| error.to_string())
 }
 
 fn absolute_path(value: &str) -> Result<std::path::PathBuf, String> {
@@ -306,6 +340,16 @@ mod tests {
         assert_eq!(settings.get(&TRANSPORTS), Some(vec![Kind::Tcp, Kind::Shm]));
         assert_eq!(read("TWILL_TRANSPORTS", "").unwrap().get(&TRANSPORTS), None);
         assert_eq!(size("16 MiB", 0, u64::MAX), Ok(16 << 20));
+    }
+
+    #[test]
+    fn a_default_is_valid_and_yields_to_a_value_that_is_set() {
+        for setting in ALL.iter().filter(|it| !it.default.is_empty()) {
+            assert!((setting.check)(setting.default).is_ok(), "{}", setting.name);
+        }
+        let settings = read("TWILL_SHM_HEAP", "off").unwrap();
+        assert!(!settings.value(&SHM_HEAP) && settings.value(&SHM_HUGE_PAGES));
+        assert!(!settings.value(&CHECK));
     }
 
     #[test]

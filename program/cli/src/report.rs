@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use twill_profile::store;
 use twill_report::{CompareError, Comparison, Destinations, Format, Stored, visible};
 
 /// A validation of 1,024 nodes takes about a quarter of this.
@@ -70,6 +71,12 @@ fn show(Options { reports, html, csv, junit }: &Options) -> Result<()> {
 }
 
 pub fn read(path: &Path) -> Result<Stored> {
+    // Under another launcher, nobody has merged what an interrupted job left.
+    if let Some(parts) = store::read_parts(path) {
+        let (profile, written) = store::finish(parts, Some(path));
+        written.unwrap_or_else(|error| crate::print_error(&error.into()));
+        return Ok(Stored::from_json(&profile.to_json())?);
+    }
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     let is_short = file.metadata()?.len() <= MAX_BYTES
         && file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES;

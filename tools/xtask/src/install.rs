@@ -119,12 +119,13 @@ pub fn install_into(built: &Built, prefix: &Prefix) -> Result<()> {
         let folder = if name.ends_with(".h") { "include" } else { "share/twill/fortran" };
         prefix.write(&format!("{folder}/{name}"), text.as_bytes(), READABLE)?;
     }
-    for (name, text) in [
-        ("twill", include_str!("../files/twill.pc")),
-        ("twill-fort", include_str!("../files/twill-fort.pc")),
+    let version = env!("CARGO_PKG_VERSION");
+    for (path, text) in [
+        ("lib/pkgconfig/twill.pc", include_str!("../files/twill.pc")),
+        ("lib/pkgconfig/twill-fort.pc", include_str!("../files/twill-fort.pc")),
+        (&format!("share/modulefiles/twill/{version}"), include_str!("../files/modulefile")),
     ] {
-        let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
-        prefix.write(&format!("lib/pkgconfig/{name}.pc"), text.as_bytes(), READABLE)?;
+        prefix.write(path, text.replace("@VERSION@", version).as_bytes(), READABLE)?;
     }
     // For `twill doctor`.
     let unsupported: String = unsupported_extensions().flat_map(|name| [name, "\n"]).collect();

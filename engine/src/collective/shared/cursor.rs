@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use twill_profile::record;
+
 use super::{
     pool::{SegmentSlot, sets_up_at_once},
     ring::{Flag, Header, INLINE, Ring},
@@ -11,6 +13,7 @@ use super::{
 use crate::{
     Result,
     collective::{memory::Span, subteam::Subteam},
+    group::Address,
     worker::until,
 };
 
@@ -311,6 +314,9 @@ impl<'a> Cursor<'a> {
             polls = polls.saturating_add(1);
             let spin = || self.spin(self.ring.header(rank, step), step, bytes);
             if let Some(flag) = if polls == 1 { spin() } else { poll_flag() } {
+                if polls > 1 && record::is_on() {
+                    self.record_end_of_wait(rank);
+                }
                 return Some(flag);
             }
             if polls < POLLS_BEFORE_WAKE_REQUEST
@@ -325,6 +331,13 @@ impl<'a> Cursor<'a> {
                 Some(Flag::new(step, 0, true, true))
             })
         })
+    }
+
+    #[cold]
+    fn record_end_of_wait(&self, rank: usize) {
+        let peer = self.team.call.team.group.address(self.team.subgroup.global(rank));
+        record::waits::heard_from(peer.and_then(Address::own_rank));
+        record::waits::busy();
     }
 
     #[cold]

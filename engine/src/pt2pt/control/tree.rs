@@ -63,13 +63,23 @@ impl Tree<'_> {
     pub(crate) async fn gather<T: Content>(&self, mine: Result<Vec<T>>) -> Option<Result<Vec<T>>> {
         // Only the bytes that its items take bound the work of reading a list with a damaged length.
         const { assert!(size_of::<T>() > 0, "for no items, give an empty list of `Nothing`") };
+        let append = |mut all: Vec<T>, theirs| {
+            all.extend(theirs);
+            Ok(all)
+        };
+        self.reduce(mine, append).await
+    }
+
+    /// As [`Self::gather`], with one value that each member makes of its own and its children's.
+    pub(crate) async fn reduce<T: Content>(
+        &self,
+        mine: Result<T>,
+        merge: impl Fn(T, T) -> Result<T>,
+    ) -> Option<Result<T>> {
         let mut all = self.check().and(mine);
         for child in self.children() {
-            let theirs = self.with(child).read::<Vec<T>>(self.engine).await;
-            all = all.and_then(|mut all| {
-                all.extend(theirs?);
-                Ok(all)
-            });
+            let theirs = self.with(child).read::<T>(self.engine).await;
+            all = all.and_then(|all| merge(all, theirs?));
         }
         let Some(parent) = self.parent() else { return Some(all) };
         // If the parent is lost, the broadcast fails.

@@ -3,23 +3,43 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use twill_transport::{
-    Activity, Error, Header, Kind, Limits, Link, Operation, Region, Sent, Transfer, TransferId,
+    Activity, Error, Header, Limits, Link, Operation, Region, Sent, Transfer, TransferId,
 };
 
-use super::{Counters, Protocol};
+use super::{Counters, Protocol, Traffic};
 use crate::pt2pt::{PacketType, Rts};
 
 pub(super) struct CountingLink {
-    pub link: Box<dyn Link>,
-    pub kind: Kind,
-    pub counters: Arc<Counters>,
+    link: Box<dyn Link>,
+    traffic: Arc<Traffic>,
+    counters: Arc<Counters>,
+    /// Its part of [`Counters::transfers`].
+    transfers: usize,
+}
+
+impl Drop for CountingLink {
+    fn drop(&mut self) {
+        self.end_transfers(self.transfers);
+    }
 }
 
 impl CountingLink {
+    pub(super) fn new(link: Box<dyn Link>, traffic: Arc<Traffic>, counters: Arc<Counters>) -> Self {
+        Self { link, traffic, counters, transfers: 0 }
+    }
+
     fn count(&self, protocol: Protocol, len: usize) {
-        let [messages, bytes] = &self.counters.traffic[self.kind as usize][protocol as usize];
-        messages.fetch_add(1, Relaxed);
-        bytes.fetch_add(len as u64, Relaxed);
+        let [messages, bytes] = &self.traffic.sent[protocol as usize];
+        messages.store(messages.load(Relaxed) + 1, Relaxed);
+        bytes.store(bytes.load(Relaxed) + len as u64, Relaxed);
+    }
+
+    /// Some may have started before the counting did.
+    fn end_transfers(&mut self, ended: usize) {
+        if let ended @ 1.. = ended.min(self.transfers) {
+            self.transfers -= ended;
+            self.counters.transfers.fetch_sub(ended, Relaxed);
+        }
     }
 
     /// `payload` is given unless it is written in place, which an RTS never is.
@@ -78,6 +98,8 @@ impl Link for CountingLink {
             _ => Protocol::Atomic,
         };
         self.count(protocol, transfer.local.len);
+        self.transfers += 1;
+        self.counters.transfers.fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -85,6 +107,12 @@ impl Link for CountingLink {
         &mut self,
         ended: &mut dyn FnMut(TransferId, Result<(), Error>),
     ) -> Result<Activity, Error> {
-        self.link.advance(ended)
+        let mut count = 0;
+        let activity = self.link.advance(&mut |id, result| {
+            count += 1;
+            ended(id, result);
+        });
+        self.end_transfers(count);
+        activity
     }
 }

@@ -4,6 +4,8 @@ mod cancel;
 mod payload;
 mod start;
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use twill_diagnosis::SendBlocker;
 use twill_transport::{Access, Header, RegisteredMemory, Sent};
 
@@ -218,6 +220,11 @@ impl Endpoint {
                 len,
                 "no credit, so a short send uses rendezvous"
             );
+            engine
+                .protocols
+                .counters
+                .get()
+                .inspect(|it| _ = it.sends_without_credit.fetch_add(1, Relaxed));
             connection.starved.insert(id, self.multi_fragment_sends);
             self.multi_fragment_sends += 1;
         }

@@ -23,9 +23,6 @@ use crate::{
     tree::{Root, RootAction},
 };
 
-/// Two levels then reach 1,056 hosts, and three 33,824.
-const DEFAULT_FANOUT: u32 = 32;
-
 /// What the launcher learns from its hosts.
 pub enum News {
     Report(HostId, Report),
@@ -71,7 +68,7 @@ impl Hosts {
             caches_lookups: true,
             is_scheduled: matches!(job.access.starter, Starter::Scheduler(_)),
         };
-        let fanout = job.settings.get(&LAUNCH_FANOUT).unwrap_or(DEFAULT_FANOUT);
+        let fanout = job.settings.value(&LAUNCH_FANOUT);
         Self {
             access: job.access.clone(),
             output: setup.output(),

@@ -82,7 +82,7 @@ impl Watchdog {
             listener: Listener::open(id, None, &info).ok(),
             clients: Vec::new(),
             limit: job.timeout.map(|limit| (limit, Instant::now() + limit)),
-            detects_deadlock: job.settings.get(&END_DEADLOCK) != Some(false),
+            detects_deadlock: job.settings.value(&END_DEADLOCK),
             attempt: None,
             round: None,
             rounds: 0,

@@ -129,6 +129,7 @@ impl StatusOut {
     #[inline(always)]
     pub fn report(self, outcome: &Outcome) -> Result {
         self.set(&outcome.status);
+        twill_profile::record::received(outcome.status.bytes);
         outcome.error.as_ref().map_or(Ok(()), |error| Err(error.into()))
     }
 

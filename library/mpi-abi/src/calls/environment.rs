@@ -5,6 +5,8 @@ use std::{
     sync::{LazyLock, Mutex},
     time::Instant,
 };
+use std::{fs::File, os::unix::fs::FileExt};
+use twill_profile::record;
 
 use rustix::time::{ClockId, clock_getres};
 use twill::{Info, Resource, raw::Allocation};
@@ -89,9 +91,29 @@ pub fn free_mem(base: Address) -> Result {
     Ok(())
 }
 
-/// `MPI_Pcontrol` is there for profilers to replace.
-pub fn nothing() -> Result {
+/// `further` is the address of a name at level -1, as for IPM, and otherwise anything.
+pub fn pcontrol(level: i32, further: usize) -> Result {
+    match level {
+        0 => record::set_paused(true),
+        1 => {
+            record::set_paused(false);
+            record::begin_region(1);
+        }
+        -1 => record::end_region(1, || name_at(further).unwrap_or("1".into())),
+        3.. => record::begin_region(level.unsigned_abs()),
+        ..=-3 => record::end_region(level.unsigned_abs(), || level.unsigned_abs().to_string()),
+        _ => {}
+    }
     Ok(())
+}
+
+/// The text at `address`, if there is any. The kernel reads it, since a program may pass none.
+fn name_at(address: usize) -> Option<String> {
+    static MEMORY: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/mem").ok());
+    let mut bytes = [0; 64];
+    let len = MEMORY.as_ref()?.read_at(&mut bytes, address as u64).ok()?;
+    let name = bytes[..len].split(|&it| it == 0).next()?.utf8_chunks().next()?.valid();
+    (!name.is_empty()).then(|| name.into())
 }
 
 pub fn abi_get_version(major: Out, minor: Out) -> Result {

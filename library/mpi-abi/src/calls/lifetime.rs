@@ -69,8 +69,7 @@ pub unsafe fn init(_argc: Address, _argv: Address) -> Result {
 }
 
 pub unsafe fn init_thread(_argc: Address, _argv: Address, required: i32, provided: Out) -> Result {
-    let mut levels = process::thread_levels().map(|(level, _)| level).into_iter();
-    let level = levels.find(|&level| level >= required).unwrap_or(ABI.THREAD_MULTIPLE);
+    let level = process::level_for(required);
     start(level)?;
     provided.set(level)
 }

@@ -8,6 +8,7 @@ mod fortran;
 mod functions;
 mod header;
 mod linker;
+mod profile;
 mod rust;
 
 pub use constants::{Constant, constants};

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::{
     Constant, Function, HANDLES, Parameter, constants, constants::MARKERS, functions,
-    functions::Form, unsupported_extensions,
+    functions::Form, profile::recorded, unsupported_extensions,
 };
 
 /// The type `Abi`, with a field for each constant, its two values, and the error classes' names.
@@ -55,7 +55,9 @@ pub fn entry_source() -> String {
 fn entry_point(function: &Function) -> String {
     let name = function.c_name();
     let declare = |p: &Parameter| format!("r#{}: {}", p.name(), rust_type(p.base, p.depth()));
-    let parameters: Vec<_> = function.parameters.iter().map(declare).collect();
+    let mut parameters: Vec<_> = function.parameters.iter().map(declare).collect();
+    // A first further argument is in the register of a declared one.
+    parameters.extend(function.variadic.then(|| "further: usize".into()));
     let (owner, parameters) = (owner(function), parameters.join(", "));
     let target = function.target;
     let (returns, body) = match (function.returns, given_handler(function)) {
@@ -72,6 +74,7 @@ fn entry_point(function: &Function) -> String {
             ("i32", if function.fast { with_fast_path(function, &parameters, &body) } else { body })
         }
     };
+    let body = recorded(function, body);
     format!(
         "#[unsafe(no_mangle)]\nunsafe extern \"C-unwind\" fn P{name}({parameters}) -> {returns} {{\n{body}\n}}\n"
     )

@@ -7,5 +7,6 @@ mod install;
 mod interface;
 mod loading;
 mod prebuilt;
+mod profile;
 mod programs;
 mod wrappers;

@@ -52,6 +52,7 @@ programs! {
     neighbours_exchange_on_every_topology: "topologies",
     partitions_are_sent_one_by_one: "partitioned",
     infos_attributes_and_queries_work: "environment",
+    tools_read_and_write_settings_and_read_queues_and_counters: "tools",
     every_access_works_in_every_epoch_and_window: "one_sided",
     a_passive_target_need_not_call_mpi: "passive_target",
     windows_answer_queries_and_refuse_misuse: "windows",

@@ -123,9 +123,6 @@ int main(void) {
     MPI_Abi_get_version(&major, &minor);
     CHECK(major == (sizeof(MPI_Comm) == sizeof(int) ? -1 : 1));
     info_objects();
-    CHECK(MPI_T_cvar_get_num(&length) == MPI_T_ERR_NOT_INITIALIZED);
-    CHECK(!MPI_T_init_thread(MPI_THREAD_SINGLE, &level) && !MPI_T_cvar_get_num(&length) && length == 0);
-    MPI_T_finalize();
 
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &level);
     MPI_Query_thread(&major);

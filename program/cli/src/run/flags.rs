@@ -186,6 +186,8 @@ pub const FLAGS: &[(Flag, Takes, &[&str])] = &[
     (Flag::Prefix, One, &["prefix"]),
     (Flag::Timeout, One, &["timeout"]),
     (Flag::Setting("TWILL_CHECK"), Fixed("1"), &["check"]),
+    (Flag::Setting("TWILL_PROFILE"), One, &["profile"]),
+    (Flag::Setting("TWILL_TIMELINE"), One, &["timeline"]),
     (Flag::Setting("TWILL_STATS"), Fixed("1"), &["stats"]),
     (Flag::Setting("TWILL_SHOW_TRANSPORTS"), Fixed("1"), &["show-transports", "prot"]),
     (FAULT_TOLERANT, Fixed("1"), &["fault-tolerant", "disable-auto-cleanup", "enable-recovery"]),

@@ -15,10 +15,12 @@ mod text;
 pub(crate) mod usage;
 mod variables;
 
-use std::{env, ffi::OsString, io::Write, process::ExitCode};
+use std::{env, ffi::OsString, io::Write, path::Path, process::ExitCode};
 
 use options::Invocation;
 use twill_launcher::OnBrokenPipe;
+use twill_profile::store;
+use twill_transport::settings::PROFILE;
 
 /// The status for a command line or setting that cannot be used.
 const USAGE: u8 = 2;
@@ -41,9 +43,22 @@ pub(crate) fn launch(words: &[OsString], on_broken_pipe: OnBrokenPipe) -> ExitCo
                 let list = twill_diagnosis::visible(&ignored.join(", "));
                 eprintln!("twill: ignoring what is for another MPI library: {list}");
             }
-            twill_launcher::run(*job, on_broken_pipe).unwrap_or_else(|error| fail(1, error))
+            let profile = job.settings.get(&PROFILE);
+            profile.as_deref().inspect(|it| store::remove_parts(it));
+            let status =
+                twill_launcher::run(*job, on_broken_pipe).unwrap_or_else(|error| fail(1, error));
+            profile.as_deref().inspect(|it| finish_profile(it));
+            status
         }
         Ok(Invocation::Print(text)) => std::io::stdout().write_all(text.as_bytes()).is_err().into(),
         Err(error) => fail(USAGE, error),
     })
+}
+
+/// Makes the profile of a job that did not finalize, from what its ranks have left.
+fn finish_profile(file: &Path) {
+    let Some(parts) = store::read_parts(file) else { return };
+    let (profile, written) = store::finish(parts, Some(file));
+    eprint!("{}", twill_profile::summary(&profile));
+    written.unwrap_or_else(|error| crate::print_error(&error.into()));
 }

@@ -187,6 +187,12 @@ impl Options {
             Flag::Setting(name) if !is_on_command_line => {
                 all.launch.environment.insert(0, (name.into(), value.clone()))
             }
+            // The ranks may start in another directory.
+            Flag::Setting(name @ ("TWILL_PROFILE" | "TWILL_TIMELINE")) => {
+                let path = std::path::absolute(value)
+                    .with_context(|| format!("{text:?} is no file's name"))?;
+                all.launch.environment.push((name.into(), path.into()))
+            }
             Flag::Setting(name) => all.launch.environment.push((name.into(), value.clone())),
             Flag::Hosts => self.hosts.entries.extend(host_entries(text)?),
             Flag::HostRanges => {

@@ -72,7 +72,11 @@ fn for_the_job() -> Vec<Arg> {
             "After this, such as 90 or 10min, report what each rank waits for and exit with 124",
         ),
         switch("check", "Compare the arguments of collectives, and list what is left at the end"),
-        switch("stats", "End with the traffic, the longest queues and the algorithms used"),
+        option("profile", &["FILE"], "Say where the time went, and write the profile to FILE")
+            .value_hint(ValueHint::FilePath),
+        option("timeline", &["FILE"], "Write the longest calls to FILE, for Perfetto")
+            .value_hint(ValueHint::FilePath),
+        switch("stats", "End with the profile's summary and all its counters"),
         switch("prepend-rank", "Start each line of output with its rank").short('l'),
         option(
             "rsh",

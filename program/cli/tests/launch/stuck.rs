@@ -190,13 +190,19 @@ fn statistics_count_messages_queues_and_algorithms() {
     let table = run(command.args(rank_command("stuck:traffic"))).succeeds().stderr;
     let rows: Vec<_> =
         table.lines().map(|it| Vec::from_iter(it.split_whitespace()).join(" ")).collect();
-    for row in
-        ["tcp eager 31 242", "tcp rendezvous 1 1048576", "posted receives 1 1", "scan doubling 2"]
-    {
-        assert!(rows.iter().any(|it| it == row), "no {row:?} in:\n{table}");
+    for row in [
+        "tcp_eager_messages 31 ",
+        "tcp_eager_bytes 242 ",
+        "tcp_rendezvous_bytes 1048576 1048576 0",
+        "most_posted_receives 2 1 0",
+        "scan_doubling_runs 2 1 0",
+    ] {
+        assert!(rows.iter().any(|it| it.starts_with(row)), "no {row:?} in:\n{table}");
     }
     // The large message is unexpected too, if it comes before its receive.
-    let is_longest =
-        |it: &String| ["unexpected messages 30 1", "unexpected messages 31 1"].contains(&&**it);
+    let is_longest = |it: &String| {
+        it.starts_with("most_unexpected_messages")
+            && [" 30 1", " 31 1"].iter().any(|end| it.ends_with(end))
+    };
     assert!(rows.iter().any(is_longest), "{table}");
 }

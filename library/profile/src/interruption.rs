@@ -1,0 +1,98 @@
+//! Lets a process leave its part when it exits without finalizing, or is told to end.
+
+use std::{
+    ffi::c_int,
+    io::{self, Read},
+    os::fd::IntoRawFd,
+    sync::{Mutex, OnceLock},
+};
+
+pub(crate) const SIGNALLED: &str = "a signal ended it";
+
+type Action = Box<dyn FnOnce(&str) + Send>;
+
+/// It stays locked while the action runs, so nobody ends the process in the middle of that.
+static ACTION: Mutex<Option<Action>> = Mutex::new(None);
+/// The process that has the action, as opposed to a child of it, and the pipe to its thread.
+static OWNER: OnceLock<(u32, c_int)> = OnceLock::new();
+
+/// Has `action` called with the reason if the process ends before [`cancel`]. A signal that the
+/// program handles or ignores is left to it.
+pub fn on_interruption(action: impl FnOnce(&str) + Send + 'static) -> io::Result<()> {
+    replace(Some(Box::new(action)));
+    if OWNER.get().is_some() {
+        return Ok(());
+    }
+    let (mut reader, writer) = io::pipe()?;
+    // The action allocates, which a signal handler must not.
+    let serve = move || {
+        let mut signal = [0];
+        if reader.read_exact(&mut signal).is_ok() {
+            interrupt(&format!("{SIGNALLED} (number {})", signal[0]));
+            end_by(signal[0].into());
+        }
+    };
+    // SAFETY: all pointers are to locals, the handlers live for good, and the mask is restored.
+    unsafe {
+        let [mut all, mut mask] = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        // The thread inherits the mask, and so takes none of the program's signals.
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut mask);
+        let spawned = std::thread::Builder::new().name("twill-profile".into()).spawn(serve);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut());
+        spawned?;
+        OWNER.get_or_init(|| (std::process::id(), writer.into_raw_fd()));
+        libc::atexit(at_exit);
+        for signal in [libc::SIGTERM, libc::SIGINT] {
+            let mut current: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut current);
+            if current.sa_sigaction == libc::SIG_DFL {
+                libc::signal(signal, at_signal as extern "C" fn(c_int) as usize);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Drops the action.
+pub fn cancel() {
+    replace(None);
+}
+
+fn replace(action: Option<Action>) {
+    ACTION.lock().into_iter().zip([action]).for_each(|(mut it, new)| *it = new);
+}
+
+/// Calls the action, unless that was done or cancelled.
+pub fn interrupt(reason: &str) {
+    if is_owner()
+        && let Ok(mut action) = ACTION.lock()
+        && let Some(action) = action.take()
+    {
+        action(reason);
+    }
+}
+
+fn is_owner() -> bool {
+    OWNER.get().is_some_and(|it| it.0 == std::process::id())
+}
+
+extern "C" fn at_exit() {
+    interrupt("a rank exited");
+}
+
+extern "C" fn at_signal(signal: c_int) {
+    // SAFETY: it writes one byte of a local, to a pipe that is never closed.
+    let tell = |it: &(u32, c_int)| unsafe { libc::write(it.1, [signal as u8].as_ptr().cast(), 1) };
+    if !is_owner() || OWNER.get().map(tell) != Some(1) {
+        end_by(signal);
+    }
+}
+
+fn end_by(signal: c_int) {
+    // SAFETY: neither call touches memory, and both may be made in a handler.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::kill(libc::getpid(), signal);
+    }
+}
