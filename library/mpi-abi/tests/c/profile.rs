@@ -4,11 +4,16 @@ use std::{fs, process::Command, sync::LazyLock};
 
 use serde_json::Value;
 use tempfile::TempDir;
-use twill_mpi_table::Abi;
 
-use crate::install::{Program, launcher, source};
+use crate::install::{PREFIX, Program, launcher, source};
 
-static SLOW: LazyLock<Program> = LazyLock::new(|| Program::build("slow", Abi::Standard));
+static SLOW: LazyLock<Program> = LazyLock::new(|| {
+    Program::build_with("slow", |_| {
+        let mut compiler = Command::new(PREFIX.join("bin/mpicc"));
+        compiler.arg("-g");
+        compiler
+    })
+});
 
 struct Profiled {
     status: Option<i32>,

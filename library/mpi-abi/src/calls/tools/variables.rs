@@ -79,7 +79,7 @@ impl Variable {
 
     /// Whether it is an `unsigned`, and no `unsigned long long`.
     pub(super) fn is_narrow(&self) -> bool {
-        matches!(self.source, Source::Length(_) | Source::BySource(_))
+        matches!(self.source, Source::Length(_))
     }
 
     /// Has it counted from now on.
