@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use twill_transport::{
-    Activity, Error, Header, Limits, Link, ProcessName, Region, Sent, Transfer, TransferId,
-    valgrind,
+    Activity, Error, Header, Limits, Link, ProcessName, Region, RemoteKey, Sent, Transfer,
+    TransferId, valgrind,
 };
 
 use crate::{
@@ -187,6 +187,10 @@ impl Link for RingLink {
         let mapped = || self.transfers.memory.shares_heaps() && heap::offset_of(buffer).is_some();
         self.limits.min_get != usize::MAX && buffer.len >= min_get(self.producer.threshold())
             || buffer.len > MAX_PAYLOAD && mapped()
+    }
+
+    fn gets_through_kernel(&self, remote: RemoteKey) -> bool {
+        RemoteAddress::from(remote).offset.is_none() || !self.transfers.memory.shares_heaps()
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {

@@ -261,7 +261,7 @@ pub(super) async fn reduce(team: Subteam<'_>, vectors: Vectors<'_>, root: usize)
         return vectors.output.copy_from(vectors.input);
     }
     match plan(team, Kind::Reduce, vectors.len(), Some(vectors.reduction)).await {
-        Plan::Shared(cursor) => shared::reduce(cursor, vectors).await,
+        Plan::Shared(cursor) => shared::reduce(cursor, vectors, true).await,
         Plan::Other(Algorithm::Levels, team) => levels::reduce(team, vectors, root).await,
         Plan::Other(Algorithm::Tree, team) => flat::reduce::tree(team, vectors, root).await,
         Plan::Other(_, team) => Box::pin(flat::reduce::rabenseifner_to(team, vectors, root)).await,
@@ -274,7 +274,7 @@ pub(super) async fn allreduce(team: Subteam<'_>, vectors: Vectors<'_>) {
         return vectors.output.copy_from(vectors.input);
     }
     match plan(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)).await {
-        Plan::Shared(cursor) => shared::reduce(cursor.in_lockstep(), vectors).await,
+        Plan::Shared(cursor) => shared::reduce(cursor.in_lockstep(), vectors, false).await,
         Plan::Other(Algorithm::Levels, team) => levels::allreduce(team, vectors).await,
         Plan::Other(Algorithm::Doubling, team) => flat::reduce::doubling(team, vectors).await,
         Plan::Other(Algorithm::Ring, team) => Box::pin(flat::reduce::ring(team, vectors)).await,

@@ -364,7 +364,7 @@ pub(crate) fn cut(whole: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<B
 }
 
 /// Copies as many bytes as both buffers have.
-pub(super) fn copy(target: &Buffer, source: &Buffer) {
+pub(crate) fn copy(target: &Buffer, source: &Buffer) {
     const PIECE: usize = 4 << 10;
     let len = source.len().min(target.len());
     match (target.region(), source.region()) {

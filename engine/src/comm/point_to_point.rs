@@ -2,11 +2,11 @@
 
 use std::{future::poll_fn, ptr::NonNull, task::Poll};
 
-use twill_matching::Pattern;
+use twill_matching::{Envelope, Pattern};
 
 use super::Comm;
 use crate::{
-    Buffer, Error, ErrorClass, Result,
+    Buffer, Error, ErrorClass, Result, collective,
     error::fail,
     group::Address,
     pt2pt::{Halt, Rts, SendFlags},
@@ -187,6 +187,12 @@ impl Comm {
     /// The blocking form of [`Self::exchange`].
     #[inline(always)]
     pub fn sendrecv(&self, outgoing: (Buffer, u32, i32), incoming: (Buffer, u32, i32)) -> Outcome {
+        if outgoing.1 == incoming.1
+            && self.targets().address(outgoing.1) == Some(self.engine().me())
+            && let Some(status) = self.copy_to_self(&outgoing, &incoming)
+        {
+            return status.into();
+        }
         let (buffer, source, tag) = incoming;
         match self.start_exchange(outgoing, (source, tag), false) {
             Ok(send) if send.is_shared() => self.recv(buffer, source, tag),
@@ -195,6 +201,21 @@ impl Comm {
             }
             Err(error) => error.into(),
         }
+    }
+
+    /// An exchange with this rank itself, as across a periodic boundary, unless it needs matching.
+    #[inline(never)]
+    fn copy_to_self(
+        &self,
+        (data, rank, tag): &(Buffer, u32, i32),
+        (buffer, _, wanted): &(Buffer, u32, i32),
+    ) -> Option<Status> {
+        self.valid_target(data, *rank, *tag)?;
+        let fits = [*tag, ANY_TAG].contains(wanted) && data.len() <= buffer.len();
+        (fits && self.engine().is_next_to_match(&self.0.context)).then(|| {
+            collective::copy(buffer, data);
+            Status::of(Envelope { source: *rank, tag: *tag }, data.len())
+        })
     }
 
     /// Sends and receives at once, so that a ring of such calls cannot deadlock.

@@ -5,7 +5,7 @@ use twill_matching::{Envelope, Pattern};
 use super::{Comm, point_to_point::FROM_NO_PROCESS};
 use crate::{
     Buffer, Result,
-    pt2pt::{Context, Receive, Unexpected, probe_key},
+    pt2pt::{Context, ContextCell, Engine, Receive, Unexpected, probe_key},
     worker::{Request, Status, WaitReason, is_collecting, report_key, with_wait_reason},
 };
 
@@ -20,7 +20,16 @@ pub struct Message {
 /// The status of a message, and the message itself if a matched probe has taken it.
 type Probed = (Status, Option<Unexpected>);
 
+#[inline(always)]
 fn probe_context(context: &mut Context, pattern: Pattern, take: bool) -> Option<Result<Probed>> {
+    if context.has_no_message_or_fault() && !is_collecting() {
+        return None;
+    }
+    search(context, pattern, take)
+}
+
+#[inline(never)]
+fn search(context: &mut Context, pattern: Pattern, take: bool) -> Option<Result<Probed>> {
     let (queues, status) = (&mut context.queues, |of, it: &Unexpected| Status::of(of, it.len()));
     let found = match take {
         true => queues.take_unexpected(pattern).map(|(of, it)| (status(of, &it), Some(it))),
@@ -32,8 +41,32 @@ fn probe_context(context: &mut Context, pattern: Pattern, take: bool) -> Option<
     found.map(Ok).or_else(|| context.failure_for(pattern).map(Err))
 }
 
+#[inline(always)]
+fn probe_once(
+    engine: &Engine,
+    context: &ContextCell,
+    pattern: Pattern,
+    take: bool,
+) -> Option<Result<Probed>> {
+    #[cold]
+    fn when_free(
+        engine: &Engine,
+        context: &ContextCell,
+        pattern: Pattern,
+        take: bool,
+    ) -> Option<Result<Probed>> {
+        engine.block_on_probe(engine.query(context, move |_, it| probe_context(it, pattern, take)))
+    }
+
+    match context.enter() {
+        Some(mut context) => probe_context(&mut context, pattern, take),
+        None => when_free(engine, context, pattern, take),
+    }
+}
+
 impl Comm {
     /// Describes the message that a receive would match, if there is one.
+    #[inline]
     pub fn iprobe(&self, source: u32, tag: i32) -> Result<Option<Status>> {
         Ok(self.poll_probe(source, tag, false)?.map(|(status, _)| status))
     }
@@ -57,19 +90,18 @@ impl Comm {
         Message { comm: self.clone(), status, content }
     }
 
+    #[inline(always)]
     fn poll_probe(&self, source: u32, tag: i32, take: bool) -> Result<Option<Probed>> {
         let Some(pattern) = self.check_pattern(source, tag)? else {
             return Ok(Some((FROM_NO_PROCESS, None)));
         };
         let (engine, context) = (self.engine(), &self.receiving_shard(source, tag)?.0.context);
         engine.vcis.attend(|| context.placement.arrivals());
-        let probe = move |_: &_, it: &mut _| probe_context(it, pattern, take);
-        let once = || engine.block_on_probe(engine.query(context, probe));
-        let again = || {
-            engine.progress();
-            once()
-        };
-        once().or_else(again).transpose()
+        if let Some(found) = probe_once(engine, context, pattern, take) {
+            return found.map(Some);
+        }
+        engine.progress();
+        probe_once(engine, context, pattern, take).transpose()
     }
 
     async fn wait_for_probe(&self, source: u32, tag: i32, take: bool) -> Result<Probed> {

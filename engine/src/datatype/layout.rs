@@ -34,6 +34,10 @@ pub(super) struct Repeat {
 pub(super) struct List {
     pub entries: Vec<Entry>,
     size: usize,
+    /// Whether every entry is a run.
+    pub is_flat: bool,
+    /// Their length, if they are all runs of the same.
+    pub run: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -127,6 +131,10 @@ impl List {
         for entry in &mut self.entries {
             entry.offset = entry.offset.wrapping_sub(offset);
         }
+        self.is_flat = self.entries.iter().all(|it| matches!(it.shape, Shape::Run(_)));
+        let len = self.entries[0].shape.size();
+        self.run =
+            (self.is_flat && self.entries.iter().all(|it| it.shape.size() == len)).then_some(len);
         // `shrink_to_fit` would abort without memory, where the spare capacity can just stay.
         if self.entries.len() < self.entries.capacity()
             && let Ok(mut exact) = fallible::with_capacity(self.entries.len())

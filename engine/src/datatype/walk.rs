@@ -5,7 +5,7 @@ use std::ptr::{self, with_exposed_provenance_mut};
 
 use super::Datatype;
 use super::derived::Map;
-use super::layout::Shape;
+use super::layout::{Entry, List, Shape};
 use crate::Scatter;
 
 /// What happens to each run of bytes, in packed order.
@@ -16,6 +16,30 @@ trait Visitor {
     fn runs(&mut self, mut address: usize, len: usize, stride: isize, count: usize) {
         for _ in 0..count {
             self.run(address, len);
+            address = address.wrapping_add_signed(stride);
+        }
+    }
+
+    /// Runs of `len` bytes at the offsets of `entries`.
+    #[inline(always)]
+    fn scattered(&mut self, address: usize, len: usize, entries: &[Entry]) {
+        entries.iter().for_each(|it| self.run(address.wrapping_add_signed(it.offset), len));
+    }
+
+    /// `count` records of `size` packed bytes, `stride` apart, whose `fields` are runs.
+    #[inline(always)]
+    fn records(
+        &mut self,
+        mut address: usize,
+        fields: &[Entry],
+        _size: usize,
+        stride: isize,
+        count: usize,
+    ) {
+        for _ in 0..count {
+            fields
+                .iter()
+                .for_each(|it| self.run(address.wrapping_add_signed(it.offset), it.shape.size()));
             address = address.wrapping_add_signed(stride);
         }
     }
@@ -71,30 +95,44 @@ impl Datatype {
 struct Copier<const PACK: bool>(*mut u8);
 
 impl<const PACK: bool> Copier<PACK> {
-    /// Copies runs of `N` bytes, unrolled by four.
+    /// Copies `len` bytes between each of `places` and the packed bytes, which are `step` apart. The
+    /// length is looked at once, so that each copy is one or two moves.
     #[inline(always)]
-    fn exact<const N: usize>(&mut self, mut at: usize, stride: isize, count: usize) {
-        let mut packed = self.0;
-        let mut step = |at: &mut usize| {
-            Self::copy(*at, packed, N);
-            (*at, packed) = (at.wrapping_add_signed(stride), packed.wrapping_add(N));
-        };
-        (0..count / 4).for_each(|_| (0..4).for_each(|_| step(&mut at)));
-        (0..count % 4).for_each(|_| step(&mut at));
-        self.0 = packed;
+    fn each(packed: *mut u8, step: usize, len: usize, places: impl Iterator<Item = usize>) {
+        match len {
+            1 => Self::exact::<1>(packed, step, places),
+            4 => Self::exact::<4>(packed, step, places),
+            8 => Self::exact::<8>(packed, step, places),
+            16 => Self::exact::<16>(packed, step, places),
+            2..4 => Self::short::<2>(packed, step, len, places),
+            5..8 => Self::short::<4>(packed, step, len, places),
+            9..16 => Self::short::<8>(packed, step, len, places),
+            17..32 => Self::short::<16>(packed, step, len, places),
+            32..=64 => Self::short::<32>(packed, step, len, places),
+            _ => places
+                .enumerate()
+                .for_each(|(n, at)| Self::copy(at, packed.wrapping_add(n * step), len)),
+        }
     }
 
-    /// Copies runs whose length is from `N` to twice that, as two moves that may overlap.
     #[inline(always)]
-    fn short<const N: usize>(&mut self, mut at: usize, len: usize, stride: isize, count: usize) {
-        let mut packed = self.0;
-        for _ in 0..count {
+    fn exact<const N: usize>(packed: *mut u8, step: usize, places: impl Iterator<Item = usize>) {
+        places.enumerate().for_each(|(n, at)| Self::copy(at, packed.wrapping_add(n * step), N));
+    }
+
+    /// For a length from `N` to twice that: two moves that may overlap.
+    #[inline(always)]
+    fn short<const N: usize>(
+        mut packed: *mut u8,
+        step: usize,
+        len: usize,
+        places: impl Iterator<Item = usize>,
+    ) {
+        for at in places {
             Self::copy(at, packed, N);
             Self::copy(at + (len - N), packed.wrapping_add(len - N), N);
-            packed = packed.wrapping_add(len);
-            at = at.wrapping_add_signed(stride);
+            packed = packed.wrapping_add(step);
         }
-        self.0 = packed;
     }
 
     #[inline(always)]
@@ -113,26 +151,52 @@ impl<const PACK: bool> Visitor for Copier<PACK> {
     }
 
     #[inline(always)]
-    fn runs(&mut self, mut address: usize, len: usize, stride: isize, count: usize) {
-        match len {
-            1 => self.exact::<1>(address, stride, count),
-            4 => self.exact::<4>(address, stride, count),
-            8 => self.exact::<8>(address, stride, count),
-            16 => self.exact::<16>(address, stride, count),
-            2..4 => self.short::<2>(address, len, stride, count),
-            5..8 => self.short::<4>(address, len, stride, count),
-            9..16 => self.short::<8>(address, len, stride, count),
-            17..32 => self.short::<16>(address, len, stride, count),
-            32..=64 => self.short::<32>(address, len, stride, count),
-            _ => {
-                for _ in 0..count {
-                    Self::copy(address, self.0, len);
-                    self.0 = self.0.wrapping_add(len);
-                    address = address.wrapping_add_signed(stride);
-                }
+    fn runs(&mut self, address: usize, len: usize, stride: isize, count: usize) {
+        Self::each(self.0, len, len, strided(address, stride, count));
+        self.0 = self.0.wrapping_add(len * count);
+    }
+
+    #[inline(never)]
+    fn scattered(&mut self, address: usize, len: usize, entries: &[Entry]) {
+        Self::each(
+            self.0,
+            len,
+            len,
+            entries.iter().map(|it| address.wrapping_add_signed(it.offset)),
+        );
+        self.0 = self.0.wrapping_add(len * entries.len());
+    }
+
+    /// Goes field by field through as many records as stay in the nearest cache.
+    #[inline(never)]
+    fn records(
+        &mut self,
+        address: usize,
+        fields: &[Entry],
+        size: usize,
+        stride: isize,
+        count: usize,
+    ) {
+        const BATCH: usize = 32;
+        for first in (0..count).step_by(BATCH) {
+            let (at, count) = (advanced(address, stride, first), BATCH.min(count - first));
+            for Entry { before, offset, shape } in fields {
+                let places = strided(at.wrapping_add_signed(*offset), stride, count);
+                Self::each(self.0.wrapping_add(*before), size, shape.size(), places);
             }
+            self.0 = self.0.wrapping_add(size * count);
         }
     }
+}
+
+#[inline(always)]
+fn advanced(at: usize, stride: isize, items: usize) -> usize {
+    at.wrapping_add(items.wrapping_mul(stride as usize))
+}
+
+#[inline(always)]
+fn strided(at: usize, stride: isize, count: usize) -> impl Iterator<Item = usize> {
+    (0..count).map(move |item| advanced(at, stride, item))
 }
 
 /// Visits `len` packed bytes of the shape at `at`, after skipping `skip`. `len` is not zero.
@@ -141,12 +205,12 @@ fn walk(shape: &Shape, at: usize, skip: usize, len: usize, visitor: &mut impl Vi
     match shape {
         Shape::Run(_) => visitor.run(at.wrapping_add(skip), len),
         Shape::Repeat(repeat) => walk_repeat(&repeat.item, repeat.stride, at, skip, len, visitor),
-        Shape::List(list) => walk_list(&list.entries, at, skip, len, visitor),
+        Shape::List(list) => walk_list(list, at, skip, len, visitor),
     }
 }
 
 fn walk_list(
-    entries: &[super::layout::Entry],
+    List { entries, run, .. }: &List,
     at: usize,
     mut skip: usize,
     mut len: usize,
@@ -154,12 +218,17 @@ fn walk_list(
 ) {
     let first = if skip == 0 { 0 } else { entries.partition_point(|e| e.before <= skip) - 1 };
     skip -= entries[first].before;
-    for entry in &entries[first..] {
-        let part = len.min(entry.shape.size() - skip);
-        walk(&entry.shape, at.wrapping_add_signed(entry.offset), skip, part, visitor);
-        (skip, len) = (0, len - part);
-        if len == 0 {
-            break;
+    let mut rest = &entries[first..];
+    while len != 0 {
+        if let Some(run) = run.filter(|&run| skip == 0 && len >= run) {
+            let whole;
+            (whole, rest) = rest.split_at(len / run);
+            visitor.scattered(at, run, whole);
+            len %= run;
+        } else {
+            let part = len.min(rest[0].shape.size() - skip);
+            walk(&rest[0].shape, at.wrapping_add_signed(rest[0].offset), skip, part, visitor);
+            (skip, len, rest) = (0, len - part, &rest[1..]);
         }
     }
 }
@@ -173,7 +242,7 @@ fn walk_repeat(
     visitor: &mut impl Visitor,
 ) {
     let size = item.size();
-    let advanced = |at: usize, items: usize| at.wrapping_add(items.wrapping_mul(stride as usize));
+    let advanced = |at, items| advanced(at, stride, items);
     if skip != 0 {
         (at, skip) = (advanced(at, skip / size), skip % size);
     }
@@ -181,6 +250,14 @@ fn walk_repeat(
         if skip == 0 && len >= size && matches!(item, Shape::Run(_)) {
             let whole = len / size;
             visitor.runs(at, size, stride, whole);
+            (at, len) = (advanced(at, whole), len - whole * size);
+        } else if let Shape::List(list) = item
+            && list.is_flat
+            && skip == 0
+            && len / size >= list.entries.len().min(8)
+        {
+            let whole = len / size;
+            visitor.records(at, &list.entries, size, stride, whole);
             (at, len) = (advanced(at, whole), len - whole * size);
         } else {
             let part = len.min(size - skip);

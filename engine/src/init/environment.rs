@@ -29,6 +29,10 @@ impl Clock for SystemClock {
     fn now(&self) -> Duration {
         self.0.elapsed()
     }
+
+    fn tick(&self) -> u32 {
+        rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u32
+    }
 }
 
 impl Engine {

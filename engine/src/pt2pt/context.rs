@@ -141,7 +141,7 @@ impl Context {
     }
 
     #[inline(always)]
-    fn has_no_message_or_fault(&self) -> bool {
+    pub(crate) fn has_no_message_or_fault(&self) -> bool {
         self.queues.unexpected_len() == 0 && self.faults.is_none()
     }
 

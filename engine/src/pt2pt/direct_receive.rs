@@ -14,7 +14,10 @@ use super::{
     message::Arrival,
     wire::{self},
 };
-use crate::{Buffer, worker::Status};
+use crate::{
+    Buffer,
+    worker::{ActiveTransports, Status},
+};
 
 /// The polls, a few microseconds' worth, after which the receive is posted after all.
 const MOST_POLLS: u32 = 1024;
@@ -56,6 +59,23 @@ impl Sink for DirectSink<'_> {
 }
 
 impl Engine {
+    /// Whether a message from this process to itself on `context` would be the next to match, with no
+    /// receive ahead. It can then be copied straight to its place.
+    pub(crate) fn is_next_to_match(&self, context: &Handover<Context>) -> bool {
+        let endpoint = &self.processes.peer(self.me()).endpoint;
+        let poll = |routes: &mut _, mut transports: ActiveTransports<'_>| {
+            let has_delivered = transports.poll(&mut Router { engine: self, routes });
+            if has_delivered {
+                self.wake();
+            }
+            Some(has_delivered)
+        };
+        // An earlier message goes from the backlog through the transport to the context.
+        endpoint.enter().is_some_and(|it| it.backlog.is_empty())
+            && self.poll_directly(poll) == Some(false)
+            && context.enter().is_some_and(|it| it.is_quiet() && it.is_healthy())
+    }
+
     /// Receives into `buffer`, unless that takes more than copying a message that is here, or watching
     /// the transports for a moment.
     #[inline(always)]

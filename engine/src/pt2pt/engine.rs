@@ -18,6 +18,7 @@ use super::{
     chapter::Chapters,
     control::ControlQueue,
     credit::{Account, Budget},
+    duplex::Duplex,
     endpoint::Endpoint,
     world_use::WorldUse,
     worlds,
@@ -39,6 +40,7 @@ pub struct Pt2pt {
     pub(super) budget: Budget,
     /// Each copy of a send's data that is charged to this process holds a clone.
     pub(super) send_copies: Arc<()>,
+    pub(super) duplex: Duplex,
     pub(super) control: ControlQueue,
     pub(crate) world_use: WorldUse,
     pub(super) chapters: Chapters,
@@ -112,6 +114,7 @@ impl Engine {
             Pt2pt {
                 budget,
                 send_copies: Arc::default(),
+                duplex: Duplex::default(),
                 control: ControlQueue::default(),
                 world_use: WorldUse::default(),
                 chapters: Chapters::new(chapters),

@@ -199,7 +199,7 @@ impl Engine {
             if rts.starvation().is_some() {
                 self.remove_demand(message.from, rts.len());
             }
-            let receive = RendezvousReceive::new(receive, outcome, message.id(), rts);
+            let receive = RendezvousReceive::new(self, receive, outcome, message.id(), rts);
             return self.with_endpoint(message.from, |engine, endpoint| {
                 endpoint.start_rendezvous(engine, receive)
             });

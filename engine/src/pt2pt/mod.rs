@@ -29,6 +29,7 @@ mod control;
 mod counters;
 mod credit;
 mod direct_receive;
+mod duplex;
 mod endpoint;
 mod engine;
 mod failure;

@@ -4,6 +4,7 @@ use twill_transport::{Flow, Header, Operation, Region, Transfer, TransferId};
 
 use super::{
     Engine,
+    duplex::Rendezvous,
     endpoint::{Endpoint, PendingFin, Queued, State},
     message::Receive,
     multi_fragment,
@@ -24,11 +25,22 @@ pub(super) struct RendezvousReceive {
     rts: Rts,
     /// The bytes that have arrived in fragments, once a CTS was sent.
     received: Option<usize>,
+    _counted: Rendezvous,
+    is_duplex: bool,
 }
 
 impl RendezvousReceive {
-    pub(super) fn new(receive: Receive, outcome: Outcome, send: usize, rts: Rts) -> Self {
-        Self { receive, outcome, send, rts, received: None }
+    pub(super) fn new(
+        engine: &Engine,
+        receive: Receive,
+        outcome: Outcome,
+        send: usize,
+        rts: Rts,
+    ) -> Self {
+        let (_counted, is_duplex) = engine.protocols.duplex.begin_receive();
+        // Ranks that take turns on a core save switches with a get.
+        let is_duplex = is_duplex && !engine.is_core_contended();
+        Self { receive, outcome, send, rts, received: None, _counted, is_duplex }
     }
 
     pub(super) fn fail(self, error: &Error) {
@@ -65,6 +77,7 @@ impl Endpoint {
         let receive = &mut self.in_flight.rendezvous[id];
         if let Some(remote) = receive.rts.key_for(connection.kind)
             && let Some(buffer) = receive.receive.buffer.region()
+            && !(receive.is_duplex && connection.link.gets_through_kernel(remote))
         {
             let local = Region { len: receive.wanted(), ..buffer };
             let transfer = Transfer { operation: Operation::Get, local, remote };

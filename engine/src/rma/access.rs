@@ -154,6 +154,38 @@ impl Window {
         self.issue(access, target, false).await.map(drop)
     }
 
+    /// The address of `len` bytes of a member, if loads and stores may reach them now. A put or get
+    /// is then one copy.
+    #[inline(always)]
+    pub fn mapped_target(&self, rank: u32, displacement: usize, len: usize) -> Option<*mut u8> {
+        let member = self.members.get(rank as usize).filter(|it| it.control.is_some())?;
+        let (memory, offset) = (member.mapped?, displacement.checked_mul(member.unit)?);
+        let is_inside = self.flavor != Flavor::Dynamic && offset <= member.size.checked_sub(len)?;
+        is_inside.then(|| self.open_epoch(rank))?.map(|_| memory.start.wrapping_add(offset))
+    }
+
+    /// Combines one element into a [mapped target](Self::mapped_target), and fetches the `old` one,
+    /// unless that would have to wait.
+    #[inline(always)]
+    pub fn try_fetch_and_op(
+        &self,
+        reduction: &Reduction,
+        data: &Buffer,
+        old: &Buffer,
+        rank: u32,
+        displacement: usize,
+    ) -> Option<()> {
+        let data = data.bytes()?;
+        let (start, len) = (self.mapped_target(rank, displacement, data.len())?, data.len());
+        let member = &self.members[rank as usize];
+        let control =
+            member.control.filter(|_| member.control_keys.atomics() != Atomics::Processor)?;
+        let _guard = control.try_lock_accumulate(self.engine())?;
+        // SAFETY: it is window memory, and the lock keeps other accumulates from it.
+        let target = unsafe { std::slice::from_raw_parts_mut(start, len) };
+        old.write_if_fits(target).then(|| reduction.apply(data, target))
+    }
+
     /// Starts an access, whose request completes when its buffers may be reused.
     pub async fn request(&self, access: Access, target: Target<'_>) -> Result<Request> {
         let request = self.issue(access, target, true).await?;

@@ -227,6 +227,12 @@ impl Window {
         counters.pending() == 0 && counters.unconfirmed().is_none()
     }
 
+    /// Whether the operations on `rank` are complete, and no failure waits to be reported.
+    #[inline]
+    pub(super) fn has_succeeded(&self, rank: u32) -> bool {
+        self.is_complete(Some(rank)) && !self.outstanding.has_failure.load(Acquire)
+    }
+
     /// Sends a flush to `rank`, or to all ranks, at once. Its reply confirms `posted` operations.
     #[inline(never)]
     fn confirm(

@@ -7,7 +7,7 @@ use std::sync::atomic::{
 };
 
 use super::{
-    Lock, Window,
+    Lock, Member, Window,
     wire::{Opcode, RequestHeader},
 };
 use crate::{Result, comm::NO_PROCESS, error::fail, worker::until};
@@ -106,17 +106,26 @@ impl Window {
     /// Checks that an epoch allows an access to `rank`, and returns whether that epoch is passive.
     #[inline]
     pub(super) async fn check_epoch(&self, rank: u32) -> Result<bool> {
-        match self.members[rank as usize].epoch.get() {
-            EpochState::Locked(..) => Ok(true),
-            EpochState::Started => Ok(false),
-            _ if self.passive.all_unchecked.load(Relaxed) => Ok(true),
-            _ if self.passive.all_locked.load(Relaxed) => {
+        match self.open_epoch(rank) {
+            Some(is_passive) => Ok(is_passive),
+            None if self.passive.all_locked.load(Relaxed) => {
                 Box::pin(self.lock_deferred(rank)).await.map(|()| true)
             }
-            _ if !self.passive.is_open() && self.active.try_fenced_access() => Ok(false),
-            _ => {
+            None => {
                 fail!(RmaSync, "no epoch allows access to rank {rank}; fence, start or lock first")
             }
+        }
+    }
+
+    /// As [`Self::check_epoch`], if an epoch is open and has its lock.
+    #[inline(always)]
+    pub(super) fn open_epoch(&self, rank: u32) -> Option<bool> {
+        match self.members[rank as usize].epoch.get() {
+            EpochState::Locked(..) => Some(true),
+            EpochState::Started => Some(false),
+            _ if self.passive.all_unchecked.load(Relaxed) => Some(true),
+            _ if self.passive.all_locked.load(Relaxed) || self.passive.is_open() => None,
+            _ => self.active.try_fenced_access().then_some(false),
         }
     }
 
@@ -259,6 +268,21 @@ impl Window {
         if self.prepare_flush(rank)? { self.complete(rank).await } else { Ok(()) }
     }
 
+    /// A flush of either kind, if it is valid and has nothing to wait for. Returns whether it was.
+    #[inline(always)]
+    pub fn try_flush(&self, rank: u32) -> bool {
+        let is_locked = |it: &Member| {
+            matches!(it.epoch.get(), EpochState::Locked(..))
+                || self.passive.all_locked.load(Relaxed)
+        };
+        let is_done =
+            self.members.get(rank as usize).is_some_and(is_locked) && self.has_succeeded(rank);
+        if is_done {
+            self.sync();
+        }
+        is_done
+    }
+
     /// Waits until the buffers of the accesses to `rank`, or to all, may be reused.
     #[inline]
     pub async fn flush_local(&self, rank: Option<u32>) -> Result<()> {
@@ -283,6 +307,7 @@ impl Window {
     }
 
     /// Orders this process's loads and stores with the accesses of others.
+    #[inline]
     pub fn sync(&self) {
         self.progress_if_idle();
         fence(SeqCst);

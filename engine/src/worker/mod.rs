@@ -59,7 +59,7 @@ pub(crate) use address::EndpointAddress;
 use crossbeam_utils::CachePadded;
 pub(crate) use follower::{notify_all_followers, notify_followers, report_key};
 pub(crate) use hooks::{Hooks, Protocols};
-pub(crate) use poller::{Poller, VciPoller, WakeSources};
+pub(crate) use poller::{ActiveTransports, Poller, VciPoller, WakeSources};
 pub(crate) use process_table::{EndpointId, Peer, ProcessTable};
 pub use request::{Completer, FailureWatch, Outcome, Request, Status};
 pub(crate) use request::{Origin, Slot};
@@ -88,6 +88,11 @@ use crate::{
 pub trait Clock: Send + Sync {
     /// The time since some fixed moment.
     fn now(&self) -> Duration;
+
+    /// A number that changes every few milliseconds or sooner, and may be cheaper than the time.
+    fn tick(&self) -> u32 {
+        self.now().subsec_nanos()
+    }
 
     /// Sleeps for up to `limit`, and returns how many of `watched` are ready. It may end early.
     fn sleep(&self, watched: &mut [PollFd<'_>], limit: Option<Duration>) -> usize {

@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    sync::atomic::{AtomicU8, AtomicU16, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -44,6 +44,8 @@ pub(super) struct Contention {
     /// The job's other ranks for each core, where it has more ranks than cores.
     sharers: AtomicU16,
     yields: YieldCost,
+    /// The clock's tick at the last idle test.
+    tick: AtomicU32,
 }
 
 impl Contention {
@@ -53,8 +55,8 @@ impl Contention {
     /// One in this many spins is long whatever the score, to notice that the peer runs again.
     const LONG_SPIN_EVERY: u16 = 8;
     /// The idle calls between yields.
-    const CALLS: u16 = 256;
-    const CALLS_OF_LONG_SPIN: u16 = 4096;
+    const CALLS: u16 = 1024;
+    const CALLS_OF_LONG_SPIN: u16 = 8192;
     /// The most that a rank which only waits takes of a core before it passes it on.
     const TURN: Duration = Duration::from_micros(150);
 
@@ -134,7 +136,7 @@ impl<P: Protocols> Worker<P> {
     /// Makes progress for a caller that tests instead of waiting. If there is nothing to do and
     /// the core is wanted, it yields.
     pub fn progress(&self) {
-        if self.round() || self.progress_slow_every(SLOW_PATH_INTERVAL) {
+        if self.round() || self.has_ticked() && self.progress_slow_every(SLOW_PATH_INTERVAL) {
             return self.contention.count_useful_call();
         }
         if record::is_on() && !P::is_moving_data(self) {
@@ -143,6 +145,16 @@ impl<P: Protocols> Worker<P> {
         if self.contention.count_idle_call() {
             self.yield_core();
         }
+    }
+
+    /// Whether a caller that tests should read the time, which would cost it more than its round.
+    #[inline(always)]
+    fn has_ticked(&self) -> bool {
+        if self.vcis.are_in_use() {
+            return true;
+        }
+        let (tick, last) = (self.clock.tick(), &self.contention.tick);
+        (last.load(Relaxed) != tick).then(|| last.store(tick, Relaxed)).is_some()
     }
 
     /// Tells waits how many `processors` the job has on this node.

@@ -1,6 +1,6 @@
 //! The sending side of a transport.
 
-use crate::{Error, Header, Region, Transfer, TransferId};
+use crate::{Error, Header, Region, RemoteKey, Transfer, TransferId};
 
 /// An ordered, reliable channel to one peer.
 ///
@@ -13,6 +13,12 @@ pub trait Link: Send {
     /// [`Limits::min_get`] up, and below that while the link measures fragments to be slower.
     fn favours_get(&self, buffer: Region) -> bool {
         buffer.len >= self.limits().min_get
+    }
+
+    /// Whether a get of `remote` is a copy by the processors that is slower than a plain one.
+    fn gets_through_kernel(&self, remote: RemoteKey) -> bool {
+        let _ = remote;
+        false
     }
 
     /// Sends a copy of one message, whose payload is at most [`Limits::max_payload`] bytes.

@@ -169,20 +169,20 @@ unsafe fn scratch_for(cursor: Cursor<'_>, vectors: Vectors<'_>) -> Scratch {
     unsafe { Scratch::new(cursor.team, len) }
 }
 
-/// Reduce or allreduce: the ranks that have an output get the result.
+/// Reduce, if it `has_root`, or allreduce: the ranks that have an output get the result.
 #[inline(always)]
-pub(super) async fn reduce(cursor: Cursor<'_>, vectors: Vectors<'_>) {
+pub(super) async fn reduce(cursor: Cursor<'_>, vectors: Vectors<'_>, has_root: bool) {
     let (len, unit) = (vectors.len(), vectors.reduction.unit());
     // SAFETY: it outlives the steps, which use it in turn.
     let scratch = unsafe { scratch_for(cursor, vectors) };
     if needs_slices(cursor, vectors) {
         Box::pin(reduce_in_slices(cursor, vectors, &scratch)).await;
     } else if len <= cursor.chunk() {
-        reduce_whole(cursor, vectors, &scratch).await;
+        reduce_whole(cursor, vectors, has_root, &scratch).await;
     } else {
         for chunk in pieces(len, cursor.chunk() / unit * unit) {
             let (step, published) =
-                reduce_whole(cursor, vectors.part(chunk.clone()), &scratch).await;
+                reduce_whole(cursor, vectors.part(chunk.clone()), has_root, &scratch).await;
             if is_first_of_several(&chunk, len) && !cursor.all_agree(step, published).await {
                 return;
             }
@@ -193,12 +193,19 @@ pub(super) async fn reduce(cursor: Cursor<'_>, vectors: Vectors<'_>) {
 /// Each rank publishes its operand, which fits in a chunk, and reduces all of them itself. Returns
 /// the step, and whether it was published without a failure.
 #[inline(always)]
-async fn reduce_whole(cursor: Cursor<'_>, vectors: Vectors<'_>, scratch: &Scratch) -> (u64, bool) {
+async fn reduce_whole(
+    cursor: Cursor<'_>,
+    vectors: Vectors<'_>,
+    has_root: bool,
+    scratch: &Scratch,
+) -> (u64, bool) {
     let len = vectors.len();
-    let (step, out) = cursor.begin(len).await;
-    out.copy_from(vectors.input);
-    let published = cursor.publish(step, len, true).await;
-    cursor.prefetch_next(step, len);
+    // Nobody reads a root's operand.
+    let shared = if has_root && vectors.has_output() { 0 } else { len };
+    let (step, out) = cursor.begin(shared).await;
+    out.copy_from(vectors.input.part(0..shared));
+    let published = cursor.publish(step, shared, true).await;
+    cursor.prefetch_next(step, shared);
     if vectors.has_output() {
         cursor.read_all(step, len).await;
         fold_step(cursor, step, vectors, scratch);

@@ -38,7 +38,7 @@ impl Geometry {
 
     /// For two ranks that both read in every step. Each writes where it has just read, so a cache
     /// line crosses between the cores once for each use, where in a ring it has to come back first.
-    pub const BOUNCE: Self = Self { headers: 1, chunks: 1, chunk: 16 << 10, swaps: true };
+    pub const BOUNCE: Self = Self { headers: 1, chunks: 1, chunk: 64 << 10, swaps: true };
 
     pub const fn area(self) -> usize {
         PAGE + self.chunks * self.chunk

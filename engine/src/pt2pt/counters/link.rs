@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use twill_transport::{
-    Activity, Error, Header, Limits, Link, Operation, Region, Sent, Transfer, TransferId,
+    Activity, Error, Header, Limits, Link, Operation, Region, RemoteKey, Sent, Transfer, TransferId,
 };
 
 use super::{Counters, Protocol, Traffic};
@@ -70,6 +70,10 @@ impl Link for CountingLink {
 
     fn favours_get(&self, buffer: Region) -> bool {
         self.link.favours_get(buffer)
+    }
+
+    fn gets_through_kernel(&self, remote: RemoteKey) -> bool {
+        self.link.gets_through_kernel(remote)
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) -> Sent {

@@ -14,6 +14,7 @@ use super::{
     Engine, Halt,
     counters::Queue,
     credit,
+    duplex::Rendezvous,
     endpoint::{Connection, Endpoint, Queued, State},
     multi_fragment,
     wire::{EAGER, MAX_OPEN_SENDS, PacketType, Rts},
@@ -45,7 +46,7 @@ pub(crate) struct Send {
     /// How it ends, if its context was halted while it waited for a reply.
     halted: Option<Error>,
     /// Dropped before the send completes, when the buffer is given back.
-    registration: Option<Box<RegisteredMemory>>,
+    registration: Option<Box<(RegisteredMemory, Rendezvous)>>,
     pub(super) completer: Completer,
 }
 
@@ -65,6 +66,7 @@ pub(super) struct FragmentedSend {
     receive: u64,
     offset: usize,
     end: usize,
+    _counted: Option<Rendezvous>,
     pub(super) completer: Completer,
 }
 
@@ -83,7 +85,7 @@ impl Send {
 
     pub(super) fn fail(self, error: &Error) {
         // The receiver may live, and would read whatever the buffer holds by then.
-        self.registration.iter().flat_map(|it| &it.guard).for_each(|it| it.revoke());
+        self.registration.iter().flat_map(|it| &it.0.guard).for_each(|it| it.revoke());
         self.end(error.clone());
     }
 
@@ -95,7 +97,7 @@ impl Send {
         self.registration.is_some()
     }
 
-    fn rts(&mut self, connection: &Connection) -> Rts {
+    fn rts(&mut self, engine: &Engine, connection: &Connection) -> Rts {
         if self.registration.is_none()
             && let (Some(registry), Some(region)) = (&connection.registry, self.buffer.region())
             && connection.link.favours_get(region)
@@ -103,9 +105,15 @@ impl Send {
             // SAFETY: the buffer is lent until the send completes, and the registration ends before.
             let registered = unsafe { registry.register(region, Access::Read) };
             let trace = |error: &_| tracing::debug!(%error, "a rendezvous falls back to fragments");
-            self.registration = registered.inspect_err(trace).ok().map(Box::new);
+            self.registration = registered
+                .inspect_err(trace)
+                .ok()
+                .map(|it| Box::new((it, engine.protocols.duplex.begin_send())));
         }
-        Rts::new(self.buffer.len(), self.registration.as_ref().map(|it| (connection.kind, it.key)))
+        Rts::new(
+            self.buffer.len(),
+            self.registration.as_ref().map(|it| (connection.kind, it.0.key)),
+        )
     }
 }
 
@@ -209,7 +217,7 @@ impl Endpoint {
         } else {
             let rts = match is_starved {
                 true => Rts::starved(len, self.multi_fragment_sends, connection.starved.used()),
-                false => send.rts(connection),
+                false => send.rts(engine, connection),
             };
             let header = Header { control: PacketType::Rts.with(id), ..send.header };
             connection.link.send(&header, bytemuck::bytes_of(&rts))
@@ -266,6 +274,7 @@ impl Endpoint {
             receive,
             offset: 0,
             end,
+            _counted: None,
             completer,
         });
         self.send_fragments(engine);
@@ -301,13 +310,14 @@ impl Endpoint {
         }
         match packet_type {
             PacketType::Cts => {
-                let Send { buffer, completer, .. } = send;
+                let Send { buffer, completer, registration, .. } = send;
                 let end = buffer.len().min(words[1] as usize);
                 self.in_flight.fragmented.push_back(FragmentedSend {
                     buffer,
                     receive: words[0],
                     offset: 0,
                     end,
+                    _counted: registration.map(|it| it.1),
                     completer,
                 });
                 self.schedule(engine);

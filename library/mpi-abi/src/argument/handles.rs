@@ -1,5 +1,7 @@
 //! Handles in the caller's memory, where their width depends on the ABI.
 
+use std::ops::Range;
+
 use twill::raw::fallible;
 
 use super::{FromC, check_array, not_null};
@@ -116,6 +118,34 @@ impl Handles {
         check_array(at, len, name)?;
         let stride = if ABI.is_mpich() { 1 } else { 2 };
         Ok((0..len).map(move |index| HandleCell { at: at.wrapping_add(index * stride), name }))
+    }
+
+    /// The first in `range` that is not `skipped`, with its index.
+    ///
+    /// # Safety
+    /// The array reaches to the range's end.
+    #[inline(always)]
+    pub unsafe fn next_other_than(
+        self,
+        skipped: Handle,
+        range: Range<usize>,
+    ) -> Result<Option<(usize, HandleCell)>> {
+        /// A run of so many is compared at once, in vector registers.
+        const RUN: usize = 16;
+        let HandleCell { at, name } = self.0;
+        check_array(at, range.end, name)?;
+        let find = |stride: usize| {
+            let cell = |index: usize| HandleCell { at: at.wrapping_add(index * stride), name };
+            let is_skipped = |first: usize| {
+                (first..first + RUN).fold(true, |all, it| all & (cell(it).get() == skipped))
+            };
+            let mut first = range.start;
+            while first + RUN <= range.end && cell(first).get() == skipped && is_skipped(first) {
+                first += RUN;
+            }
+            (first..range.end).map(|it| (it, cell(it))).find(|it| it.1.get() != skipped)
+        };
+        Ok(if ABI.is_mpich() { find(1) } else { find(2) })
     }
 
     /// The objects that the first `len` name.

@@ -128,12 +128,18 @@ impl StatusOut {
     /// Fills it from how an operation ended, and gives any error.
     #[inline(always)]
     pub fn report(self, outcome: &Outcome) -> Result {
-        self.set(&outcome.status);
-        twill_profile::record::received(outcome.status.bytes);
+        self.set_received(&outcome.status);
         outcome.error.as_ref().map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// The same for a receive of `datatype`, which fails if its message ends inside an element.
+    /// Sets it for a message that the call has completed.
+    #[inline(always)]
+    pub fn set_received(self, status: &Status) {
+        self.set(status);
+        twill_profile::record::received(status.bytes);
+    }
+
+    /// As [`Self::report`], for a receive of `datatype`, which fails if its message ends inside an element.
     #[inline]
     pub fn report_received(self, outcome: &Outcome, datatype: &Datatype) -> Result {
         self.report(outcome)?;

@@ -120,6 +120,7 @@ unsafe fn has_failed(request: HandleCell) -> bool {
     MpiRequest::has_failed(request.get())
 }
 
+#[inline(always)]
 unsafe fn stage(request: HandleCell) -> Result<Stage> {
     MpiRequest::stage(request.get(), request.name)
 }
@@ -199,12 +200,11 @@ pub unsafe fn all(
 
 type Complete = Vec<(usize, HandleCell)>;
 
-/// Up to `most` complete requests, or none at all if none is active. `None` if they all run on.
+/// The complete requests, or none at all if none is active. `None` if they all run on.
 unsafe fn complete(
     mode: CompletionMode,
     count: usize,
     requests: Handles,
-    most: usize,
 ) -> Result<Option<Complete>> {
     let requests = requests.cells(count)?.enumerate();
     mode.until(|| {
@@ -214,30 +214,54 @@ unsafe fn complete(
                 Stage::Complete => fallible::push(&mut complete, (index, request))?,
                 stage => running |= stage == Stage::Running,
             }
-            if complete.len() == most {
-                break;
-            }
         }
         Ok((!running || !complete.is_empty()).then_some(complete))
     })
 }
 
+type First = Option<(usize, HandleCell)>;
+
+/// As [`complete`], for the first.
+unsafe fn first_complete(
+    mode: CompletionMode,
+    count: usize,
+    requests: Handles,
+) -> Result<Option<First>> {
+    mode.until(|| {
+        let (mut from, mut running) = (0, false);
+        while let Some((index, request)) =
+            requests.next_other_than(ABI.REQUEST_NULL, from..count)?
+        {
+            match stage(request)? {
+                Stage::Complete => return Ok(Some(Some((index, request)))),
+                stage => running |= stage == Stage::Running,
+            }
+            from = index + 1;
+        }
+        Ok((!running).then_some(None))
+    })
+}
+
 unsafe fn one_of(
     mode: CompletionMode,
-    complete: Option<Complete>,
+    first: Option<First>,
     index: Out,
     status: StatusOut,
 ) -> Result {
-    let first = complete.as_ref().and_then(|complete| complete.first());
-    index.set_or_undefined(first.map(|&(index, _)| index))?;
-    if first.is_none() && complete.is_some() {
+    index.set_or_undefined(first.flatten().map(|(index, _)| index))?;
+    if let Some(None) = first {
         status.clear();
     }
-    first.map_or(Ok(()), |&(_, request)| mode.end(request, status))
+    first.flatten().map_or(Ok(()), |(_, request)| mode.end(request, status))
 }
 
 pub unsafe fn waitany(count: usize, requests: Handles, index: Out, status: StatusOut) -> Result {
-    one_of(CompletionMode::Wait, complete(CompletionMode::Wait, count, requests, 1)?, index, status)
+    one_of(
+        CompletionMode::Wait,
+        first_complete(CompletionMode::Wait, count, requests)?,
+        index,
+        status,
+    )
 }
 
 pub unsafe fn any(
@@ -248,7 +272,7 @@ pub unsafe fn any(
     flag: Out,
     status: StatusOut,
 ) -> Result {
-    let complete = complete(mode, count, requests, 1)?;
+    let complete = first_complete(mode, count, requests)?;
     index.set_or_undefined(None::<usize>)?;
     report_if_ended(complete.is_some(), flag, || one_of(mode, complete, index, status))
 }
@@ -261,7 +285,7 @@ pub unsafe fn some(
     indices: Numbers,
     statuses: Statuses,
 ) -> Result {
-    let Some(complete) = complete(mode, count, requests, usize::MAX)? else {
+    let Some(complete) = complete(mode, count, requests)? else {
         return ended.set(0);
     };
     ended.set_or_undefined(Some(complete.len()).filter(|&len| len > 0))?;

@@ -19,6 +19,7 @@ pub fn probe(from: Source, tag: AnyTag, comm: &Communicator, status: StatusOut) 
     Ok(())
 }
 
+#[inline(always)]
 pub fn iprobe(
     from: Source,
     tag: AnyTag,

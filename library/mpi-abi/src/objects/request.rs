@@ -57,6 +57,12 @@ pub trait CompoundRequest: Any + Send + Sync {
     /// Ends the complete request, and returns whether its handle stays, to be started again.
     fn finish(&self) -> Result<bool>;
 
+    /// The fast path of a wait, under the terms of [`MpiRequest::wait_while_plain`]. If the request
+    /// succeeds, it reports and finishes it.
+    fn wait_if_plain(&self, _status: StatusOut, _has_others: bool) -> Option<bool> {
+        None
+    }
+
     fn cancel(&self) -> Result;
 
     fn start(&self) -> Result {
@@ -231,6 +237,7 @@ impl MpiRequest {
         if handle == SUCCEEDED { Ok(None) } else { Self::get(handle, name).map(Some) }
     }
 
+    #[inline(always)]
     pub unsafe fn stage(handle: Handle, name: &'static str) -> Result<Stage> {
         if handle == Self::null() {
             return Ok(Stage::Inactive);
@@ -270,7 +277,7 @@ impl MpiRequest {
     }
 
     /// The fast path of [`Self::wait`] for each of `cells` in turn. It stops before the first that
-    /// is not a plain or derived success, or that it would wait for although the call `has_others`, of which
+    /// is not a simple success, or that it would wait for although the call `has_others`, of which
     /// one may have failed. It returns how many it completed.
     #[inline(always)]
     pub unsafe fn wait_while_plain(
@@ -287,14 +294,17 @@ impl MpiRequest {
                     cold_path();
                     await_outcome(request, has_others)
                 })?;
-                outcome.error.is_none().then(|| status.set(&outcome.status))
+                outcome.error.is_none().then(|| status.set_received(&outcome.status))
             };
             if handle == SUCCEEDED || handle == null {
                 status.clear();
             } else if REQUESTS.free_if(list, handle, succeed).is_none() {
                 cold_path();
-                if !Self::complete_derived_receive(handle, status, has_others) {
-                    break;
+                let Some(Self { work: Work::Compound(it), .. }) = Self::find(handle) else { break };
+                let Some(stays) = it.wait_if_plain(status, has_others) else { break };
+                if stays {
+                    ended += 1;
+                    continue;
                 }
                 REQUESTS.take(list, handle);
             }
@@ -305,23 +315,6 @@ impl MpiRequest {
             ended += 1;
         }
         ended
-    }
-
-    /// Whether `handle` is a [`DerivedReceive`] that succeeds. If so, it sets `status`.
-    #[inline(never)]
-    unsafe fn complete_derived_receive(
-        handle: Handle,
-        status: StatusOut,
-        has_others: bool,
-    ) -> bool {
-        let Some(DerivedReceive { request, datatype }) = Self::downcast(handle) else {
-            return false;
-        };
-        let is_whole = |it: &&Outcome| {
-            it.error.is_none() && datatype.check_whole_elements(it.status.bytes).is_ok()
-        };
-        let outcome = request.outcome().or_else(|| await_outcome(request, has_others));
-        outcome.filter(is_whole).map(|it| status.set(&it.status)).is_some()
     }
 
     /// Waits for a request, reports how it ended, and frees it unless it is persistent. If the
@@ -379,6 +372,7 @@ impl MpiRequest {
         }
     }
 
+    #[inline]
     pub unsafe fn start(cell: HandleCell) -> Result {
         match Self::unless_succeeded(cell.get(), cell.name)? {
             Some(Self { owner, work: Work::Compound(compound) }) => {
@@ -422,6 +416,15 @@ fn await_outcome(request: &Request, has_others: bool) -> Option<&Outcome> {
     })
 }
 
+/// Sets `status`, if `outcome` is a success with whole elements of `datatype`.
+#[inline(always)]
+fn report_success(outcome: &Outcome, datatype: &Datatype, status: StatusOut) -> Option<()> {
+    let is_whole =
+        outcome.error.is_none() && datatype.check_whole_elements(outcome.status.bytes).is_ok();
+    is_whole.then(|| status.set_received(&outcome.status))
+}
+
+#[inline(always)]
 fn stage_of(request: &Request) -> Stage {
     if request.is_complete() || request.is_stalled() { Stage::Complete } else { Stage::Running }
 }
@@ -471,6 +474,12 @@ impl CompoundRequest for DerivedReceive {
 
     fn finish(&self) -> Result<bool> {
         Ok(false)
+    }
+
+    fn wait_if_plain(&self, status: StatusOut, has_others: bool) -> Option<bool> {
+        let outcome =
+            self.request.outcome().or_else(|| await_outcome(&self.request, has_others))?;
+        report_success(outcome, &self.datatype, status).map(|()| false)
     }
 
     fn cancel(&self) -> Result {
@@ -531,6 +540,24 @@ impl<F: FnMut() -> Result<Request> + Send + 'static> CompoundRequest for Persist
     fn finish(&self) -> Result<bool> {
         self.state().active = None;
         Ok(true)
+    }
+
+    fn wait_if_plain(&self, status: StatusOut, has_others: bool) -> Option<bool> {
+        let mut failures = FailureWatch::default();
+        // The cell is free between the checks, for a thread that cancels.
+        let mut check = || {
+            let active = &mut self.state().active;
+            let Some(request) = active else { return Some(None) };
+            match request.outcome_or_stall() {
+                Some(ended) => {
+                    let reported =
+                        ended.ok().and_then(|it| report_success(it, &self.datatype, status));
+                    Some(reported.map(|()| active.take().is_some()))
+                }
+                None => (has_others && failures.has_new_failure()).then_some(None),
+            }
+        };
+        check().unwrap_or_else(|| process::running().ok()?.engine.wait_for_requests(check))
     }
 
     fn cancel(&self) -> Result {
