@@ -164,10 +164,10 @@ impl<R: Deref<Target = Ring> + Clone> Consumer<R> {
     }
 
     fn publish_threshold(&self) {
-        let (shared, fragments) = (&self.ring.threshold, self.threshold.fragments());
+        let (shared, nanoseconds) = (&self.ring.threshold, self.threshold.nanoseconds());
         // A store would take the line from the producer.
-        if shared.load(Relaxed) != fragments {
-            shared.store(fragments, Relaxed);
+        if shared.load(Relaxed) != nanoseconds {
+            shared.store(nanoseconds, Relaxed);
         }
     }
 }

@@ -3,16 +3,14 @@
 //! It is measured, because it varies severalfold with the processor and with whether the two cores
 //! share a cache. Unbound processes move, and a virtual machine's topology may be fictitious.
 
-use std::time::Instant;
+use std::{sync::LazyLock, time::Instant};
 
 use crate::ring::MAX_PAYLOAD;
 
-/// From this length on a get is always used.
+/// From this length on a get is always offered, since its buffers come to lie on huge pages.
 pub const ALWAYS_GET: usize = 1 << 20;
-/// A get's cost in nanoseconds: its extra start-up time, and its time for each fragment's worth of
-/// bytes. The second is mostly the kernel's work on small pages.
-const GET_START: u32 = 3400;
-const GET_PER_FRAGMENT: u32 = 880;
+/// A get's handshakes take about as long as so many of its system calls.
+const CALLS_TO_START: u32 = 4;
 /// Up to this many fragments are always preferred. They need no handshake, and whatever slows the
 /// ring slows a get's handshakes and its pinning of pages too.
 const MIN_FRAGMENTS: u32 = 8;
@@ -29,21 +27,56 @@ pub struct GetThreshold {
     samples: [u32; 5],
     untimed: u8,
     releases: u8,
-    /// The most fragments that are faster than a get, or zero if that is not known.
-    fragments: u32,
+    /// What a fragment takes now, or zero if that is not known.
+    nanoseconds: u32,
 }
 
-/// The shortest message for which a get is faster, given [`GetThreshold::fragments`].
-pub fn min_get(fragments: u32) -> usize {
-    match fragments {
-        0 => ALWAYS_GET,
-        _ => (fragments as usize).saturating_mul(MAX_PAYLOAD).saturating_add(1).min(ALWAYS_GET),
+/// A get's costs in nanoseconds. Both are mostly the kernel's, and differ much between machines.
+#[derive(Clone, Copy)]
+struct GetCosts {
+    start: u32,
+    per_fragment: u32,
+}
+
+impl GetCosts {
+    /// Times gets from this process itself, for some tens of microseconds.
+    fn measure() -> Self {
+        const FRAGMENTS: usize = 4;
+        let (from, mut to) =
+            (vec![1_u8; FRAGMENTS * MAX_PAYLOAD], vec![2_u8; FRAGMENTS * MAX_PAYLOAD]);
+        let mut time = |iov_len| {
+            let [local, remote] = [to.as_mut_ptr(), from.as_ptr().cast_mut()]
+                .map(|it| libc::iovec { iov_base: it.cast(), iov_len });
+            let (pid, began) = (std::process::id().cast_signed(), Instant::now());
+            // SAFETY: both vectors are this long.
+            unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) };
+            began.elapsed().as_nanos().min(1 << 24) as u32
+        };
+        let [call, all] = [1, from.len()].map(|len| time(len).min(time(len)).min(time(len)));
+        Self {
+            start: CALLS_TO_START * call,
+            per_fragment: all.saturating_sub(call) / FRAGMENTS as u32,
+        }
+    }
+
+    fn min_get(self, fragment: u32) -> usize {
+        let fragments = self.start.checked_div(fragment.saturating_sub(self.per_fragment));
+        fragments.map_or(ALWAYS_GET, |it| {
+            (it.max(MIN_FRAGMENTS) as usize * MAX_PAYLOAD + 1).min(ALWAYS_GET)
+        })
     }
 }
 
+/// Whether a get of `len` bytes is faster, given [`GetThreshold::nanoseconds`].
+pub fn is_get_faster(len: usize, fragment: u32) -> bool {
+    static COSTS: LazyLock<GetCosts> = LazyLock::new(GetCosts::measure);
+    len >= ALWAYS_GET
+        || len > MIN_FRAGMENTS as usize * MAX_PAYLOAD && len >= COSTS.min_get(fragment)
+}
+
 impl GetThreshold {
-    pub fn fragments(&self) -> u32 {
-        self.fragments
+    pub fn nanoseconds(&self) -> u32 {
+        self.nanoseconds
     }
 
     /// Call it before a whole fragment is read. If it returns a time, call [`Self::end`]
@@ -63,7 +96,7 @@ impl GetThreshold {
     pub fn age(&mut self) {
         self.releases += 1;
         if self.releases >= STALE {
-            (self.samples, self.releases, self.fragments) = Default::default();
+            (self.samples, self.releases, self.nanoseconds) = Default::default();
         }
     }
 
@@ -74,9 +107,7 @@ impl GetThreshold {
         let mut sorted = self.samples;
         sorted.sort_unstable();
         // Page faults and interrupts only ever add time.
-        let excess = sorted[1].saturating_sub(GET_PER_FRAGMENT);
-        self.fragments =
-            GET_START.checked_div(excess).map_or(0, |fragments| fragments.max(MIN_FRAGMENTS));
+        self.nanoseconds = sorted[1];
     }
 }
 
@@ -86,7 +117,7 @@ mod tests {
 
     fn after(threshold: &mut GetThreshold, samples: &[u32]) -> usize {
         samples.iter().for_each(|&sample| threshold.add_sample(sample));
-        min_get(threshold.fragments())
+        GetCosts { start: 3400, per_fragment: 880 }.min_get(threshold.nanoseconds())
     }
 
     #[test]

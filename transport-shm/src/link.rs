@@ -11,7 +11,7 @@ use twill_transport::{
 use crate::{
     attach::PeerMemory,
     descriptors,
-    get_threshold::{ALWAYS_GET, min_get},
+    get_threshold::{ALWAYS_GET, is_get_faster},
     heap,
     local::Local,
     outbound::{Handshake, Outbound, unreachable_reason},
@@ -185,7 +185,7 @@ impl Link for RingLink {
 
     fn favours_get(&self, buffer: Region) -> bool {
         let mapped = || self.transfers.memory.shares_heaps() && heap::offset_of(buffer).is_some();
-        self.limits.min_get != usize::MAX && buffer.len >= min_get(self.producer.threshold())
+        self.limits.min_get != usize::MAX && is_get_faster(buffer.len, self.producer.threshold())
             || buffer.len > MAX_PAYLOAD && mapped()
     }
 

@@ -84,7 +84,7 @@ impl<R: Deref<Target = Ring> + Clone> Producer<R> {
         self.bounce.iter_mut().for_each(FreeList::add_remaining);
     }
 
-    /// The consumer's [`GetThreshold::fragments`](crate::get_threshold::GetThreshold::fragments).
+    /// The consumer's [time for a fragment](crate::get_threshold::GetThreshold::nanoseconds).
     pub fn threshold(&self) -> u32 {
         self.ring.threshold.load(Relaxed)
     }

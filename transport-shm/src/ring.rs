@@ -49,7 +49,7 @@ pub struct Ring {
     /// The [`Position`] up to which the consumer is done. Only the consumer writes it.
     pub consumed: CachePadded<AtomicU64>,
     pub park_flag: CachePadded<ParkFlag>,
-    /// The consumer's measurement of how many fragments are faster than a get.
+    /// The consumer's measurement of the nanoseconds that a fragment takes.
     pub threshold: CachePadded<AtomicU32>,
     pub counters: [ChunkCounter; CHUNK_COUNTERS],
     pub slots: [Slot; SLOTS as usize],

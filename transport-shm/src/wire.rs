@@ -5,7 +5,7 @@ use rustix::{io::Result, net::SocketAddrUnix};
 use twill_transport::RemoteKey;
 
 /// Changes whenever anything that two processes share does.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// All that a peer needs to know of a process.
 #[derive(Clone, Copy, Pod, Zeroable)]

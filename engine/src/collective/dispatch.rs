@@ -152,7 +152,7 @@ pub(super) async fn bcast(team: Subteam<'_>, buffer: &Buffer, root: usize) {
     }
     match plan(team, Kind::Bcast, buffer.len(), None).await {
         Plan::Shared(cursor) => shared::bcast(cursor, buffer, root).await,
-        Plan::Other(Algorithm::Levels, team) => levels::bcast(team, buffer, root).await,
+        Plan::Other(Algorithm::Levels, team) => Box::pin(levels::bcast(team, buffer, root)).await,
         Plan::Other(Algorithm::Ring, team) => Box::pin(flat::bcast::ring(team, buffer, root)).await,
         Plan::Other(_, team) => flat::bcast::tree(team, buffer, root).await,
         Plan::Failed => {}
@@ -204,7 +204,7 @@ pub(super) async fn allgather(team: Subteam<'_>, blocks: Blocks<'_>) {
     }
     match plan(team, Kind::Allgather, blocks.total(), None).await {
         Plan::Shared(cursor) => shared::allgather(cursor, blocks).await,
-        Plan::Other(Algorithm::Levels, team) => levels::allgather(team, blocks).await,
+        Plan::Other(Algorithm::Levels, team) => Box::pin(levels::allgather(team, blocks)).await,
         Plan::Other(Algorithm::Bruck, team) => flat::allgather::bruck(team, blocks).await,
         Plan::Other(_, team) => flat::allgather::ring(team, blocks, None).await,
         Plan::Failed => {}
@@ -236,7 +236,7 @@ async fn run_alltoall(
 ) {
     match plan {
         Plan::Shared(cursor) => shared::alltoall(cursor, send, into).await,
-        Plan::Other(Algorithm::Levels, team) => levels::alltoall(team, from, into).await,
+        Plan::Other(Algorithm::Levels, team) => Box::pin(levels::alltoall(team, from, into)).await,
         Plan::Other(Algorithm::Bruck, team) => flat::alltoall::bruck(team, from, into).await,
         Plan::Other(_, team) => flat::alltoall::pairwise(team, send, into).await,
         Plan::Failed => {}
@@ -262,7 +262,7 @@ pub(super) async fn reduce(team: Subteam<'_>, vectors: Vectors<'_>, root: usize)
     }
     match plan(team, Kind::Reduce, vectors.len(), Some(vectors.reduction)).await {
         Plan::Shared(cursor) => shared::reduce(cursor, vectors, true).await,
-        Plan::Other(Algorithm::Levels, team) => levels::reduce(team, vectors, root).await,
+        Plan::Other(Algorithm::Levels, team) => Box::pin(levels::reduce(team, vectors, root)).await,
         Plan::Other(Algorithm::Tree, team) => flat::reduce::tree(team, vectors, root).await,
         Plan::Other(_, team) => Box::pin(flat::reduce::rabenseifner_to(team, vectors, root)).await,
         Plan::Failed => {}
@@ -275,7 +275,7 @@ pub(super) async fn allreduce(team: Subteam<'_>, vectors: Vectors<'_>) {
     }
     match plan(team, Kind::Allreduce, vectors.len(), Some(vectors.reduction)).await {
         Plan::Shared(cursor) => shared::reduce(cursor.in_lockstep(), vectors, false).await,
-        Plan::Other(Algorithm::Levels, team) => levels::allreduce(team, vectors).await,
+        Plan::Other(Algorithm::Levels, team) => Box::pin(levels::allreduce(team, vectors)).await,
         Plan::Other(Algorithm::Doubling, team) => flat::reduce::doubling(team, vectors).await,
         Plan::Other(Algorithm::Ring, team) => Box::pin(flat::reduce::ring(team, vectors)).await,
         Plan::Other(_, team) => Box::pin(flat::reduce::rabenseifner(team, vectors)).await,

@@ -195,7 +195,9 @@ impl Team {
                 return collective.run_intra(local).await;
             }
             let remote = Subgroup::flat(0, self.targets.size() as usize, top.tuning);
-            collective.run_inter(InterTeams { local, remote: Subteam::new(&call, &remote) }).await;
+            let teams = InterTeams { local, remote: Subteam::new(&call, &remote) };
+            // Boxed, since every start of a persistent collective copies this future.
+            Box::pin(collective.run_inter(teams)).await;
         }));
         // A persistent call has one content only if it has one algorithm.
         let is_flat = !self.is_inter() && top.split.is_none();

@@ -129,7 +129,7 @@ table! {
     }
     Bcast {
         Levels => "ranks share nodes or domains",
-        Shared if ranks > 2 || bytes <= 16 * K => "one node",
+        Shared => "one node",
         Ring if ranks > 2 && bytes >= 32 * K * ranks => "long message: the root sends it only once",
         Tree => "short message or a pair: fewest rounds",
     }
@@ -151,7 +151,7 @@ table! {
     }
     Alltoall {
         Levels if nodes && bytes <= 128 => "short blocks: one message for each pair of nodes",
-        Shared if bytes <= 64 * K => "one node",
+        Shared if ranks == 2 || bytes <= 64 * K => "one node",
         Bruck if ranks > 16 && bytes <= 256 => "short blocks, many ranks: fewest rounds",
         Pairwise => "each byte moves once",
     }

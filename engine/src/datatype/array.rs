@@ -101,6 +101,7 @@ pub(super) fn check_darray(
 }
 
 /// Builds from the fastest dimension outwards. `select` picks along an axis from rows of a type.
+#[inline(always)]
 pub(super) fn nest(
     item: &Map,
     sizes: &[usize],
@@ -117,6 +118,7 @@ fn distance(row: &Map, count: usize) -> Option<isize> {
     row.extent().checked_mul(count.try_into().ok()?)
 }
 
+#[inline(always)]
 pub(super) fn rows(row: &Map, start: usize, count: usize) -> Option<Map> {
     row.array(count)?.shifted(distance(row, start)?)
 }

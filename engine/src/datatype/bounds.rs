@@ -18,6 +18,7 @@ impl Span {
         self.high - self.low
     }
 
+    #[inline(always)]
     fn widened(self, down: isize, up: isize) -> Option<Self> {
         Self::new(self.low.checked_add(down)?, self.high.checked_add(up)?)
     }
@@ -55,21 +56,23 @@ impl Bounds {
         self.outer.unwrap_or_default()
     }
 
+    #[inline(always)]
     pub fn shifted(self, offset: isize) -> Option<Self> {
         self.widened(offset, offset)
     }
 
+    #[inline(always)]
     pub fn repeated(self, count: usize, stride: isize) -> Option<Self> {
         let Some(steps) = count.checked_sub(1) else { return Some(Self::default()) };
         let last = isize::try_from(steps).ok()?.checked_mul(stride)?;
         self.widened(last.min(0), last.max(0))
     }
 
-    fn widened(mut self, down: isize, up: isize) -> Option<Self> {
-        for span in self.data.iter_mut().chain(&mut self.outer) {
-            *span = span.widened(down, up)?;
-        }
-        Some(self)
+    #[inline(always)]
+    fn widened(self, down: isize, up: isize) -> Option<Self> {
+        let widened =
+            |span: Option<Span>| span.map_or(Some(None), |it| it.widened(down, up).map(Some));
+        Some(Self { data: widened(self.data)?, outer: widened(self.outer)?, ..self })
     }
 
     pub fn joined(self, other: Self) -> Option<Self> {
@@ -82,6 +85,7 @@ impl Bounds {
         Some(Self { data: union(self.data, other.data)?, outer, resized })
     }
 
+    #[inline(always)]
     pub fn resized(self, low: isize, extent: isize) -> Option<Self> {
         Some(Self { outer: Span::new(low, low.checked_add(extent)?), resized: true, ..self })
     }

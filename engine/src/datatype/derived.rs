@@ -87,22 +87,26 @@ impl Map {
     }
 
     /// `count` copies, each an extent after the last.
+    #[inline(always)]
     pub fn array(&self, count: usize) -> Option<Self> {
         self.repeated(count, self.extent())
     }
 
+    #[inline(always)]
     pub fn repeated(&self, count: usize, stride: isize) -> Option<Self> {
         let shape = self.layout.shape.repeated(count, stride)?;
         let bounds = self.bounds.repeated(count, stride)?;
         Some(Self { layout: Layout { offset: self.layout.offset, shape }, bounds })
     }
 
+    #[inline(always)]
     pub fn shifted(mut self, offset: isize) -> Option<Self> {
         self.bounds = self.bounds.shifted(offset)?;
         self.layout.offset = self.layout.offset.wrapping_add(offset);
         Some(self)
     }
 
+    #[inline(always)]
     pub fn resized(self, lower_bound: isize, extent: isize) -> Option<Self> {
         Some(Self { bounds: self.bounds.resized(lower_bound, extent)?, ..self })
     }

@@ -65,6 +65,7 @@ impl Shape {
     }
 
     /// `count` copies, `stride` apart, or `None` if their size overflows.
+    #[inline(always)]
     pub fn repeated(&self, count: usize, stride: isize) -> Option<Self> {
         let size = self.size().checked_mul(count).filter(|&size| size <= isize::MAX as usize)?;
         let (count, stride, item) = match self {

@@ -19,15 +19,15 @@ pub(super) struct Signature {
 
 impl Signature {
     pub fn new(constructor: &Constructor, size: usize) -> Self {
-        let parts = || constructor.parts(size).map(|(item, count)| (item.signature(), count));
-        let first = parts().next().and_then(|(part, _)| part.uniform);
-        Self {
-            uniform: first.filter(|_| parts().all(|(part, _)| part.uniform == first)),
-            elements: parts().map(|(part, count)| part.elements * count).sum(),
-            external_size: parts().map(|(part, count)| part.external_size * count).sum(),
-            alignment: constructor.alignment(),
-            depth: constructor.depth(),
+        let (alignment, depth) = (constructor.alignment(), constructor.depth());
+        let mut sum = Self { uniform: None, elements: 0, external_size: 0, alignment, depth };
+        for (index, (item, count)) in constructor.parts(size).enumerate() {
+            let part = item.signature();
+            sum.uniform = part.uniform.filter(|_| index == 0 || sum.uniform == part.uniform);
+            sum.elements += part.elements * count;
+            sum.external_size += part.external_size * count;
         }
+        sum
     }
 }
 

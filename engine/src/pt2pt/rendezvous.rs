@@ -90,6 +90,9 @@ impl Endpoint {
         }
         let cts = receive.clear_to_send(id);
         let sent = connection.link.send(&cts, &[]);
+        if let Some(buffer) = receive.receive.buffer.region() {
+            Region { len: receive.wanted(), ..buffer }.populate_if_fresh();
+        }
         (!self.after_send(engine, sent)).then_some(Queued::Control(cts))
     }
 

@@ -293,8 +293,15 @@ impl Window {
         mut claim: Option<Claim>,
         completer: Option<Completer>,
     ) -> Result<()> {
-        let prefers_message =
-            !checked.is_passive && member.control.is_some() && checked.len <= MAX_SHORT_MESSAGE;
+        let prefers_message = member.control.is_some_and(|control| match checked.is_passive {
+            // Only a flush times the answer.
+            true => {
+                completer.is_none()
+                    && control.is_attentive()
+                    && self.attention.chooses_message(checked.len)
+            }
+            false => checked.len <= MAX_SHORT_MESSAGE,
+        });
         let atomic = claim.as_ref().and_then(|it| it.transfer).map(|(operation, _)| operation);
         let local = match &access {
             Access::Put(data) => data.region().map(|it| (Operation::Put, it.start)),

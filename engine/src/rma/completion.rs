@@ -196,6 +196,7 @@ impl Window {
     /// Waits for local completion of the operations on `rank`, or on all ranks.
     #[inline]
     pub(super) async fn complete_locally(&self, rank: Option<u32>) -> Result<()> {
+        let _timer = self.time_answers();
         self.outstanding.counters(rank).wait_local().await;
         self.outstanding.take_failure()
     }
@@ -203,7 +204,7 @@ impl Window {
     /// Waits for remote completion of the operations on `rank`, or on all ranks.
     #[inline]
     pub(super) async fn complete(&self, rank: Option<u32>) -> Result<()> {
-        let counters = self.outstanding.counters(rank);
+        let (counters, _timer) = (self.outstanding.counters(rank), self.time_answers());
         let fallbacks = counters.fallbacks.load(Acquire);
         // Sending the flush before waiting puts it ahead of what other threads issue meanwhile.
         let confirmation = counters.unconfirmed().map(|posted| self.confirm(rank, posted));
@@ -218,6 +219,14 @@ impl Window {
         }
         fence(SeqCst);
         result
+    }
+
+    /// Times a wait until the result is dropped, if it may be for a target that was not in MPI.
+    #[inline]
+    fn time_answers(&self) -> Option<impl Sized> {
+        self.memory.control.update_attention(self.engine());
+        let record = |began| self.attention.record_wait(self.engine().now() - began);
+        self.attention.take_sent().then(|| scopeguard::guard(self.engine().now(), record))
     }
 
     /// Whether [`Self::complete`] has nothing to wait for.

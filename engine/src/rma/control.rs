@@ -24,7 +24,9 @@ use crate::{
 #[repr(C)]
 struct Block {
     lock: [AtomicU64; WORDS],
-    _padding: [u64; 16 - WORDS],
+    /// Whether its owner wants [short accesses as messages](super::attention).
+    is_attentive: AtomicU64,
+    _padding: [u64; 15 - WORDS],
     /// While an accumulate runs, one more than the name of the process that runs it.
     accumulate_lock: AtomicU64,
     _tail_padding: [u64; 15],
@@ -166,6 +168,19 @@ impl Control {
         let is_free = holder == 0 || engine.processes.has_died(ProcessName::from_bits(holder - 1));
         (is_free && word.compare_exchange(holder, me, Acquire, Relaxed).is_ok())
             .then(|| AccumulateGuard(word))
+    }
+
+    pub(super) fn is_attentive(&self) -> bool {
+        self.block().is_attentive.load(Relaxed) != 0
+    }
+
+    /// For its owner, on the thread that is working on the window. Without a progress thread a message
+    /// might never be answered, and on that thread each takes time from a computation.
+    pub(super) fn update_attention(&self, engine: &Engine) {
+        let is_attentive = engine.has_progress_thread() && !engine.is_progress_thread();
+        if is_attentive != self.is_attentive() {
+            self.block().is_attentive.store(is_attentive.into(), Relaxed);
+        }
     }
 
     pub(super) fn set_entry(&self, index: usize, entry: DirectoryEntry) {

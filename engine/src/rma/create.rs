@@ -223,8 +223,10 @@ impl Window {
         };
         let members: Box<[_]> = comm.group().addresses().enumerate().map(member).collect();
         log_access_methods(flavor, &members);
+        memory.control.update_attention(comm.engine());
         Ok(Self {
             receives_messages: members.iter().any(|member| member.mapped.is_none()),
+            attention: Default::default(),
             outstanding: Arc::new(Outstanding::new(members.len())),
             comm,
             flavor,

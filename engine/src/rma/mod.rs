@@ -17,6 +17,7 @@
 mod access;
 mod active;
 mod adapter;
+mod attention;
 mod completion;
 mod control;
 mod create;
@@ -78,6 +79,7 @@ pub struct Window {
     passive: passive::Passive,
     /// Whether any member may send active messages here.
     receives_messages: bool,
+    attention: attention::Attention,
     /// Counts the calls that had nothing to wait for.
     idle_calls: AtomicU8,
 }

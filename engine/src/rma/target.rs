@@ -135,6 +135,7 @@ impl TargetWindow {
     /// Returns whether it consumed `fragment`. If not, nothing has changed.
     fn try_serve(&mut self, engine: &Engine, origin: Origin, fragment: &[u8]) -> bool {
         let (from, control) = (origin.address, self.memory.control);
+        control.update_attention(engine);
         let resumed = self.receiving.remove(&from);
         let was_receiving = resumed.is_some();
         let Some((mut incoming, rest)) =

@@ -264,6 +264,10 @@ impl<P: Protocols> Worker<P> {
         was_active
     }
 
+    pub(crate) fn has_progress_thread(&self) -> bool {
+        self.progress_thread.timer.get().is_some()
+    }
+
     pub(crate) fn has_progress_thread_taken_over(&self) -> bool {
         self.progress_thread.has_taken_over.load(SeqCst)
     }

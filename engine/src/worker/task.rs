@@ -20,6 +20,7 @@ use std::{
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
+use futures_util::FutureExt;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use twill_matching::{Handover, thread};
@@ -212,7 +213,8 @@ impl<P: Protocols> Worker<P> {
         F: Future<Output: Into<Outcome>> + Send + 'static,
     {
         let (request, completer) = Request::pending();
-        self.spawn_detached(async move { completer.complete(future.await) });
+        // An async block would hold the future twice.
+        self.spawn_detached(future.map(move |outcome| completer.complete(outcome)));
         request
     }
 

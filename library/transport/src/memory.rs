@@ -45,6 +45,28 @@ pub struct Region {
     pub len: usize,
 }
 
+impl Region {
+    /// For a long buffer that is about to be filled: if it has no pages yet, as when it comes straight
+    /// from `malloc`, this asks for all at once, which is much quicker than a fault for each.
+    pub fn populate_if_fresh(self) {
+        /// Looking costs a system call, which is lost in the copy of this much.
+        const LONG: usize = 512 << 10;
+        if self.len < LONG || cfg!(miri) {
+            return;
+        }
+        let page = rustix::param::page_size();
+        let first = self.start.map_addr(|it| it.next_multiple_of(page));
+        let (len, mut state) = ((self.len - page) / page * page, 1);
+        // SAFETY: neither call changes a byte of the region, and both may fail freely.
+        unsafe {
+            libc::mincore(first.wrapping_add(len / page / 2 * page).cast(), 1, &mut state);
+            if state & 1 == 0 {
+                libc::madvise(first.cast(), len, libc::MADV_POPULATE_WRITE);
+            }
+        }
+    }
+}
+
 // SAFETY: a region only names memory. Each function that touches it is unsafe and has its terms.
 unsafe impl Send for Region {}
 // SAFETY: as for `Send`.

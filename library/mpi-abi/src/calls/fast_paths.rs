@@ -141,13 +141,7 @@ pub unsafe fn fetch_and_op(
     let (reduction, window) =
         (op.on_primitives(&Type::cached(datatype)?.raw)?, &Win::find(win)?.raw);
     window
-        .try_fetch_and_op(
-            &reduction,
-            &data,
-            &old,
-            rank as u32,
-            displacement.try_into().ok()?,
-        )
+        .try_fetch_and_op(&reduction, &data, &old, rank as u32, displacement.try_into().ok()?)
         .map(Ok)
 }
 
