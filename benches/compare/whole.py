@@ -31,8 +31,12 @@ def program(name: str, root: Path) -> list[str]:
 
 def command(library: Library, name: str) -> list[str]:
     preload = library.mpich_abi()
-    root = installed("openmpi" if preload is None else "mpich")
-    timer = compile_c("applications/mpi_time.c", library.scratch / "time.so", "-shared", "-fPIC")
+    build = "openmpi" if preload is None else "mpich"
+    root, flags = installed(build), ["-shared", "-fPIC"] + ["-DLARGE_COUNTS"] * (build == "mpich")
+    timer = compile_c("applications/mpi_time.c", library.scratch / f"time-{build}.so", *flags)
+    if preload:
+        # PETSc links the Fortran library too, which must be of the same MPI.
+        preload += map(str, library.prefix.glob("lib/libmpifort.so.12"))
     threads = ["env", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"]
     return [*threads, *library.preloading(timer, *preload or []), *program(name, root)]
 

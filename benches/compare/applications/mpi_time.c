@@ -31,7 +31,12 @@ static Call *find(const char *name) {
         nanoseconds += now() - began;                                                                  \
         return code;                                                                                   \
     }
+/* mpi4py uses each large-count form that it finds. */
+#ifdef LARGE_COUNTS
 #define BOTH(name) TIMED(name) TIMED(name##_c)
+#else
+#define BOTH(name) TIMED(name)
+#endif
 
 BOTH(Send) BOTH(Recv) BOTH(Isend) BOTH(Irecv) BOTH(Issend) BOTH(Sendrecv)
 TIMED(Probe) TIMED(Iprobe) TIMED(Start) TIMED(Startall)

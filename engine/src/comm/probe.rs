@@ -66,7 +66,7 @@ fn probe_once(
 
 impl Comm {
     /// Describes the message that a receive would match, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn iprobe(&self, source: u32, tag: i32) -> Result<Option<Status>> {
         Ok(self.poll_probe(source, tag, false)?.map(|(status, _)| status))
     }
@@ -100,7 +100,9 @@ impl Comm {
         if let Some(found) = probe_once(engine, context, pattern, take) {
             return found.map(Some);
         }
-        engine.progress();
+        if !engine.progress_or_yield() {
+            return Ok(None);
+        }
         probe_once(engine, context, pattern, take).transpose()
     }
 

@@ -11,6 +11,7 @@ use twill_transport::settings::{self, PROFILE, STATS, Setting, TIMELINE};
 use super::{Counter, Diagnosis};
 use crate::{
     Error, ErrorClass, Result,
+    error::fail,
     pt2pt::{Engine, Tree},
 };
 
@@ -36,6 +37,9 @@ impl Diagnosis {
         let outputs = Outputs { file: path(&PROFILE), timeline: path(&TIMELINE), prints_counters };
         if outputs.file.is_none() && outputs.timeline.is_none() && !prints_counters {
             return Ok(());
+        }
+        if outputs.file.is_some() && outputs.file == outputs.timeline {
+            fail!(Io, "the profile and the timeline cannot be the same file");
         }
         let failed = |error| Error::new(ErrorClass::Io, format!("no profile can be made: {error}"));
         if engine.me().rank == 0 {

@@ -109,14 +109,17 @@ impl Contention {
     }
 
     /// For a caller that tests, and so cannot sleep. Returns whether it should yield now.
+    #[inline(always)]
     fn count_idle_call(&self) -> bool {
-        let calls = IDLE_CALLS.get() + 1;
-        let is_due = match self.avoids_yields() {
-            true if self.may_spin_long() => calls >= Self::CALLS_OF_LONG_SPIN,
-            true => calls >= Self::CALLS,
-            false => calls >= Self::CALLS || self.is_core_contended(),
+        let most = match self.avoids_yields() {
+            true if self.may_spin_long() => Self::CALLS_OF_LONG_SPIN,
+            false if self.is_core_contended() => 1,
+            _ => Self::CALLS,
         };
-        IDLE_CALLS.set(if is_due { 0 } else { calls });
+        let is_due = IDLE_CALLS.with(|calls| {
+            calls.set(Some(calls.get() + 1).filter(|it| *it < most).unwrap_or(0));
+            calls.get() == 0
+        });
         if is_due {
             // A yield that costs a slice again renews them.
             self.sleeps.store(0, Relaxed);
@@ -136,15 +139,20 @@ impl<P: Protocols> Worker<P> {
     /// Makes progress for a caller that tests instead of waiting. If there is nothing to do and
     /// the core is wanted, it yields.
     pub fn progress(&self) {
+        self.progress_or_yield();
+    }
+
+    /// As [`Self::progress`]. It is false if this thread has neither done nor let happen anything.
+    #[inline(always)]
+    pub(crate) fn progress_or_yield(&self) -> bool {
         if self.round() || self.has_ticked() && self.progress_slow_every(SLOW_PATH_INTERVAL) {
-            return self.contention.count_useful_call();
+            self.contention.count_useful_call();
+            return true;
         }
         if record::is_on() && !P::is_moving_data(self) {
             record::waits::tested_in_vain();
         }
-        if self.contention.count_idle_call() {
-            self.yield_core();
-        }
+        self.contention.count_idle_call().then(|| self.yield_core()).is_some()
     }
 
     /// Whether a caller that tests should read the time, which would cost it more than its round.

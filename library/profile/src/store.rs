@@ -4,12 +4,12 @@
 //! part to its host's file in `FILE.parts`, and whoever reads the profile merges them.
 
 use std::{
-    fs::{self, OpenOptions},
-    io::{self, Write},
+    fs::{self, File, OpenOptions},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
-use crate::{Part, Profile, timeline};
+use crate::{FORMAT, Part, Profile, timeline};
 
 const EXTENSION: &str = "cbor";
 
@@ -28,8 +28,17 @@ fn named<T>(file: &Path, result: io::Result<T>) -> io::Result<T> {
     result.map_err(|it| io::Error::new(it.kind(), format!("cannot write {}: {it}", file.display())))
 }
 
-/// Fails now if `file` could not be written when the job ends. What is in it stays.
+/// Fails now if `file` could not be written when the job ends, or holds something else than an
+/// earlier result, as when its name was left out before the program's. What is in it stays.
 pub fn check_writable(file: &Path) -> io::Result<()> {
+    let mut start = Vec::new();
+    if file.is_file() {
+        let _ = File::open(file).and_then(|it| it.take(32).read_to_end(&mut start));
+    }
+    let starts = [&format!("{{\"format\":\"{FORMAT}\""), "{\"traceEvents\""];
+    if !start.is_empty() && !starts.iter().any(|it| start.starts_with(it.as_bytes())) {
+        return named(file, Err(io::Error::other("it exists, and is no profile or timeline")));
+    }
     let is_new = fs::symlink_metadata(file).is_err();
     named(file, OpenOptions::new().append(true).create(true).open(file))?;
     if is_new { fs::remove_file(file) } else { Ok(()) }

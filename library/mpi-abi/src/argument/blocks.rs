@@ -71,9 +71,9 @@ impl Address {
         displs: Numbers,
         datatype: DeferredType,
     ) -> Result<Vec<Buffer>> {
-        let counts = counts.counts(blocks)?;
-        let datatype = datatype.resolve(counts.iter().copied().max().unwrap_or(0))?;
-        let pairs = counts.into_iter().zip(displs.signed(blocks)?);
+        let datatype = datatype.resolve(counts.greatest_count(blocks)?)?;
+        let (counts, places) = (counts.values(blocks)?, displs.values(blocks)?);
+        let pairs = counts.zip(places).map(|(count, place)| (count as usize, place as isize));
         let block = |(count, place): (usize, isize)| match place.checked_mul(datatype.raw.extent())
         {
             Some(bytes) => self.displaced(bytes, count, datatype),

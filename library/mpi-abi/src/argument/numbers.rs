@@ -96,6 +96,19 @@ impl Numbers {
         Ok(fallible::collect((0..len).map(|index| self.load(index) as isize))?)
     }
 
+    /// The first `len`, read as they are needed.
+    #[inline]
+    pub unsafe fn values(self, len: usize) -> Result<impl Iterator<Item = i64>> {
+        check_array(self.start, len, self.name)?;
+        Ok((0..len).map(move |index| self.load(index)))
+    }
+
+    /// The greatest of [`Self::counts`], or 0.
+    #[inline]
+    pub unsafe fn greatest_count(self, len: usize) -> Result<usize> {
+        self.values(len)?.try_fold(0, |most, it| Ok(count(it, self.name)?.max(most)))
+    }
+
     /// The first `len`, none of which may be negative.
     pub unsafe fn counts(self, len: usize) -> Result<Vec<usize>> {
         check_array(self.start, len, self.name)?;

@@ -197,9 +197,14 @@ fn a_job_that_aborts_or_runs_out_of_time_leaves_its_unfinished_call() {
 }
 
 #[test]
-fn a_file_that_cannot_be_written_is_refused_at_the_start() {
+fn a_file_that_cannot_be_written_or_holds_something_else_is_refused_at_the_start() {
     let directory = tempfile::tempdir().unwrap();
-    let output = command("2 --profile missing/p.json", "hang", &directory).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && text.contains("missing/p.json: No such file"), "{text}");
+    fs::write(directory.path().join("solver.c"), "int main;").unwrap();
+    for (file, cause) in [("missing/p.json", "No such file"), ("solver.c", "it exists, and is no")]
+    {
+        let output = command(&format!("2 --profile {file}"), "hang", &directory).output().unwrap();
+        let text = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && text.contains(&format!("{file}: {cause}")), "{text}");
+    }
+    assert_eq!(fs::read(directory.path().join("solver.c")).unwrap(), b"int main;");
 }

@@ -203,7 +203,7 @@ pub const FLAGS: &[(Flag, Takes, &[&str])] = &[
     (Flag::TuningFile, One, &["tune", "am"]),
     (Flag::Tuning, Nothing, &["verbose", "v", "debug-daemons", "leave-session-attached"]),
     (Flag::Tuning, Nothing, &["show-progress", "display-topo", "do-not-resolve", "novm"]),
-    (Flag::Tuning, Nothing, &["get-stack-traces", "print-all-exitcodes", "profile", "pmi-port"]),
+    (Flag::Tuning, Nothing, &["get-stack-traces", "print-all-exitcodes", "pmi-port"]),
     (Flag::Tuning, Nothing, &["disable-hostname-propagation", "enable-hostname-propagation"]),
     (Flag::Tuning, Nothing, &["silent-abort", "aps", "mps", "trace", "check_mpi", "hybrid-hosts"]),
     (Flag::Tuning, One, &["demux", "topolib", "localhost", "tmpdir", "personality"]),
