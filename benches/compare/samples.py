@@ -10,7 +10,7 @@ from pathlib import Path
 from libraries import PEERS, TWILL, Failure
 
 LABEL_WIDTH = 24
-ORDER = [*PEERS, TWILL]
+ORDER = [*PEERS, "site", TWILL]
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Samples:
 
     def lead(self, key: str) -> float | None:
         """Over the closest peer."""
-        return min(filter(None, (self.over_twill(peer, key) for peer in PEERS)), default=None)
+        return min(filter(None, (self.over_twill(peer, key) for peer in ORDER[:-1])), default=None)
 
     def print_table(
         self, title: str, keys: list[str], leads: bool = True, notes: dict[str, str] | None = None

@@ -1,7 +1,7 @@
 //! The lengths of the matching queues, for a tool. They are read when it asks, so messages pay nothing.
 //!
-//! A sampling tool reads in a signal handler, whose thread may own the very cell that it needs. So
-//! a reading allocates nothing, and gives `None` once it has waited for a cell for `patience`.
+//! A tool may read from a callback or a signal handler, whose thread may own the very cell that it
+//! needs. So a reading gives `None` once it has waited for a cell for `patience`.
 
 use std::{sync::Arc, time::Duration};
 

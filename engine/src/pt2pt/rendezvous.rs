@@ -38,8 +38,9 @@ impl RendezvousReceive {
         rts: Rts,
     ) -> Self {
         let (_counted, is_duplex) = engine.protocols.duplex.begin_receive();
-        // Ranks that take turns on a core save switches with a get.
-        let is_duplex = is_duplex && !engine.is_core_contended();
+        // Fragments need the sender, which may compute. And ranks that take turns on a core save
+        // switches with a get.
+        let is_duplex = is_duplex && engine.has_progress_thread() && !engine.is_core_contended();
         Self { receive, outcome, send, rts, received: None, _counted, is_duplex }
     }
 

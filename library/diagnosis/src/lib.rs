@@ -21,7 +21,7 @@ pub use findings::{Finding, FindingKind, findings};
 pub use listener::{Connection, JobId, Listener, ListenerName, ProcessInfo};
 pub use query::{LocalProcess, local_processes, query_launcher, query_node};
 pub use report::{Detail, report};
-pub use signals::is_handler_due;
+pub use signals::{FATAL_HANDLER, handler_of, is_handler_due};
 pub use snapshot::{Process, Rank, Snapshot, State, Unresponsive, World};
 pub use status::{
     ActiveReason, Agreement, Awaited, Call, Collective, Comm, Markers, Members, Message, ProcessId,

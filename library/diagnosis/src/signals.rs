@@ -3,7 +3,7 @@
 //! A signal with no handler can only kill. One from outside the job cannot be predicted, and is
 //! ignored, like a debugger that has not attached yet.
 
-use std::{fs, mem, ptr};
+use std::{fs, mem, ptr, sync::OnceLock};
 
 use libc::c_int;
 use rustix::process::{Resource, WaitId, WaitIdOptions, getrlimit, waitid};
@@ -33,14 +33,22 @@ pub fn is_handler_due() -> bool {
         || has_any_handler() && (has_child() || has_wrapper() || has_signalling_descriptor())
 }
 
+/// The address of a handler of Twill's own that only ends the process, and so counts as none.
+pub static FATAL_HANDLER: OnceLock<usize> = OnceLock::new();
+
 fn is_handled(signal: c_int) -> bool {
+    let handler = handler_of(signal);
+    ![libc::SIG_DFL, libc::SIG_IGN].contains(&handler) && FATAL_HANDLER.get() != Some(&handler)
+}
+
+/// The address of the handler of `signal`, or `SIG_DFL` or `SIG_IGN`. A handler may call it.
+pub fn handler_of(signal: c_int) -> usize {
     // SAFETY: zeros are a valid action, and with no new one the call only stores the old one.
-    let handler = unsafe {
+    unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &raw mut action);
         action.sa_sigaction
-    };
-    ![libc::SIG_DFL, libc::SIG_IGN].contains(&handler)
+    }
 }
 
 /// From `alarm` or `setitimer`. Those of CPU time count too, since a wait uses a little.

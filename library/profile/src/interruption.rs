@@ -7,7 +7,11 @@ use std::{
     sync::{Mutex, OnceLock},
 };
 
+use twill_diagnosis::{FATAL_HANDLER, handler_of};
+
 pub(crate) const SIGNALLED: &str = "a signal ended it";
+
+const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGINT];
 
 type Action = Box<dyn FnOnce(&str) + Send>;
 
@@ -32,23 +36,14 @@ pub fn on_interruption(action: impl FnOnce(&str) + Send + 'static) -> io::Result
             end_by(signal[0].into());
         }
     };
-    // SAFETY: all pointers are to locals, the handlers live for good, and the mask is restored.
+    twill_transport::threads::spawn("twill-profile", serve)?;
+    OWNER.get_or_init(|| (std::process::id(), writer.into_raw_fd()));
+    let handler = *FATAL_HANDLER.get_or_init(|| at_signal as extern "C" fn(c_int) as usize);
+    // SAFETY: both handlers live for good, since the library is never unloaded.
     unsafe {
-        let [mut all, mut mask] = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        // The thread inherits the mask, and so takes none of the program's signals.
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut mask);
-        let spawned = std::thread::Builder::new().name("twill-profile".into()).spawn(serve);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut());
-        spawned?;
-        OWNER.get_or_init(|| (std::process::id(), writer.into_raw_fd()));
         libc::atexit(at_exit);
-        for signal in [libc::SIGTERM, libc::SIGINT] {
-            let mut current: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut current);
-            if current.sa_sigaction == libc::SIG_DFL {
-                libc::signal(signal, at_signal as extern "C" fn(c_int) as usize);
-            }
+        for signal in SIGNALS.into_iter().filter(|&it| handler_of(it) == libc::SIG_DFL) {
+            libc::signal(signal, handler);
         }
     }
     Ok(())
@@ -65,12 +60,24 @@ fn replace(action: Option<Action>) {
 
 /// Calls the action, unless that was done or cancelled.
 pub fn interrupt(reason: &str) {
-    if is_owner()
-        && let Ok(mut action) = ACTION.lock()
+    if !is_owner() {
+        return;
+    }
+    // SAFETY: zeros are a valid set.
+    let [mut all, mut before] = unsafe { std::mem::zeroed() };
+    // A handler of the program's may abort too, and would wait for this very thread.
+    // SAFETY: both sets are locals.
+    unsafe {
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+    }
+    if let Ok(mut action) = ACTION.lock()
         && let Some(action) = action.take()
     {
         action(reason);
     }
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
 }
 
 fn is_owner() -> bool {
@@ -82,6 +89,10 @@ extern "C" fn at_exit() {
 }
 
 extern "C" fn at_signal(signal: c_int) {
+    // A handler that the program has installed since may call the one that it replaced.
+    if FATAL_HANDLER.get() != Some(&handler_of(signal)) {
+        return;
+    }
     // SAFETY: it writes one byte of a local, to a pipe that is never closed.
     let tell = |it: &(u32, c_int)| unsafe { libc::write(it.1, [signal as u8].as_ptr().cast(), 1) };
     if !is_owner() || OWNER.get().map(tell) != Some(1) {

@@ -9,8 +9,9 @@ use std::{
 
 /// The names of Twill's threads. Each acts only for a call or a peer of the process, so none keeps
 /// a deadlock from being proved.
-pub const NAMES: [&str; 7] = [
+pub const NAMES: [&str; 8] = [
     "twill-io",
+    "twill-profile",
     "twill-progress",
     "twill-resolve",
     "twill-spawn",

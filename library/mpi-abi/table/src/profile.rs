@@ -44,21 +44,35 @@ fn bytes(function: &Function) -> Option<String> {
         let datatype = function.parameters[at..].iter().find(|p| p.base == "Datatype")?;
         Some(length(&name, &function.parameters[at], datatype))
     };
-    Some(match (has("recvtype") || has("recvtypes")) && function.form.is_some() {
-        // The arguments of a rank's other side may be garbage, unless it is in place.
+    let is_in_place = |buffer| format!("r#{buffer} as isize == ABI.IN_PLACE");
+    let mut unused = Vec::new();
+    let bytes = match (has("recvtype") || has("recvtypes")) && function.form.is_some() {
         true if name.starts_with("scatter") => {
-            format!("if r#root < 0 {{ return None }} {}", side("recv")?)
+            unused.extend(["r#root < 0".into(), is_in_place("recvbuf")]);
+            side("recv")?
         }
         true if name.ends_with("gatherv") => {
-            format!("if r#sendbuf as isize == ABI.IN_PLACE {{ return None }} {}", side("send")?)
+            unused.push(is_in_place("sendbuf"));
+            side("send")?
         }
         true => format!(
-            "if r#sendbuf as isize == ABI.IN_PLACE {{ {} }} else {{ {} }}",
+            "if {} {{ {} }} else {{ {} }}",
+            is_in_place("sendbuf"),
             side("recv")?,
             side("send")?
         ),
+        false if has("result_count") => side("result")?,
         false => side("")?,
-    })
+    };
+    // Where these hold, the buffer's arguments may be anything.
+    unused.extend(
+        ["dest", "target_rank", "root"]
+            .into_iter()
+            .filter(|it| has(it))
+            .map(|it| format!("r#{it} == ABI.PROC_NULL")),
+    );
+    unused.extend((has("root") && name != "bcast").then(|| "r#root == ABI.ROOT".into()));
+    Some(unused.iter().map(|it| format!("if {it} {{ return None }} ")).collect::<String>() + &bytes)
 }
 
 fn length(function: &str, count: &Parameter, datatype: &Parameter) -> String {

@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use crate::install::{PREFIX, Program, launcher, mpich_compiler, scratch, succeeds};
+use crate::install::{PREFIX, Program, launcher, mpich_compiler, scratch, source, succeeds};
 
 pub const SCRIPT: [&str; 3] = ["sh", "-c", r#""$0" "$@"; exit"#];
 /// Ends any process that loads it.
@@ -179,4 +179,24 @@ fn sanitizers_run_a_rank() {
         runs(tool, &linked_to_another("libmpi.so.12", &[flag]));
     }
     runs(&["env", "ASAN_OPTIONS=verbosity=0"], &built_by_mpicc(&["-fsanitize=address"]));
+}
+
+#[test]
+#[ignore = "needs Lmod; .ci/steps/44-users-tools installs it"]
+fn lmod_offers_the_installation_through_a_link_and_takes_it_away() {
+    let (folder, version) = (scratch(), env!("CARGO_PKG_VERSION"));
+    let tree = folder.path().join("site/twill");
+    fs::create_dir_all(&tree).unwrap();
+    let file = PREFIX.join("share/modulefiles/twill").join(version);
+    std::os::unix::fs::symlink(file, tree.join(version)).unwrap();
+    let script = r#"source /usr/share/lmod/lmod/init/bash; before=$PATH
+        module use "$PWD/site" && module load twill && mpicc "$0" -o program &&
+        timeout 120 mpiexec -n 2 ./program none . && command -v mpiexec && module unload twill &&
+        [[ $PATH == "$before" && -z $MPI_HOME ]]"#;
+    let mut bash = Command::new("bash");
+    bash.args(["-c", script]).arg(source("slow")).current_dir(&folder).env("HOME", folder.path());
+    let output = bash.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let launcher = PREFIX.canonicalize().unwrap().join("bin/mpiexec");
+    assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), launcher.to_str().unwrap());
 }

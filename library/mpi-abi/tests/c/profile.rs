@@ -163,6 +163,7 @@ fn sites_regions_and_pauses_are_counted_exactly() {
         );
     }
     assert_eq!(found.find("functions", "name", "MPI_Alltoallv").unwrap()["bytes"], 6 * 32);
+    assert_eq!(found.find("functions", "name", "MPI_Send").unwrap()["bytes"], 0);
     assert!(found.find("functions", "name", "MPI_Bcast").is_none());
     for (name, entries, calls) in [("<b>solve</b>\x1b[31m", 6, 18), ("7", 6, 12), ("1", 2, 0)] {
         let region = found.find("regions", "name", name).unwrap();
@@ -207,4 +208,11 @@ fn a_file_that_cannot_be_written_or_holds_something_else_is_refused_at_the_start
         assert!(!output.status.success() && text.contains(&format!("{file}: {cause}")), "{text}");
     }
     assert_eq!(fs::read(directory.path().join("solver.c")).unwrap(), b"int main;");
+}
+
+#[test]
+fn a_deadlock_is_still_proved_and_a_handled_signal_still_handled() {
+    let found = profile("2", "deadlock");
+    assert!(found.summary.contains("deadlock: every thread"), "{}", found.summary);
+    assert_eq!(profile("2", "chained").status, Some(0));
 }

@@ -1,4 +1,5 @@
 /* Programs with one planted cause each, for the profile. A comment marks each line that a test looks for. */
+#include <signal.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -72,6 +73,7 @@ static void regions(void) {
         MPI_Pcontrol(-7);
         MPI_Pcontrol(-1, "<b>solve</b>\033[31m");
     }
+    MPI_Send(data, 100, MPI_CHAR, MPI_PROC_NULL, 0, MPI_COMM_WORLD);
     recurse(99);
     MPI_Pcontrol(0);
     MPI_Bcast(data, 1, MPI_CHAR, 0, MPI_COMM_WORLD);
@@ -84,6 +86,18 @@ static void never(int aborts) {
     if (own == 0) MPI_Recv(data, 1, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE); /* never */
     usleep(aborts ? 300000 : 60000000);
     MPI_Abort(MPI_COMM_WORLD, 3);
+}
+
+static void (*replaced)(int);
+
+static void pass_on(int number) {
+    replaced(number);
+}
+
+static void chained(void) {
+    replaced = signal(SIGTERM, pass_on);
+    raise(SIGTERM);
+    compute();
 }
 
 int main(int argc, char **argv) {
@@ -101,6 +115,8 @@ int main(int argc, char **argv) {
     if (!strcmp(name, "compute")) compute();
     if (!strcmp(name, "file")) file();
     if (!strcmp(name, "regions")) regions();
+    if (!strcmp(name, "chained")) chained();
+    if (!strcmp(name, "deadlock")) MPI_Ssend(data, 1, MPI_CHAR, own ^ 1, 0, MPI_COMM_WORLD);
     if (!strcmp(name, "abort")) never(1);
     if (!strcmp(name, "hang")) never(0);
     return MPI_Finalize();

@@ -199,6 +199,7 @@ fn statistics_count_messages_queues_and_algorithms() {
     ] {
         assert!(rows.iter().any(|it| it.starts_with(row)), "no {row:?} in:\n{table}");
     }
+    assert!(rows.iter().any(|it| it.contains(" at stuck.rs:")), "no call site in:\n{table}");
     // The large message is unexpected too, if it comes before its receive.
     let is_longest = |it: &String| {
         it.starts_with("most_unexpected_messages")
