@@ -28,9 +28,8 @@ fn named<T>(file: &Path, result: io::Result<T>) -> io::Result<T> {
     result.map_err(|it| io::Error::new(it.kind(), format!("cannot write {}: {it}", file.display())))
 }
 
-/// Fails now if `file` could not be written when the job ends, or holds something else than an
-/// earlier result, as when its name was left out before the program's. What is in it stays.
-pub fn check_writable(file: &Path) -> io::Result<()> {
+/// Fails if `file` holds anything but an earlier result, as when its name was left out before the program's.
+pub fn check_replaceable(file: &Path) -> io::Result<()> {
     let mut start = Vec::new();
     if file.is_file() {
         let _ = File::open(file).and_then(|it| it.take(32).read_to_end(&mut start));
@@ -39,6 +38,12 @@ pub fn check_writable(file: &Path) -> io::Result<()> {
     if !start.is_empty() && !starts.iter().any(|it| start.starts_with(it.as_bytes())) {
         return named(file, Err(io::Error::other("it exists, and is no profile or timeline")));
     }
+    Ok(())
+}
+
+/// Fails now if `file` could not be written when the job ends. What is in it stays.
+pub fn check_writable(file: &Path) -> io::Result<()> {
+    check_replaceable(file)?;
     let is_new = fs::symlink_metadata(file).is_err();
     named(file, OpenOptions::new().append(true).create(true).open(file))?;
     if is_new { fs::remove_file(file) } else { Ok(()) }
@@ -57,7 +62,9 @@ pub fn append_part(file: &Path, part: &Part) -> io::Result<()> {
     let host = part.profile.hosts.concat().replace('/', "_");
     let path = directory.join(format!("{host}.{EXTENSION}"));
     let open = || OpenOptions::new().append(true).create(true).open(&path);
-    named(&path, fs::create_dir_all(directory).and_then(|()| open()?.write_all(&part.encode())))
+    // Another rank may have made it, and opening reports any other failure.
+    let _ = fs::create_dir(directory);
+    named(&path, open().and_then(|mut it| it.write_all(&part.encode())))
 }
 
 /// The parts that were left of the profile `file`, merged. A part that was cut short is missing.
@@ -80,7 +87,7 @@ pub fn finish(mut all: Part, file: Option<&Path>) -> (Profile, io::Result<()>) {
     let profile = all.into_profile();
     #[cfg(feature = "lines")]
     let profile = crate::lines::with_lines(profile);
-    let write = |file: &Path, text: String| named(file, fs::write(file, text));
+    let write = |file: &Path, text: String| check_replaceable(file).and_then(|()| named(file, fs::write(file, text)));
     let written = file.map_or(Ok(()), |it| write(it, profile.to_json()).map(|()| remove_parts(it)));
     (
         profile,

@@ -44,7 +44,12 @@ pub(crate) fn launch(words: &[OsString], on_broken_pipe: OnBrokenPipe) -> ExitCo
                 eprintln!("twill: ignoring what is for another MPI library: {list}");
             }
             let profile = job.settings.get(&PROFILE);
-            profile.as_deref().inspect(|it| store::remove_parts(it));
+            if let Some(file) = &profile {
+                match store::check_replaceable(file) {
+                    Ok(()) => store::remove_parts(file),
+                    Err(error) => return fail(USAGE, error.into()).into(),
+                }
+            }
             let status =
                 twill_launcher::run(*job, on_broken_pipe).unwrap_or_else(|error| fail(1, error));
             profile.as_deref().inspect(|it| finish_profile(it));

@@ -162,16 +162,17 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Runs `body` while two threads of this process compute.
+/// Runs `body` while two processes compute. This one's time would count as the launcher's.
 pub fn while_busy<R>(body: impl FnOnce() -> R) -> R {
-    thread::scope(|scope| {
-        let _until_dropped = [(); 2].map(|()| {
-            let (sender, receiver) = mpsc::channel::<()>();
-            scope.spawn(move || while receiver.try_recv() == Err(mpsc::TryRecvError::Empty) {});
-            sender
-        });
-        body()
-    })
+    struct Spinner(std::process::Child);
+    impl Drop for Spinner {
+        fn drop(&mut self) {
+            _ = (self.0.kill(), self.0.wait());
+        }
+    }
+    let spin = |()| Spinner(Command::new("sh").args(["-c", "while kill -0 $PPID; do :; done"]).spawn().unwrap());
+    let _until_dropped = [(); 2].map(spin);
+    body()
 }
 
 /// The state letter of a process, unless it is dead.

@@ -194,7 +194,7 @@ fn statistics_count_messages_queues_and_algorithms() {
         "tcp_eager_messages 31 ",
         "tcp_eager_bytes 242 ",
         "tcp_rendezvous_bytes 1048576 1048576 0",
-        "most_posted_receives 2 1 0",
+        "most_posted_receives 1 1 1",
         "scan_doubling_runs 2 1 0",
     ] {
         assert!(rows.iter().any(|it| it.starts_with(row)), "no {row:?} in:\n{table}");

@@ -144,7 +144,7 @@ fn a_damaged_profile_is_refused_with_the_cause() {
         has(&error(&value.to_string()), &[cause]);
     }
     for len in (0..text.len() - 1).step_by(97) {
-        has(&error(&text[..len]), &["not a whole report", "EOF"]);
+        has(&error(&text[..len]), &["not a whole report", &format!("column {len}")]);
     }
 }
 
