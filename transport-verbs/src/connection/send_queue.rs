@@ -429,6 +429,9 @@ impl SendQueue {
     pub fn abort(&mut self, finished: &mut Vec<Finished>) {
         _ = self.pair.modify_to_error();
         _ = self.poll(finished);
+        // The flushed requests name registrations that are dropped with this, and the receiving side
+        // may keep the queue pair for longer.
+        while let Ok(Some(_)) = self.completions.next() {}
     }
 
     /// The number of messages that are known to have arrived, and the rest.
