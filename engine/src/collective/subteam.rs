@@ -119,7 +119,12 @@ impl<'a> Subteam<'a> {
         fn record(call: &Call<'_>, subgroup: &Subgroup, kind: Kind, algorithm: Algorithm) {
             let (context, number, ranks) = (call.team.id, call.id.number, subgroup.size);
             tracing::trace!(?context, number, ranks, %kind, %algorithm, "chose an algorithm");
-            call.resources().runs[kind as usize][algorithm as usize].fetch_add(1, Relaxed);
+            let runs = &call.resources().runs[kind as usize][algorithm as usize];
+            // An atomic addition would wait for the step's stores.
+            match call.engine().is_concurrent() {
+                true => _ = runs.fetch_add(1, Relaxed),
+                false => runs.store(runs.load(Relaxed) + 1, Relaxed),
+            }
         }
 
         if self.subgroup.tuning.logs_runs || self.call.engine().protocols.counters.get().is_some() {

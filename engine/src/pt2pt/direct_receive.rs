@@ -16,13 +16,13 @@ use super::{
 };
 use crate::{
     Buffer,
-    worker::{ActiveTransports, Status},
+    worker::{ActiveTransports, EndpointId, Status},
 };
 
 /// The polls, a few microseconds' worth, after which the receive is posted after all.
 const MOST_POLLS: u32 = 1024;
-/// A profile counts these as moving, so they last about as long as a message takes.
-const MOST_POLLS_IF_PROFILED: u32 = 128;
+/// A profile reads the clock once in so many.
+const POLLS_PER_READING: u32 = 128;
 
 struct DirectSink<'a> {
     router: Router<'a>,
@@ -44,6 +44,9 @@ impl Sink for DirectSink<'_> {
             && let status @ Some(_) = message.copy_eager(envelope, self.buffer)
         {
             self.received = status;
+            if record::is_on() {
+                record::waits::heard_from(EndpointId::peer(from).own_rank());
+            }
             engine.refund(from, payload.len());
         } else {
             self.router.deliver(from, header, payload);
@@ -100,11 +103,14 @@ impl Engine {
                 let mut sink =
                     DirectSink { router, id, pattern, buffer, open: true, received: None };
                 // Not `any`, which the compiler leaves out of line.
-                for _ in 0..if record::is_on() { MOST_POLLS_IF_PROFILED } else { MOST_POLLS } {
-                    // On a core that others want, it takes only what has come already.
-                    if transports.poll(&mut sink) || self.is_core_contended() {
-                        break;
+                for _ in 0..MOST_POLLS / POLLS_PER_READING {
+                    for _ in 0..POLLS_PER_READING {
+                        // On a core that others want, it takes only what has come already.
+                        if transports.poll(&mut sink) || self.is_core_contended() {
+                            return sink.received;
+                        }
                     }
+                    self.record_idle();
                 }
                 sink.received
             },

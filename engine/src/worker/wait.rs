@@ -19,7 +19,7 @@ const SPINS: u32 = if cfg!(shuttle) { 16 } else { 4096 };
 /// The idle rounds before the first spin-loop hint, which adds latency.
 const TIGHT_SPINS: u32 = 256;
 /// A profile reads the clock once in so many idle rounds.
-const ROUNDS_PER_READING: u32 = 16;
+const ROUNDS_PER_READING: u32 = 64;
 /// How often a yielding process accepts connections before it sleeps.
 const IDLE_SLOW_PATHS: u32 = 10;
 /// How long a wait spins while yields are too expensive: long enough for a peer to wake up and answer,
@@ -251,7 +251,7 @@ impl<P: Protocols> Worker<P> {
 
     /// Tells the profile that the call has nothing to do. While a transfer runs, that is moving.
     #[inline(always)]
-    pub(super) fn record_idle(&self) {
+    pub(crate) fn record_idle(&self) {
         if record::is_on() && !P::is_moving_data(self) {
             record::waits::idle();
         }

@@ -87,7 +87,9 @@ pub fn finish(mut all: Part, file: Option<&Path>) -> (Profile, io::Result<()>) {
     let profile = all.into_profile();
     #[cfg(feature = "lines")]
     let profile = crate::lines::with_lines(profile);
-    let write = |file: &Path, text: String| check_replaceable(file).and_then(|()| named(file, fs::write(file, text)));
+    let write = |file: &Path, text: String| {
+        check_replaceable(file).and_then(|()| named(file, fs::write(file, text)))
+    };
     let written = file.map_or(Ok(()), |it| write(it, profile.to_json()).map(|()| remove_parts(it)));
     (
         profile,

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use twill_diagnosis::visible;
 
 use crate::{
-    Counter, Profile, Rank, findings,
+    Counter, Location, Profile, Rank, findings,
     units::{self, percent, plural},
 };
 
@@ -98,8 +98,16 @@ fn sites(text: &mut String, profile: &Profile, most: usize) {
             &if cost.bytes > 0 { units::bytes(cost.bytes) } else { String::new() },
             &units::seconds(cost.seconds.min),
             &units::seconds(cost.seconds.max),
-            &cut(&format!("{} at {}", site.function, site.location), WIDTH - 51),
+            &cut(&format!("{} at {}", site.function, place(&site.location)), WIDTH - 51),
         ]);
+    }
+}
+
+/// A row has no room for both a caller and an address.
+fn place(location: &Location) -> String {
+    match &location.caller {
+        Some(caller) if location.line.is_none() => caller.clone(),
+        _ => location.to_string(),
     }
 }
 

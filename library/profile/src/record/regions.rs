@@ -2,10 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{
-    lock,
-    thread::{Tally, with_thread},
-};
+use super::thread::{Tally, with_thread};
 
 /// Beyond so many open regions the outermost is forgotten: a program may never end some.
 const MOST_OPEN: usize = 64;
@@ -30,7 +27,7 @@ pub fn begin_region(key: u32) {
         if open.len() == MOST_OPEN {
             open.pop_front();
         }
-        open.push_back((key, run.elapsed(run.clock.raw()), lock(&thread.log.tables).total));
+        open.push_back((key, run.elapsed(run.clock.raw()), thread.tables().total));
     });
 }
 
@@ -41,7 +38,7 @@ pub fn end_region(key: u32, name: impl FnOnce() -> String) {
         let found = open.iter().rposition(|it| it.0 == key).and_then(|at| open.remove(at));
         let Some((_, began, before)) = found else { return };
         let (ticks, name) = (run.elapsed(run.clock.raw()).saturating_sub(began), name());
-        let mut tables = lock(&thread.log.tables);
+        let mut tables = thread.tables();
         let total = tables.total;
         let has_room = tables.regions.len() < MOST_NAMES || tables.regions.contains_key(&name);
         let region = tables.regions.entry(if has_room { name } else { OTHERS.into() }).or_default();

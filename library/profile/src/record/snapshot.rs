@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    sync::{Mutex, MutexGuard, TryLockError, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -16,12 +16,12 @@ use crate::{
 };
 
 /// A signal handler may abort the job in a thread that holds a lock.
-const PATIENCE: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// The calls of `rank` so far, with those that have not ended. The engine adds the rest.
 pub fn snapshot(rank: u32) -> Part {
     let Some(run) = RUN.get() else { return Part::default() };
-    let logs = lock_soon(&LOGS).map(|it| it.clone()).unwrap_or_default();
+    let logs = soon(|| LOGS.try_lock().ok()).map(|it| it.clone()).unwrap_or_default();
     let threads: Vec<_> = logs.iter().filter_map(|log| tables_of(run, log)).collect();
     let elapsed = run.elapsed(run.clock.raw());
     let cost = |tally: Tally| Cost {
@@ -32,7 +32,7 @@ pub fn snapshot(rank: u32) -> Part {
     };
     let (mut part, mut total, mut file) = (Part::default(), Tally::default(), 0);
     let mut functions = BTreeMap::<_, (Class, SiteTally)>::new();
-    let sites = lock_soon(&run.sites).map(|it| it.clone()).unwrap_or_default();
+    let sites = soon(|| run.sites.try_lock().ok()).map(|it| it.clone()).unwrap_or_default();
     let mut names = vec![""; sites.len()];
     for ((name, location), (id, class)) in sites {
         names[id.0 as usize] = name;
@@ -116,8 +116,9 @@ pub fn snapshot(rank: u32) -> Part {
 
 /// A copy of a thread's tables, in which its current call ends now.
 fn tables_of(run: &Run, log: &Log) -> Option<Tables> {
-    let locked = lock_soon(&log.tables)?;
-    let (mut tables, began, now) = (locked.clone(), log.began.load(Relaxed), run.clock.raw());
+    let owned = soon(|| log.tables.enter())?;
+    let (mut tables, began, now) =
+        (Tables::clone(&owned), log.began.load(Relaxed), run.clock.raw());
     if began != 0 && run.paused_at.load(Relaxed) == 0 {
         let (site, ticks) = (log.site.load(Relaxed), now.saturating_sub(began));
         let idle = Some(log.idle_since.load(Relaxed)).filter(|it| *it != 0);
@@ -136,14 +137,12 @@ fn add(sum: &mut SiteTally, other: &SiteTally) {
     sum.waited_for.extend(&other.waited_for);
 }
 
-fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+fn soon<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(TryLockError::Poisoned(guard)) => return Some(guard.into_inner()),
-            Err(TryLockError::WouldBlock) if Instant::now() > deadline => return None,
-            Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+        match attempt() {
+            None if Instant::now() < deadline => std::thread::yield_now(),
+            outcome => return outcome,
         }
     }
 }

@@ -10,6 +10,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
+use twill_matching::{Handover, Owner};
 
 use super::{RUN, Routine, Run, SiteId, lock, regions::Regions, waits::Waits};
 use crate::{Class, Location};
@@ -25,10 +26,10 @@ pub(super) static LOGS: Mutex<Vec<Arc<Log>>> = Mutex::new(Vec::new());
 thread_local!(static THREAD: Thread = Thread::new());
 
 /// The part that another thread reads, perhaps in the middle of a call.
-#[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Log {
-    pub(super) tables: Mutex<Tables>,
+    /// A mutex would make each call wait until its message's stores have left the core.
+    pub(super) tables: Handover<Tables>,
     /// When the current call began, or 0.
     pub(super) began: AtomicU64,
     pub(super) site: AtomicU32,
@@ -97,11 +98,24 @@ impl Thread {
     fn new() -> Self {
         let mut logs = lock(&LOGS);
         let log = logs.iter().find(|it| Arc::strong_count(it) == 1).cloned().unwrap_or_else(|| {
-            logs.push(Arc::default());
+            let (tables, (began, site, waiting, idle_since)) =
+                (Handover::new(Tables::default()), Default::default());
+            logs.push(Arc::new(Log { tables, began, site, waiting, idle_since }));
             Arc::clone(&logs[logs.len() - 1])
         });
         let (waits, regions, depth, given, received, lines) = Default::default();
         Self { log, waits, regions, depth, given, received, lines }
+    }
+
+    /// It waits only while another thread copies them.
+    #[inline(always)]
+    pub(super) fn tables(&self) -> Owner<'_, Tables> {
+        loop {
+            match self.log.tables.enter() {
+                Some(tables) => return tables,
+                None => std::thread::yield_now(),
+            }
+        }
     }
 
     pub(super) fn is_in_call(&self) -> bool {
@@ -149,8 +163,8 @@ impl Thread {
         let (ticks, site) = (run.clock.raw().saturating_sub(began), self.log.site.load(Relaxed));
         let waiting = self.waits.finish(&self.log, ticks);
         let bytes = self.given.get().or(Some(self.received.get()).filter(|it| *it > 0));
-        let mut tables = lock(&self.log.tables);
-        // Under the lock, so that a reader counts the call once.
+        let mut tables = self.tables();
+        // As their owner, so that a reader counts the call once.
         self.log.began.store(0, Relaxed);
         if run.paused_at.load(Relaxed) == 0 {
             tables.add(run, Event { site, began, ticks, waiting, bytes });

@@ -170,7 +170,9 @@ pub fn while_busy<R>(body: impl FnOnce() -> R) -> R {
             _ = (self.0.kill(), self.0.wait());
         }
     }
-    let spin = |()| Spinner(Command::new("sh").args(["-c", "while kill -0 $PPID; do :; done"]).spawn().unwrap());
+    let spin = |()| {
+        Spinner(Command::new("sh").args(["-c", "while kill -0 $PPID; do :; done"]).spawn().unwrap())
+    };
     let _until_dropped = [(); 2].map(spin);
     body()
 }
