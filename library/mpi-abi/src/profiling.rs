@@ -26,11 +26,18 @@ const MOST_DEPTHS: usize = 1 << 14;
 /// The bits of a saved return address that are no signature.
 const ADDRESS: usize = (1 << 48) - 1;
 
+#[derive(Default)]
+struct Slots {
+    addresses: SmallVec<[usize; 2]>,
+    /// The return address that was found last, and its site.
+    last: (usize, Option<SiteId>),
+}
+
 /// Each key begins with a routine's address.
 #[derive(Default)]
 struct Known {
     /// By stack pointer: the words of the stack that have held a return address, the lowest first.
-    slots: FxHashMap<[usize; 2], SmallVec<[usize; 2]>>,
+    slots: FxHashMap<[usize; 2], Slots>,
     /// By return address.
     sites: FxHashMap<[usize; 2], Option<SiteId>>,
 }
@@ -51,12 +58,20 @@ impl Known {
     #[inline(always)]
     fn site(&mut self, routine: &'static Routine, depth: usize) -> Option<SiteId> {
         let id = std::ptr::from_ref(routine).addr();
-        // SAFETY: it was in a frame of this thread above the same depth.
-        let known = |&slot: &usize| self.sites.get(&[id, unsafe { read_word(slot) }]).copied();
-        match self.slots.get(&[id, depth]).and_then(|slots| slots.iter().find_map(known)) {
-            Some(site) => site,
-            None => self.learn(routine, depth),
+        if let Some(Slots { addresses, last }) = self.slots.get_mut(&[id, depth]) {
+            for &slot in addresses.iter() {
+                // SAFETY: it was in a frame of this thread above the same depth.
+                let word = unsafe { read_word(slot) };
+                if last.0 == word && last.1.is_some() {
+                    return last.1;
+                }
+                if let Some(&site) = self.sites.get(&[id, word]) {
+                    *last = (word, site);
+                    return site;
+                }
+            }
         }
+        self.learn(routine, depth)
     }
 
     #[cold]
@@ -72,7 +87,7 @@ impl Known {
         let mut words = (depth..frame.stack).step_by(size_of::<usize>()).rev();
         // SAFETY: they are the frames of the calls that led here.
         if let Some(slot) = words.find(|&it| unsafe { read_word(it) } == returns_to) {
-            let slots = self.slots.entry([id, depth]).or_default();
+            let slots = &mut self.slots.entry([id, depth]).or_default().addresses;
             slots.binary_search(&slot).err().inspect(|&at| slots.insert(at, slot));
         }
         *self
