@@ -32,7 +32,9 @@ struct Answer {
 }
 
 /// Threads that all carry out each order. They end when it is dropped.
-pub struct ThreadPool(Vec<(Sender<Order>, Receiver<Result<Answer, Error>>)>);
+pub struct ThreadPool(Vec<Channels>);
+
+type Channels = (Sender<Order>, Receiver<Result<Answer, Error>>);
 
 /// Runs `body` with `count` threads for `benchmark`. Every rank calls it.
 pub fn with_pool<R>(

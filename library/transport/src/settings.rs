@@ -66,6 +66,7 @@ macro_rules! settings {
         )*
 
         /// Every setting.
+        #[allow(clippy::needless_update, reason = "a row may give every field")]
         pub static ALL: &[Description] = &[$($constant.description),*];
     };
 }

@@ -26,6 +26,9 @@ use crate::{Class, Location};
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static RUN: OnceLock<Run> = OnceLock::new();
 
+/// By a routine's name and a place.
+type Sites = BTreeMap<(&'static str, Location), (SiteId, Class)>;
+
 /// What the threads share.
 struct Run {
     clock: quanta::Clock,
@@ -40,7 +43,7 @@ struct Run {
     preempted: f64,
     /// The most events that a thread keeps for the timeline.
     most_events: usize,
-    sites: Mutex<BTreeMap<(&'static str, Location), (SiteId, Class)>>,
+    sites: Mutex<Sites>,
 }
 
 /// A function of MPI.

@@ -124,7 +124,7 @@ pub unsafe fn get_info(
             if variable.is_narrow() { ABI.UNSIGNED } else { ABI.UNSIGNED_LONG_LONG },
         );
         put(enumeration.cast(), ABI.T_ENUM_NULL);
-        let is_bound = matches!(variable.source, Source::BySource(_));
+        let is_bound = matches!(variable.source, Source::PerRank(_));
         put(bind, if is_bound { ABI.T_BIND_MPI_COMM } else { ABI.T_BIND_NO_OBJECT });
         put(is_read_only, variable.is_continuous().into());
         put(is_continuous, variable.is_continuous().into());
@@ -159,7 +159,7 @@ pub unsafe fn handle_alloc(
 ) -> i32 {
     call(|tools| {
         let (session, variable) = (tools.session(session)?, item(&VARIABLES, index)?);
-        let is_bound = matches!(variable.source, Source::BySource(_));
+        let is_bound = matches!(variable.source, Source::PerRank(_));
         let (queues, len) = is_bound.then(|| queues_of(object)).transpose()?.unzip();
         variable.prepare();
         let values = vec![0; len.unwrap_or(1)];

@@ -10,7 +10,7 @@ use crate::{abi::ABI, process};
 #[derive(Clone, Copy)]
 pub(super) enum Source {
     Length(MatchQueue),
-    BySource(MatchQueue),
+    PerRank(MatchQueue),
     UnexpectedBytes,
     Counter(Counter),
 }
@@ -34,12 +34,12 @@ pub(super) static VARIABLES: LazyLock<Vec<Variable>> = LazyLock::new(|| {
         (
             "posted_recvq_length_by_source",
             "Posted receives, for each source.",
-            Source::BySource(Posted),
+            Source::PerRank(Posted),
         ),
         (
             "unexpected_recvq_length_by_source",
             "Unexpected messages, for each source.",
-            Source::BySource(Unexpected),
+            Source::PerRank(Unexpected),
         ),
         (
             "unexpected_recvq_buffer_size",
@@ -105,7 +105,7 @@ impl Variable {
         values: &mut [u64],
     ) -> Option<()> {
         values[0] = match (self.source, process::started_engine()) {
-            (Source::BySource(queue), _) => return queues?.by_source(queue, patience, values),
+            (Source::PerRank(queue), _) => return queues?.by_source(queue, patience, values),
             (Source::Length(queue), Some(engine)) => engine.queue_length(queue, patience)? as u64,
             (Source::UnexpectedBytes, Some(engine)) => engine.unexpected_bytes(patience)? as u64,
             _ => self.count(),
