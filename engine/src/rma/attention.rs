@@ -2,7 +2,7 @@
 //!
 //! A target that is in MPI answers a message several times sooner than a system call ends. One that
 //! computes answers when its progress thread takes over. So messages are tried now and then, and after
-//! a slow answer the system calls are used for many times as long as that took.
+//! a slow answer the system calls are used for several times as long as that took.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -15,7 +15,7 @@ const LONGEST: usize = 4 << 10;
 const SLOW: Duration = Duration::from_micros(30);
 /// The system calls before the first message, and for each microsecond of a slow answer.
 const FIRST_CALLS: u32 = 512;
-const CALLS_PER_MICROSECOND: u128 = 16;
+const CALLS_PER_MICROSECOND: u128 = 2;
 
 /// Threads may lose each other's updates, which only shifts a choice.
 pub(super) struct Attention {
@@ -69,6 +69,6 @@ mod tests {
     #[test]
     fn a_target_in_mpi_gets_messages_and_one_that_computes_hardly_any() {
         assert_eq!(messages(100_000, Duration::from_micros(1)), 100_000 - FIRST_CALLS as usize);
-        assert_eq!(messages(100_000, Duration::from_millis(3)), 3);
+        assert_eq!(messages(100_000, Duration::from_millis(3)), 17);
     }
 }

@@ -52,6 +52,7 @@ macro_rules! settings {
     )*) => {
         $(
             $(#[doc = $doc])*
+            #[allow(clippy::needless_update, reason = "a row may give every field")]
             pub const $constant: Setting<$type> = Setting {
                 description: Description {
                     name: concat!("TWILL_", stringify!($constant)),
@@ -66,7 +67,6 @@ macro_rules! settings {
         )*
 
         /// Every setting.
-        #[allow(clippy::needless_update, reason = "a row may give every field")]
         pub static ALL: &[Description] = &[$($constant.description),*];
     };
 }

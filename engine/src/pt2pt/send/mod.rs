@@ -7,7 +7,7 @@ mod start;
 use std::sync::atomic::Ordering::Relaxed;
 
 use twill_diagnosis::SendBlocker;
-use twill_transport::{Access, Header, Kind, RegisteredMemory, Sent};
+use twill_transport::{Access, Header, RegisteredMemory, Sent};
 
 use self::payload::Payload;
 use super::{
@@ -118,15 +118,6 @@ impl Send {
 }
 
 impl Connection {
-    /// In shared memory the receiver copies one fragment while the sender copies the next, so a
-    /// message is cut into at least eight, as long as those repay their own cost.
-    fn fragment_len(&self, message: usize) -> usize {
-        match self.kind {
-            Kind::Shm => (message / 8).next_power_of_two().max(8 << 10).min(self.max_payload()),
-            _ => self.max_payload(),
-        }
-    }
-
     #[inline(always)]
     fn admits_eager(&self, len: usize) -> bool {
         len <= self.eager && credit::cost(len) <= self.credit
@@ -350,7 +341,7 @@ impl Endpoint {
             ) else {
                 return fragments > 0;
             };
-            let len = connection.fragment_len(send.end).min(send.end - send.offset);
+            let len = connection.max_payload().min(send.end - send.offset);
             let header = PacketType::Fragment.control(0, [send.receive, send.offset as u64]);
             let sent = connection.send_range(&header, send.buffer.bytes(), send.offset, len);
             if sent == Sent::Full {
