@@ -4,7 +4,10 @@ use std::{
     ffi::c_int,
     io::{self, Read},
     os::fd::IntoRawFd,
-    sync::{Mutex, OnceLock},
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicI32, Ordering::SeqCst},
+    },
 };
 
 use twill_diagnosis::{FATAL_HANDLER, handler_of};
@@ -12,6 +15,7 @@ use twill_diagnosis::{FATAL_HANDLER, handler_of};
 pub(crate) const SIGNALLED: &str = "a signal ended it";
 
 const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGINT];
+const HOLD_MILLISECONDS: c_int = 200;
 
 type Action = Box<dyn FnOnce(&str) + Send>;
 
@@ -19,6 +23,8 @@ type Action = Box<dyn FnOnce(&str) + Send>;
 static ACTION: Mutex<Option<Action>> = Mutex::new(None);
 /// The process that has the action, as opposed to a child of it, and the pipe to its thread.
 static OWNER: OnceLock<(u32, c_int)> = OnceLock::new();
+/// The signal that is to end the process once the action has run, or 0.
+static SIGNAL: AtomicI32 = AtomicI32::new(0);
 
 /// Has `action` called with the reason if the process ends before [`cancel`]. A signal that the
 /// program handles or ignores is left to it.
@@ -30,10 +36,8 @@ pub fn on_interruption(action: impl FnOnce(&str) + Send + 'static) -> io::Result
     let (mut reader, writer) = io::pipe()?;
     // The action allocates, which a signal handler must not.
     let serve = move || {
-        let mut signal = [0];
-        if reader.read_exact(&mut signal).is_ok() {
-            interrupt(&format!("{SIGNALLED} (number {})", signal[0]));
-            end_by(signal[0].into());
+        if reader.read_exact(&mut [0]).is_ok() {
+            interrupt(SIGNALLED);
         }
     };
     twill_transport::threads::spawn("twill-profile", serve)?;
@@ -58,7 +62,8 @@ fn replace(action: Option<Action>) {
     ACTION.lock().into_iter().zip([action]).for_each(|(mut it, new)| *it = new);
 }
 
-/// Calls the action, unless that was done or cancelled.
+/// Calls the action, unless that was done or cancelled. After a signal the program may still get as
+/// far as an exit or an abort, but that signal is the reason, and ends the process.
 pub fn interrupt(reason: &str) {
     if !is_owner() {
         return;
@@ -74,7 +79,10 @@ pub fn interrupt(reason: &str) {
     if let Ok(mut action) = ACTION.lock()
         && let Some(action) = action.take()
     {
-        action(reason);
+        action(if SIGNAL.load(SeqCst) == 0 { reason } else { SIGNALLED });
+    }
+    if let signal @ 1.. = SIGNAL.load(SeqCst) {
+        end_by(signal);
     }
     // SAFETY: as above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
@@ -93,11 +101,15 @@ extern "C" fn at_signal(signal: c_int) {
     if FATAL_HANDLER.get() != Some(&handler_of(signal)) {
         return;
     }
-    // SAFETY: it writes one byte of a local, to a pipe that is never closed.
-    let tell = |it: &(u32, c_int)| unsafe { libc::write(it.1, [signal as u8].as_ptr().cast(), 1) };
+    SIGNAL.store(signal, SeqCst);
+    // SAFETY: it writes one byte of a constant, to a pipe that is never closed.
+    let tell = |it: &(u32, c_int)| unsafe { libc::write(it.1, [0_u8].as_ptr().cast(), 1) };
     if !is_owner() || OWNER.get().map(tell) != Some(1) {
-        end_by(signal);
+        return end_by(signal);
     }
+    // This thread would have ended here. It goes on only in case that it holds what the action needs.
+    // SAFETY: it watches no descriptor.
+    unsafe { libc::poll(std::ptr::null_mut(), 0, HOLD_MILLISECONDS) };
 }
 
 fn end_by(signal: c_int) {

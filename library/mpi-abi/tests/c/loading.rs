@@ -189,7 +189,7 @@ fn lmod_offers_the_installation_through_a_link_and_takes_it_away() {
     fs::create_dir_all(&tree).unwrap();
     let file = PREFIX.join("share/modulefiles/twill").join(version);
     std::os::unix::fs::symlink(file, tree.join(version)).unwrap();
-    let script = r#"source /usr/share/lmod/lmod/init/bash; before=$PATH
+    let script = r#"PATH=/usr/bin:/bin; source /usr/share/lmod/lmod/init/bash; before=$PATH
         module use "$PWD/site" && module load twill && mpicc "$0" -o program &&
         timeout 120 mpiexec -n 2 ./program none . && command -v mpiexec && module unload twill &&
         [[ $PATH == "$before" && -z $MPI_HOME ]]"#;
