@@ -34,9 +34,6 @@ def command(library: Library, name: str) -> list[str]:
     build = "openmpi" if preload is None else "mpich"
     root, flags = installed(build), ["-shared", "-fPIC"] + ["-DLARGE_COUNTS"] * (build == "mpich")
     timer = compile_c("applications/mpi_time.c", library.scratch / f"time-{build}.so", *flags)
-    if preload:
-        # PETSc links the Fortran library too, which must be of the same MPI.
-        preload += map(str, library.prefix.glob("lib/libmpifort.so.12"))
     threads = ["env", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"]
     return [*threads, *library.preloading(timer, *preload or []), *program(name, root)]
 
