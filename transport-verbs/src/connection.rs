@@ -157,6 +157,9 @@ impl Sender {
                     let is_path = status.is_none_or(|it| {
                         matches!(it, sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_WR_FLUSH_ERR)
                     });
+                    // A port that has just gone down may fail a request with any status.
+                    let rail = &resources.rails[self.queues[lane].path.here()];
+                    let is_path = is_path || self.failure.is_none() && rail.is_down();
                     moved |= self.failure.is_none();
                     self.fail(resources, lane, is_path, error);
                 }

@@ -149,4 +149,9 @@ impl Rail {
         };
         format!("from port {}{note} to {other}: {cause}", self.name)
     }
+
+    /// It asks the device, whose event may not have been handled yet.
+    pub fn is_down(&self) -> bool {
+        self.domain.device().port(self.port.number).is_ok_and(|it| it.state != PortState::Active)
+    }
 }
