@@ -161,6 +161,12 @@ impl Sender {
                     let rail = &resources.rails[self.queues[lane].path.here()];
                     let is_path = is_path || self.failure.is_none() && rail.is_down();
                     moved |= self.failure.is_none();
+                    // The peer's word of a fault may come first, and says less.
+                    if let (false, Some(Failure { reason, path: None })) =
+                        (is_path, &mut self.failure)
+                    {
+                        *reason = rail.describe_failure(&self.queues[lane].port, &error);
+                    }
                     self.fail(resources, lane, is_path, error);
                 }
             }
