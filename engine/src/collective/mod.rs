@@ -39,8 +39,7 @@ use std::sync::{
 pub use check::Types;
 pub use layout::Layout;
 pub(crate) use leak::leak_if_unfinished;
-pub(crate) use memory::copy;
-pub(crate) use memory::{cut, part};
+pub(crate) use memory::{copy, cut, part};
 pub use operations::{
     Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, Barrier, Bcast, Collective, Exchange,
     Exscan, Gather, Gatherv, Reduce, ReduceScatter, ReduceScatterBlock, Root, Scan, Scatter,

@@ -271,10 +271,7 @@ impl Window {
     /// A flush of either kind, if it is valid and has nothing to wait for. Returns whether it was.
     #[inline(always)]
     pub fn try_flush(&self, rank: u32) -> bool {
-        let is_locked = |it: &Member| {
-            matches!(it.epoch.get(), EpochState::Locked(..))
-                || self.passive.all_locked.load(Relaxed)
-        };
+        let is_locked = |it| self.is_locked(it);
         let is_done =
             self.members.get(rank as usize).is_some_and(is_locked) && self.has_succeeded(rank);
         if is_done {
@@ -289,15 +286,22 @@ impl Window {
         if self.prepare_flush(rank)? { self.complete_locally(rank).await } else { Ok(()) }
     }
 
+    /// Whether this process has locked `member`, alone or with all others.
+    #[inline(always)]
+    fn is_locked(&self, member: &Member) -> bool {
+        matches!(member.epoch.get(), EpochState::Locked(..))
+            || self.passive.all_locked.load(Relaxed)
+    }
+
     /// Checks a flush, and returns whether it has a target.
     #[inline]
     fn prepare_flush(&self, rank: Option<u32>) -> Result<bool> {
         let is_locked = match rank {
             Some(NO_PROCESS) => return Ok(false),
-            Some(rank) => matches!(self.member(rank)?.epoch.get(), EpochState::Locked(..)),
-            None => self.passive.is_open(),
+            Some(rank) => self.is_locked(self.member(rank)?),
+            None => self.passive.is_open() || self.passive.all_locked.load(Relaxed),
         };
-        if !is_locked && !self.passive.all_locked.load(Relaxed) {
+        if !is_locked {
             fail!(RmaSync, "a flush needs a lock on its target; lock the window first");
         }
         if self.is_complete(rank) {

@@ -144,14 +144,17 @@ pub unsafe fn sum<C: Into<i64>>(
     counts: *const C,
     datatype: impl Fn(usize) -> Option<Handle>,
 ) -> Option<u64> {
+    if counts.is_null() {
+        return None;
+    }
     // SAFETY: the caller's terms.
     let block = |at| unsafe {
-        Some(counts.add(at).read().into())
-            .filter(|it: &i64| *it != 0)
-            .map_or(Some(0), |it| bytes(it, datatype(at)?))
+        match counts.add(at).read().into() {
+            0 => Some(0),
+            count => bytes(count, datatype(at)?),
+        }
     };
-    (!counts.is_null())
-        .then(|| (0..peers).try_fold(0_u64, |sum, at| sum.checked_add(block(at)?)))?
+    (0..peers).try_fold(0_u64, |sum, at| sum.checked_add(block(at)?))
 }
 
 /// # Safety

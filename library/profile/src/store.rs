@@ -67,8 +67,8 @@ pub fn append_part(file: &Path, part: &Part) -> io::Result<()> {
     named(&path, open().and_then(|mut it| it.write_all(&part.encode())))
 }
 
-/// The parts that were left of the profile `file`, merged. A part that was cut short is missing.
-pub fn read_parts(file: &Path) -> Option<Part> {
+/// As [`finish`], for the parts that were left of `file`, if any. One that was cut short is missing.
+pub fn finish_parts(file: &Path) -> Option<(Profile, io::Result<()>)> {
     let texts: Vec<_> = part_files(file).iter().filter_map(|it| fs::read(it).ok()).collect();
     let each = texts.iter().map(Vec::as_slice);
     let parts: Vec<_> =
@@ -78,7 +78,7 @@ pub fn read_parts(file: &Path) -> Option<Part> {
     let reason = reasons.min_by_key(|it| it.starts_with(crate::interruption::SIGNALLED))?;
     let mut all = Part::merge(parts);
     all.profile.interrupted = Some(reason);
-    Some(all)
+    Some(finish(all, Some(file)))
 }
 
 /// Makes the profile of a merged part, and writes it to `file` and its timeline to where that goes.

@@ -72,8 +72,7 @@ fn show(Options { reports, html, csv, junit }: &Options) -> Result<()> {
 
 pub fn read(path: &Path) -> Result<Stored> {
     // Under another launcher, nobody has merged what an interrupted job left.
-    if let Some(parts) = store::read_parts(path) {
-        let (profile, written) = store::finish(parts, Some(path));
+    if let Some((profile, written)) = store::finish_parts(path) {
         written.unwrap_or_else(|error| crate::print_error(&error.into()));
         return Ok(Stored::from_json(&profile.to_json())?);
     }

@@ -92,8 +92,7 @@ impl Numbers {
 
     /// The first `len`, which may have any sign.
     pub unsafe fn signed(self, len: usize) -> Result<Vec<isize>> {
-        check_array(self.start, len, self.name)?;
-        Ok(fallible::collect((0..len).map(|index| self.load(index) as isize))?)
+        Ok(fallible::collect(self.values(len)?.map(|it| it as isize))?)
     }
 
     /// The first `len`, read as they are needed.
@@ -111,14 +110,12 @@ impl Numbers {
 
     /// The first `len`, none of which may be negative.
     pub unsafe fn counts(self, len: usize) -> Result<Vec<usize>> {
-        check_array(self.start, len, self.name)?;
-        fallible::try_collect((0..len).map(|index| count(self.load(index), self.name)))
+        fallible::try_collect(self.values(len)?.map(|it| count(it, self.name)))
     }
 
     /// The first `len` of an array that is of `int` in every form of the call.
     pub unsafe fn ints(self, len: usize) -> Result<Vec<i32>> {
-        check_array(self.start, len, self.name)?;
-        Ok(fallible::collect((0..len).map(|index| self.load(index) as i32))?)
+        Ok(fallible::collect(self.values(len)?.map(|it| it as i32))?)
     }
 
     /// Fills the array from its start.

@@ -2,14 +2,15 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
+    os::unix::fs::FileExt,
     sync::{LazyLock, Mutex},
     time::Instant,
 };
-use std::{fs::File, os::unix::fs::FileExt};
-use twill_profile::record;
 
 use rustix::time::{ClockId, clock_getres};
 use twill::{Info, Resource, raw::Allocation};
+use twill_profile::record;
 
 use crate::{
     abi::ABI,

@@ -62,8 +62,7 @@ pub(crate) fn launch(words: &[OsString], on_broken_pipe: OnBrokenPipe) -> ExitCo
 
 /// Makes the profile of a job that did not finalize, from what its ranks have left.
 fn finish_profile(file: &Path) {
-    let Some(parts) = store::read_parts(file) else { return };
-    let (profile, written) = store::finish(parts, Some(file));
+    let Some((profile, written)) = store::finish_parts(file) else { return };
     eprint!("{}", twill_profile::summary(&profile));
     written.unwrap_or_else(|error| crate::print_error(&error.into()));
 }

@@ -52,7 +52,7 @@ impl Category {
     }
 
     fn pvars(self) -> Vec<i32> {
-        self.members(VARIABLES.iter().map(|it| it.category))
+        self.members(VARIABLES.iter().map(|it| it.category()))
     }
 }
 

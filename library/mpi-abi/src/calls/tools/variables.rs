@@ -19,7 +19,6 @@ pub(super) struct Variable {
     pub(super) name: String,
     pub(super) meaning: String,
     pub(super) source: Source,
-    pub(super) category: Category,
 }
 
 pub(super) static VARIABLES: LazyLock<Vec<Variable>> = LazyLock::new(|| {
@@ -51,18 +50,20 @@ pub(super) static VARIABLES: LazyLock<Vec<Variable>> = LazyLock::new(|| {
         name: name.into(),
         meaning: meaning.into(),
         source,
-        category: Category::Queues,
     });
     let counters = Counter::all().map(|it| Variable {
         name: it.name(),
         meaning: it.meaning(),
         source: Source::Counter(it),
-        category: Category::Counters,
     });
     queues.chain(counters).collect()
 });
 
 impl Variable {
+    pub(super) fn category(&self) -> Category {
+        if let Source::Counter(_) = self.source { Category::Counters } else { Category::Queues }
+    }
+
     pub(super) fn class(&self) -> i32 {
         match self.source {
             Source::Counter(it) if it.is_high_water_mark() => ABI.T_PVAR_CLASS_HIGHWATERMARK,
